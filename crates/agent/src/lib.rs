@@ -1,0 +1,1 @@
+//! What Berth runs on a tenant's nodes.

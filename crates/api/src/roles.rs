@@ -1,0 +1,143 @@
+//! What each `berth serve ROLE` is told by the pod that runs it.
+//!
+//! A role reads its settings as JSON from [`CONFIG_VARIABLE`], so a change of settings is a change of the pod
+//! template, and rolls the pod. Settings hold paths to credentials, never the credentials.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::address::HostPort;
+use crate::gateway::GatewayNames;
+
+pub const CONFIG_VARIABLE: &str = "BERTH_CONFIG";
+/// Set from the downward API for every role.
+pub const POD_NAME_VARIABLE: &str = "POD_NAME";
+/// Set from the downward API for every role.
+pub const POD_IP_VARIABLE: &str = "POD_IP";
+/// Set from the downward API for every role.
+pub const NODE_NAME_VARIABLE: &str = "NODE_NAME";
+
+pub mod port {
+    /// The tenant's API server, in a control-plane pod.
+    pub const API: u16 = 6443;
+    /// The tunnel server of either provider, in a control-plane pod.
+    pub const TUNNEL: u16 = 8132;
+    /// The sidecar's relay, which carries connections to `kubernetes.default` inside TLS that has a server name.
+    pub const RELAY: u16 = 8133;
+    /// `/livez`, `/readyz` and `/metrics` of the operator, the gateway, the sidecar and a virtual worker.
+    pub const HEALTH: u16 = 8080;
+    /// The same for the node agent, which shares the node's ports and so listens on loopback alone.
+    pub const AGENT_HEALTH: u16 = 10267;
+    /// The gateway, in its pod.
+    pub const GATEWAY: u16 = 8443;
+    /// The node-local address of the tenant's API.
+    pub const LOCAL_API: u16 = 7443;
+    /// UDP. Not a usual VXLAN port, because the network that virtual workers run on may filter its own.
+    pub const VXLAN: u16 = 8473;
+}
+
+/// The address behind `kubernetes.default`, bound on every node. Endpoints refuse loopback and link-local addresses,
+/// so this comes from the range reserved for benchmarks.
+pub const LOCAL_API_V4: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
+/// The same where the tenant's first service range is IPv6.
+pub const LOCAL_API_V6: Ipv6Addr = Ipv6Addr::new(0xfd62, 0x6572, 0x7468, 0, 0, 0, 0, 1);
+
+/// The tunnel admits tokens of this ServiceAccount in the tenant's `kube-system`.
+pub const AGENT_SERVICE_ACCOUNT: &str = "berth-agent";
+/// The audience of those tokens.
+pub const TUNNEL_AUDIENCE: &str = "berth-tunnel";
+/// The tenant namespace in which each tunnel server keeps a Lease, so that the others know of it.
+pub const TUNNEL_LEASE_NAMESPACE: &str = "berth-tunnel";
+
+/// `berth serve sidecar`, the first container of a control-plane pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SidecarConfig {
+    /// `/startupz` passes once this accepts connections, which holds the API server back until then.
+    pub datastore: HostPort,
+    /// Served by the tunnel and the relay. Signed by the tenant's CA, for [`GatewayNames::tunnel`].
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// Whether to serve [`port::RELAY`].
+    pub relay: bool,
+    pub tunnel: Option<TunnelServerConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelServerConfig {
+    pub names: GatewayNames,
+    /// The Unix socket on which the API server sends HTTP CONNECT.
+    pub socket: PathBuf,
+    /// For the API server in the same pod. May review tokens, read Nodes and keep Leases in its namespace.
+    pub kubeconfig: PathBuf,
+    /// A DNS name for the addresses of all replicas, ready or not. Set where there is no gateway in front, so that a
+    /// replica can pass on a connection that is meant for another.
+    pub replicas: Option<String>,
+}
+
+/// `berth serve agent`, a DaemonSet on the network of every tenant node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentConfig {
+    pub names: GatewayNames,
+    /// The tenant's trust bundle.
+    pub ca: PathBuf,
+    pub local_api: LocalApiConfig,
+    pub tunnel: Option<TunnelAgentConfig>,
+    pub pod_network: Option<PodNetworkConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LocalApiConfig {
+    /// Added to the node's loopback interface, and listened on.
+    pub listen: std::net::SocketAddr,
+    pub upstream: HostPort,
+    /// Whether `upstream` is the gateway, which needs each connection wrapped in TLS for [`GatewayNames::relay`].
+    pub relay: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelAgentConfig {
+    /// Dialled for every replica; the server name chooses among them.
+    pub server: HostPort,
+    /// A projected token for [`TUNNEL_AUDIENCE`].
+    pub token: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodNetworkConfig {
+    /// The whole tenant's pod ranges, one for each IP family.
+    pub cidrs: Vec<IpNet>,
+    /// The node's `/etc/cni/net.d`.
+    pub cni_directory: PathBuf,
+    /// For pods. Detected from the node's interface when unset.
+    pub mtu: Option<u32>,
+    pub port: u16,
+}
+
+/// `berth serve worker`, the init of a virtual worker. Its Node is named after its pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkerConfig {
+    /// The URL of the tenant's API.
+    pub server: String,
+    /// The tenant's trust bundle.
+    pub ca: PathBuf,
+    /// Holds a bootstrap token, and may change while the worker joins.
+    pub token: PathBuf,
+    pub cluster_dns: Vec<std::net::IpAddr>,
+    pub cluster_domain: String,
+    pub pause_image: String,
+    pub node_labels: BTreeMap<String, String>,
+}
+
+/// The volume that holds all that a virtual worker writes, since overlay mounts cannot sit on the image's own.
+pub const WORKER_STATE_DIRECTORY: &str = "/var/lib";

@@ -1,0 +1,1 @@
+//! The gateway role: one port for all tenants.

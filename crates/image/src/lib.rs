@@ -1,0 +1,1 @@
+//! Builds and pushes OCI images without a container engine.

@@ -1,0 +1,1 @@
+//! The data paths of Berth's gateway and tunnel.

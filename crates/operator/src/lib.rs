@@ -1,0 +1,1 @@
+//! Berth's controllers: observe, plan, apply, report.

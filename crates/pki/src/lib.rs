@@ -1,0 +1,1 @@
+//! Issues and inspects certificates, and decides when to renew them.

@@ -1,0 +1,1 @@
+//! What Berth runs beside each tenant API server.
