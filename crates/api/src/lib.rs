@@ -1,6 +1,26 @@
 //! Berth's Kubernetes kinds, their rules and their conditions. Nothing here does I/O.
+//!
+//! The doc comments on the kinds' fields are what `kubectl explain` and the API reference show.
+
+#[macro_use]
+mod schema;
 
 pub mod address;
+pub mod condition;
 pub mod gateway;
+pub mod join_token;
 pub mod names;
+pub mod pod;
+pub mod pool;
 pub mod roles;
+pub mod settings;
+pub mod span;
+pub mod tenant;
+pub mod version;
+
+pub use join_token::JoinToken;
+pub use pool::WorkerPool;
+pub use schema::{crds, without_empty_fields};
+pub use tenant::TenantCluster;
+
+pub const GROUP: &str = "berth.dev";

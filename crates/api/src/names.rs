@@ -12,8 +12,8 @@ pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 pub const TENANT_LABEL: &str = "berth.dev/tenant";
 /// Holds the [`Name::short`] of the pool that an object or a Node belongs to.
 pub const POOL_LABEL: &str = "berth.dev/pool";
-/// Holds the [`Name::short`] of the JoinToken that an object belongs to.
-pub const JOIN_TOKEN_LABEL: &str = "berth.dev/join-token";
+/// Names the set of objects that are applied and pruned together: a kind of owner, a dot, and its [`Name::short`].
+pub const SET_LABEL: &str = "berth.dev/set";
 /// Holds the full name of the resource that an object was made for, which may be too long for a label.
 pub const OWNER_ANNOTATION: &str = "berth.dev/owner";
 /// On a Namespace: the custom gateway names that its tenants may use, separated by commas.

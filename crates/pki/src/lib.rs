@@ -1,1 +1,49 @@
 //! Issues and inspects certificates, and decides when to renew them.
+//!
+//! There is one way to get a certificate: describe it as a [`Leaf`] and call [`Authority::ensure`] with what exists.
+//! New keys are ECDSA P-256.
+
+mod authority;
+mod certificate;
+mod key;
+mod leaf;
+mod request;
+mod token;
+
+pub use authority::Authority;
+pub use certificate::{Certificate, der_blocks};
+pub use key::{KeyPair, SigningKey};
+pub use leaf::{Leaf, Usage};
+pub use request::Request;
+pub use token::BootstrapToken;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it holds no certificate in PEM form")]
+    NoCertificate,
+    #[error("its certificate cannot be read: {0}")]
+    ParseCertificate(String),
+    #[error("its private key cannot be read: it must be an unencrypted RSA or ECDSA key in PEM form")]
+    ParseKey,
+    #[error("its private key does not belong to its certificate")]
+    KeyMismatch,
+    #[error("its certificate is not that of a CA")]
+    NotAuthority,
+    #[error("its certificate expired at {0}")]
+    Expired(jiff::Timestamp),
+    #[error("the request cannot be read: {0}")]
+    ParseRequest(String),
+    #[error("signing failed: {0}")]
+    Sign(#[from] rcgen::Error),
+    #[error("the system gave no random numbers")]
+    Random,
+}
+
+fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::Random)?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,58 @@
+//! The standard conditions of Berth's kinds.
+
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+/// The resource does its job. Every kind has it.
+pub const READY: &str = "Ready";
+/// The tenant's CAs and keys are sound, and its certificates are issued.
+pub const CREDENTIALS_READY: &str = "CredentialsReady";
+/// The tenant has an address.
+pub const ENDPOINT_READY: &str = "EndpointReady";
+/// The tenant's datastore runs.
+pub const STORAGE_READY: &str = "StorageReady";
+/// The tenant's API answered, and its controller manager and scheduler work.
+pub const CONTROL_PLANE_READY: &str = "ControlPlaneReady";
+/// What nodes need in order to join, and the enabled addons, are in the tenant.
+pub const ADDONS_APPLIED: &str = "AddonsApplied";
+/// Every document of `addons.manifests` is in the tenant.
+pub const MANIFESTS_APPLIED: &str = "ManifestsApplied";
+/// Every node runs a ready tunnel agent.
+pub const TUNNEL_READY: &str = "TunnelReady";
+/// The pods run the current spec.
+pub const UP_TO_DATE: &str = "UpToDate";
+/// Berth leaves the tenant alone.
+pub const PAUSED: &str = "Paused";
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
+    find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}
+
+/// A resource that reports conditions.
+pub trait Conditioned: kube::Resource {
+    fn conditions(&self) -> &[Condition];
+
+    /// The condition, if it is about the spec as it is now.
+    fn current(&self, kind: &str) -> Option<&Condition> {
+        find(self.conditions(), kind).filter(|condition| condition.observed_generation == self.meta().generation)
+    }
+
+    fn is(&self, kind: &str) -> bool {
+        self.current(kind).is_some_and(|condition| condition.status == "True")
+    }
+}
+
+macro_rules! conditioned {
+    ($($kind:ty),+) => {$(
+        impl Conditioned for $kind {
+            fn conditions(&self) -> &[Condition] {
+                self.status.as_ref().map_or(&[], |status| &status.conditions)
+            }
+        }
+    )+};
+}
+
+conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken);

@@ -1,0 +1,121 @@
+//! The CustomResourceDefinitions, and the rules that several kinds share.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::names::{BERTH, MANAGED_BY_LABEL};
+use crate::{JoinToken, TenantCluster, WorkerPool};
+
+/// The value of `x-kubernetes-validations`, from `RULE => MESSAGE` or `RULE => MESSAGE, at FIELD` entries.
+macro_rules! rules {
+    ($($rule:expr => $message:expr $(, at $field:expr)?);+ $(;)?) => {
+        serde_json::json!([$({ "rule": $rule, "message": $message $(, "fieldPath": $field)? }),+])
+    };
+}
+
+/// Declares a string with a rule. Only a named type can carry a rule into the items of a list.
+macro_rules! checked_string {
+    ($(#[$doc:meta])* $name:ident, $max:expr, $rule:expr => $message:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[schemars(extend("maxLength" = $max, "x-kubernetes-validations" = rules![$rule => $message]))]
+        pub struct $name(pub String);
+
+        impl std::ops::Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl From<&str> for $name {
+            fn from(text: &str) -> Self {
+                Self(text.to_owned())
+            }
+        }
+    };
+}
+
+/// Every kind's definition, ready to apply.
+pub fn crds() -> Vec<Value> {
+    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd()]
+        .into_iter()
+        .map(|crd| {
+            let mut crd = json!(crd);
+            crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
+            let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+            tidy(root);
+            if root["properties"]["spec"].get("required").is_none() {
+                root["properties"]["spec"]["default"] = json!({});
+                root.as_object_mut().map(|root| root.remove("required"));
+            }
+            crd
+        })
+        .collect()
+}
+
+/// Drops the defaults that say nothing, which the API server would otherwise write into every user's spec, and lets
+/// it drop nulls, so that no rule has to allow for them.
+fn tidy(schema: &mut Value) {
+    let Some(fields) = schema.as_object_mut() else { return };
+    fields.remove("nullable");
+    if fields.get("default").is_some_and(|default| !(default.is_string() || default.is_number() || default == true)) {
+        fields.remove("default");
+    }
+    if let Some(Value::Array(choices)) = fields.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+    if fields.get("format").and_then(Value::as_str).is_some_and(|format| format.starts_with("uint")) {
+        fields.insert("format".into(), "int32".into());
+    }
+    if let Some(Value::String(description)) = fields.get_mut("description") {
+        *description = description.replace("\n\n", "\0").replace('\n', " ").replace('\0', "\n\n");
+    }
+    if let Some(Value::Object(properties)) = fields.get_mut("properties") {
+        properties.values_mut().for_each(tidy);
+    }
+    for nested in ["items", "additionalProperties"] {
+        if let Some(nested) = fields.get_mut(nested) {
+            tidy(nested);
+        }
+    }
+}
+
+/// `value` without its null fields and empty lists, as a person would write it.
+pub fn without_empty_fields(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().filter(|item| !item.is_null()).map(without_empty_fields).collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .map(|(key, field)| (key, without_empty_fields(field)))
+            .filter(|(_, field)| !field.is_null() && field.as_array().is_none_or(|items| !items.is_empty()))
+            .collect(),
+        scalar => scalar,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn undescribed(path: &str, schema: &Value, found: &mut Vec<String>) {
+        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+            let path = format!("{path}.{name}");
+            if field["description"].as_str().is_none_or(str::is_empty) {
+                found.push(path.clone());
+            }
+            undescribed(&path, field.get("items").unwrap_or(field), found);
+        }
+    }
+
+    #[test]
+    fn every_field_has_a_description() {
+        let mut found = Vec::new();
+        for crd in crds() {
+            let kind = crd["spec"]["names"]["kind"].as_str().unwrap();
+            undescribed(kind, &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], &mut found);
+        }
+        assert_eq!(found, Vec::<String>::new());
+    }
+}

@@ -1,0 +1,79 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::pod::{Component, ObjectName};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Addons {
+    /// The cluster's DNS.
+    #[serde(rename = "coreDNS")]
+    pub core_dns: CoreDns,
+    /// Routes to Services on every node.
+    pub kube_proxy: KubeProxy,
+    /// Connects pods across nodes with VXLAN. It does not enforce NetworkPolicies.
+    pub pod_network: PodNetwork,
+    /// YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted.
+    #[schemars(length(max = 64))]
+    pub manifests: Vec<ManifestSource>,
+}
+
+/// A switch that is on unless set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Enabled(pub bool);
+
+impl Default for Enabled {
+    fn default() -> Self {
+        Self(true)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CoreDns {
+    /// False removes what Berth made, and leaves room for your own.
+    pub enabled: Enabled,
+    /// Runs this many pods in a Deployment. By default every node has its own, so that DNS also works on nodes that
+    /// cannot reach each other.
+    #[schemars(range(min = 1, max = 1000))]
+    pub replicas: Option<i32>,
+    /// Replaces the whole configuration. Keep the health and ready plugins, which the probes use.
+    #[schemars(length(max = 65536))]
+    pub corefile: Option<String>,
+    #[serde(flatten)]
+    pub component: Component,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeProxy {
+    /// False removes what Berth made, and leaves room for a replacement.
+    pub enabled: Enabled,
+    #[serde(flatten)]
+    pub component: Component,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodNetwork {
+    /// False removes what Berth made, and leaves room for any CNI.
+    pub enabled: Enabled,
+    /// The pods' MTU. By default it is that of the node's interface, less VXLAN's header.
+    #[schemars(range(min = 576, max = 9000))]
+    pub mtu: Option<u32>,
+    /// The UDP port on which nodes reach each other, if not 8473.
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "has(self.configMap) != has(self.secret)" => "must name either a configMap or a secret"
+]))]
+pub struct ManifestSource {
+    /// A ConfigMap of this namespace. Each of its keys holds YAML or JSON documents.
+    pub config_map: Option<ObjectName>,
+    /// A Secret of this namespace, likewise.
+    pub secret: Option<ObjectName>,
+}

@@ -1,0 +1,176 @@
+//! `TenantCluster`: one Kubernetes cluster whose control plane runs as pods.
+
+mod addons;
+mod endpoint;
+mod network;
+mod status;
+mod storage;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::addons::*;
+pub use self::endpoint::*;
+pub use self::network::*;
+pub use self::status::*;
+pub use self::storage::*;
+use crate::pod::{Component, Container, Images, Metadata, PodSettings};
+use crate::version::{DEFAULT_VERSION, VersionText};
+
+/// What the tenant should be. An empty spec is a working cluster.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "berth.dev",
+    version = "v1alpha1",
+    kind = "TenantCluster",
+    doc = "A Kubernetes cluster whose control plane runs as pods in this namespace.",
+    shortname = "tc",
+    category = "berth",
+    namespaced,
+    status = "TenantClusterStatus",
+    scale(
+        spec_replicas_path = ".spec.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Version", type_ = "string", json_path = ".status.version"),
+    printcolumn(name = "Replicas", type_ = "integer", json_path = ".status.readyReplicas"),
+    printcolumn(name = "Endpoint", type_ = "string", json_path = ".status.endpoint"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "self.?network.?podCIDRs.orValue([]) == oldSelf.?network.?podCIDRs.orValue([])"
+        => "cannot be changed, since nodes and pods have addresses from it: create a new tenant", at ".network.podCIDRs";
+    "self.?network.?serviceCIDRs.orValue([]) == oldSelf.?network.?serviceCIDRs.orValue([])"
+        => "cannot be changed, since Services have addresses from it: create a new tenant", at ".network.serviceCIDRs";
+    "self.?network.?domain.orValue('cluster.local') == oldSelf.?network.?domain.orValue('cluster.local')"
+        => "cannot be changed, since tokens and pods carry it: create a new tenant", at ".network.domain";
+    "self.?storage.?etcd.?volume.?claim.?storageClassName == oldSelf.?storage.?etcd.?volume.?claim.?storageClassName"
+        => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.storageClassName";
+    "!quantity(self.?storage.?etcd.?volume.?claim.?size.orValue('2Gi')).isLessThan(quantity(oldSelf.?storage.?etcd.?volume.?claim.?size.orValue('2Gi')))"
+        => "a claim can grow but not shrink", at ".storage.etcd.volume.claim.size";
+]))]
+pub struct TenantClusterSpec {
+    /// The Kubernetes version, such as v1.34.3. The default is written here at creation, so a newer Berth does not
+    /// upgrade the tenant.
+    pub version: VersionText,
+    /// How many control-plane pods run.
+    #[schemars(range(min = 1, max = 15))]
+    pub replicas: i32,
+    /// While true, Berth changes nothing about the tenant or its pools, and holds back its deletion.
+    pub paused: bool,
+    /// What happens when the tenant is deleted.
+    pub deletion: Deletion,
+    /// Put on every object that Berth makes for the tenant in the management cluster, but never in a selector.
+    pub common_metadata: Metadata,
+    /// How users and nodes reach the tenant's API.
+    pub endpoint: Endpoint,
+    /// The tenant's address ranges and DNS domain. They cannot be changed.
+    pub network: Network,
+    /// Where the tenant's data is kept.
+    pub storage: Storage,
+    /// The control-plane pods.
+    pub control_plane: ControlPlane,
+    /// Overrides the install-wide defaults for pulling images.
+    pub images: Images,
+    /// How the API server reaches kubelets, webhooks and aggregated APIs.
+    pub tunnel: Tunnel,
+    /// What Berth runs and keeps inside the tenant.
+    pub addons: Addons,
+}
+
+impl Default for TenantClusterSpec {
+    fn default() -> Self {
+        Self {
+            version: VersionText(DEFAULT_VERSION.to_string()),
+            replicas: 1,
+            paused: false,
+            deletion: Deletion::default(),
+            common_metadata: Metadata::default(),
+            endpoint: Endpoint::default(),
+            network: Network::default(),
+            storage: Storage::default(),
+            control_plane: ControlPlane::default(),
+            images: Images::default(),
+            tunnel: Tunnel::default(),
+            addons: Addons::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Deletion {
+    /// While true, deleting the tenant is refused.
+    pub protected: bool,
+    /// Retain keeps the data, CAs and keys, which a later tenant of the same name in this namespace adopts.
+    pub data: DataPolicy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DataPolicy {
+    #[default]
+    Delete,
+    Retain,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlane {
+    /// kube-apiserver.
+    pub api_server: Component,
+    /// kube-controller-manager.
+    pub controller_manager: Component,
+    /// kube-scheduler.
+    pub scheduler: Component,
+    /// Berth's own container, which serves the built-in tunnel.
+    pub sidecar: Container,
+    /// The pod that holds them. Secret mounts appear in the three Kubernetes containers.
+    pub pod: PodSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "!has(self.konnectivity) || self.provider == 'Konnectivity'"
+        => "has no effect unless provider is Konnectivity: remove it or set the provider", at ".konnectivity"
+]))]
+pub struct Tunnel {
+    /// Builtin and Konnectivity go through agents on the tenant's nodes. With None the API server dials directly,
+    /// which lets the tenant's admin make it dial the management network.
+    pub provider: TunnelProvider,
+    /// Berth's agent on every node, which also serves the in-cluster API address and the pod network. It honours
+    /// HTTPS_PROXY and NO_PROXY in env.
+    pub agent: Container,
+    /// For the Konnectivity provider.
+    pub konnectivity: Konnectivity,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TunnelProvider {
+    #[default]
+    Builtin,
+    Konnectivity,
+    None,
+}
+
+checked_string! {
+    /// An image's tag.
+    Tag, 128,
+    "self.matches('^[a-zA-Z0-9_][-a-zA-Z0-9_.]*$')" => "must be an image tag, such as v0.36.0"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Konnectivity {
+    /// The tag of upstream's two images.
+    pub version: Option<Tag>,
+    /// The server, beside each API server.
+    pub server: Component,
+    /// The agent, on every node.
+    pub agent: Component,
+}

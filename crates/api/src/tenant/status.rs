@@ -1,0 +1,74 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::Condition;
+use crate::gateway::GatewayRoute;
+
+/// What Berth last saw of the tenant.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TenantClusterStatus {
+    /// The generation of the spec that this status is about.
+    pub observed_generation: Option<i64>,
+    /// Ready is true when CredentialsReady, EndpointReady, StorageReady, ControlPlaneReady and AddonsApplied are, and
+    /// otherwise gives the first cause. UpToDate, TunnelReady, ManifestsApplied and Paused stand apart.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The URL of the API, as in the kubeconfig.
+    pub endpoint: Option<String>,
+    /// The version that the API server reports.
+    pub version: Option<String>,
+    /// How many control-plane pods exist.
+    pub replicas: Option<i32>,
+    /// How many of them are ready.
+    pub ready_replicas: Option<i32>,
+    /// The label selector of the control-plane pods.
+    pub selector: Option<String>,
+    /// The Secret whose key `value` holds the admin's kubeconfig.
+    pub kubeconfig_secret: Option<String>,
+    /// How nodes reach the API.
+    pub nodes: Option<NodeAccess>,
+    /// What the gateway routes to the tenant.
+    pub gateway: Option<GatewayRoute>,
+    /// The tunnel's agents.
+    pub tunnel: Option<TunnelStatus>,
+    /// What was settled when the tenant was created. A copy of the ConfigMap NAME-record.
+    pub record: Option<Record>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeAccess {
+    /// The host and port that nodes dial.
+    pub address: String,
+    /// The line that a node needs in /etc/hosts, where that host is not in DNS.
+    pub hosts_line: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TunnelStatus {
+    /// How many nodes should run an agent.
+    pub agents: i32,
+    /// How many agents are ready.
+    pub ready_agents: i32,
+}
+
+/// Choices that must outlast a change of Berth's defaults, a restore of the management cluster, and the tenant itself
+/// when its data is retained.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    /// The pods' ranges.
+    #[serde(rename = "podCIDRs")]
+    #[schemars(with = "Vec<String>")]
+    pub pod_cidrs: Vec<ipnet::IpNet>,
+    /// The Services' ranges.
+    #[serde(rename = "serviceCIDRs")]
+    #[schemars(with = "Vec<String>")]
+    pub service_cidrs: Vec<ipnet::IpNet>,
+    /// The DNS domain of Services.
+    pub domain: String,
+    /// The tag of etcd's image.
+    pub etcd_version: String,
+}

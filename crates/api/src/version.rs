@@ -1,0 +1,87 @@
+//! Kubernetes versions.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+/// What a tenant gets when its spec names no version.
+pub const DEFAULT_VERSION: Version = Version { minor: 34, patch: 3 };
+pub const SUPPORTED_MINORS: RangeInclusive<u32> = 33..=36;
+
+/// A release of Kubernetes 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub minor: u32,
+    pub patch: u32,
+}
+
+#[derive(Debug, thiserror::Error, PartialEq)]
+pub enum VersionError {
+    #[error("{0:?} is not a Kubernetes version: write all three numbers, as in {DEFAULT_VERSION}")]
+    Malformed(String),
+    #[error("{0} is not supported: use {range}", range = supported_range())]
+    Unsupported(Version),
+}
+
+pub fn supported_range() -> String {
+    format!("v1.{} to v1.{}", SUPPORTED_MINORS.start(), SUPPORTED_MINORS.end())
+}
+
+impl Version {
+    /// Reads the version that a component reports, which may be any release and may have a suffix.
+    pub fn reported(text: &str) -> Option<Self> {
+        Self::any_release(text.split(['-', '+']).next()?)
+    }
+
+    fn any_release(text: &str) -> Option<Self> {
+        let number = |digits: &str| digits.parse::<u32>().ok().filter(|number| number.to_string() == digits);
+        let (minor, patch) = text.strip_prefix('v').unwrap_or(text).strip_prefix("1.")?.split_once('.')?;
+        Some(Self { minor: number(minor)?, patch: number(patch)? })
+    }
+
+    /// The CEL that accepts what [`FromStr`] does.
+    pub(crate) fn rule() -> String {
+        let minors: Vec<String> = SUPPORTED_MINORS.map(|minor| minor.to_string()).collect();
+        format!("self.matches('^v?1[.]({})[.](0|[1-9][0-9]{{0,3}})$')", minors.join("|"))
+    }
+}
+
+impl FromStr for Version {
+    type Err = VersionError;
+
+    fn from_str(text: &str) -> Result<Self, VersionError> {
+        let version = Self::any_release(text).ok_or_else(|| VersionError::Malformed(text.to_owned()))?;
+        if SUPPORTED_MINORS.contains(&version.minor) { Ok(version) } else { Err(VersionError::Unsupported(version)) }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "v1.{}.{}", self.minor, self.patch)
+    }
+}
+
+checked_string! {
+    /// A Kubernetes version, with or without the leading v.
+    VersionText, 16,
+    Version::rule() => format!("must be a whole Kubernetes version from {}, such as {DEFAULT_VERSION}", supported_range())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_v_is_optional() {
+        assert_eq!("1.34.3".parse(), Ok(Version { minor: 34, patch: 3 }));
+        assert_eq!("v1.34.3".parse::<Version>().unwrap().to_string(), "v1.34.3");
+    }
+
+    #[test]
+    fn refuses_partial_padded_and_unsupported_versions() {
+        for text in ["1.34", "latest", "v1.34.03", "v1.34.+3", "2.34.3", "vv1.34.3", "v1.34.3-rc.1", ""] {
+            assert_eq!(text.parse::<Version>(), Err(VersionError::Malformed(text.into())));
+        }
+        assert!(matches!("v1.20.0".parse::<Version>(), Err(VersionError::Unsupported(_))));
+    }
+}

@@ -1,0 +1,45 @@
+use std::fmt;
+
+use rcgen::PublicKeyData;
+
+use crate::Error;
+
+/// A certificate, or a bare public key, with its private key. Both are PEM.
+#[derive(Clone, PartialEq, Eq)]
+pub struct KeyPair {
+    pub public: String,
+    pub private: String,
+}
+
+impl fmt::Debug for KeyPair {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("KeyPair").field("public", &self.public).finish_non_exhaustive()
+    }
+}
+
+pub struct SigningKey(pub(crate) rcgen::KeyPair);
+
+impl SigningKey {
+    pub fn generate() -> Result<Self, Error> {
+        Ok(Self(rcgen::KeyPair::generate()?))
+    }
+
+    /// Takes PKCS#1, SEC1 and PKCS#8, and passes over other blocks, such as OpenSSL's curve parameters.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let blocks = pem::parse_many(text).map_err(|_| Error::ParseKey)?;
+        let block = blocks.iter().find(|block| block.tag().ends_with("PRIVATE KEY")).ok_or(Error::ParseKey)?;
+        rcgen::KeyPair::try_from(block.contents()).map(Self).map_err(|_| Error::ParseKey)
+    }
+
+    pub fn public_pem(&self) -> String {
+        self.0.public_key_pem()
+    }
+
+    pub fn private_pem(&self) -> String {
+        self.0.serialize_pem()
+    }
+
+    pub(crate) fn public_key_info(&self) -> Vec<u8> {
+        self.0.subject_public_key_info()
+    }
+}
