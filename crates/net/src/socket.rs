@@ -1,0 +1,59 @@
+//! TCP sockets, set up the same way everywhere.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+
+/// `port` on every address of the pod.
+pub fn any_address(port: u16) -> SocketAddr {
+    (Ipv4Addr::UNSPECIFIED, port).into()
+}
+
+/// Either unspecified address takes both IP families, or IPv4 alone where IPv6 is off.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = if address.ip().is_unspecified() {
+        bind((Ipv6Addr::UNSPECIFIED, address.port()).into()).or_else(|_| bind(any_address(address.port())))
+    } else {
+        bind(address)
+    };
+    listener.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    // Accepted sockets inherit these, which saves the system calls for each.
+    tune(&SockRef::from(&socket))?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Sends small writes at once, and notices a dead peer within a minute.
+pub(crate) fn tune(socket: &SockRef<'_>) -> io::Result<()> {
+    let probes =
+        TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_nodelay(true)
+}
+
+/// The next connection. Failures, such as a lack of descriptors, pass with time and are waited out.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+        }
+    }
+}
