@@ -1,7 +1,22 @@
 //! The data paths of Berth's gateway and tunnel.
+//!
+//! ```text
+//! kubectl, kubelet ─────────────► gateway ──► API server
+//! pod ──► relay::forward ───────► gateway ──► relay::serve ──► API server
+//! target ◄── tunnel::Agent ─────► gateway ──► tunnel::Server ◄── API server
+//! ```
 
+mod copy;
+pub mod dial;
+pub mod gateway;
 pub mod health;
+mod hello;
+mod http_head;
+mod lobby;
+pub mod relay;
 pub mod socket;
+pub mod tls;
+pub mod tunnel;
 
 /// Resolves on SIGTERM or SIGINT. The handlers are installed when it is first polled.
 pub async fn terminated() {

@@ -57,3 +57,46 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
         }
     }
 }
+
+/// Connects to the first address of `host` that answers, giving each `patience`.
+pub async fn connect(host: &str, port: u16, patience: Duration) -> io::Result<TcpStream> {
+    let addresses = within(Duration::from_secs(10), "the DNS lookup", tokio::net::lookup_host((host, port))).await?;
+    connect_any(addresses, patience).await
+}
+
+pub(crate) async fn connect_any(
+    addresses: impl IntoIterator<Item = SocketAddr>,
+    patience: Duration,
+) -> io::Result<TcpStream> {
+    let mut failure = io::Error::other("there is no address to dial");
+    for address in addresses {
+        match within(patience, "the connection", TcpStream::connect(address)).await {
+            Ok(stream) => return tune(&SockRef::from(&stream)).map(|()| stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// Fails with an error that names `step` if it takes longer than `limit`.
+pub(crate) async fn within<T>(limit: Duration, step: &str, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("{step} timed out after {limit:?}"));
+    tokio::time::timeout(limit, work).await.map_err(late)?
+}
+
+/// Takes all the descriptors that the process may have. Container runtimes start it with as few as 1024.
+#[allow(unsafe_code, reason = "the standard library has no way to set a resource limit")]
+pub fn raise_descriptor_limit() {
+    #[cfg(target_os = "linux")]
+    {
+        use nix::libc::{RLIMIT_NOFILE, getrlimit, rlimit, setrlimit};
+        let mut limit = rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: both calls get a pointer to a live `rlimit`, and keep nothing.
+        unsafe {
+            if getrlimit(RLIMIT_NOFILE, &raw mut limit) == 0 {
+                limit.rlim_cur = limit.rlim_max;
+                setrlimit(RLIMIT_NOFILE, &raw const limit);
+            }
+        }
+    }
+}

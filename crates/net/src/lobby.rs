@@ -1,0 +1,84 @@
+//! Where connections wait until they have said who they are.
+//!
+//! A full lobby turns out its oldest guest. Honest clients leave within a few round trips, so silent ones can use up
+//! neither memory nor the room that others need.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use crate::socket::within;
+
+pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Lobby {
+    seats: usize,
+    guests: Mutex<Guests>,
+}
+
+#[derive(Default)]
+struct Guests {
+    arrivals: u64,
+    by_arrival: BTreeMap<u64, oneshot::Sender<()>>,
+}
+
+struct Seat<'a>(&'a Lobby, u64);
+
+impl Lobby {
+    pub fn new(seats: usize) -> Self {
+        Self { seats, guests: Mutex::default() }
+    }
+
+    /// Runs `greeting` until it ends, the deadline passes or its seat is needed.
+    pub async fn hold<T>(&self, greeting: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let (keep, turned_out) = oneshot::channel();
+        let _seat = {
+            let mut guests = self.guests();
+            guests.arrivals += 1;
+            let arrival = guests.arrivals;
+            guests.by_arrival.insert(arrival, keep);
+            if guests.by_arrival.len() > self.seats {
+                guests.by_arrival.pop_first();
+            }
+            Seat(self, arrival)
+        };
+        tokio::select! {
+            biased;
+            result = within(DEADLINE, "the handshake", greeting) => result,
+            _ = turned_out => Err(io::Error::new(io::ErrorKind::TimedOut, "too many handshakes are unfinished")),
+        }
+    }
+
+    fn guests(&self) -> MutexGuard<'_, Guests> {
+        self.guests.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.0.guests().by_arrival.remove(&self.1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+    use std::pin::pin;
+
+    use futures::poll;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_oldest_makes_room() {
+        let lobby = Lobby::new(2);
+        let (mut first, mut second) = (pin!(lobby.hold::<()>(pending())), pin!(lobby.hold::<()>(pending())));
+        assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
+        lobby.hold(ready(Ok(()))).await.unwrap();
+        assert!(first.await.unwrap_err().to_string().contains("too many"));
+        assert!(poll!(second).is_pending());
+    }
+}

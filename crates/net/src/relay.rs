@@ -1,0 +1,67 @@
+//! Carries pods' connections to `kubernetes.default`.
+//!
+//! A client sends no server name to an IP address, so the gateway could not route it. The agent wraps the connection
+//! in TLS that has one, and the sidecar unwraps it. The pod's own TLS stays closed all the way.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::dial::Dialer;
+use crate::lobby::Lobby;
+use crate::tls::{TlsAcceptor, Trust};
+use crate::{copy, socket};
+
+const MOST_UNFINISHED_HANDSHAKES: usize = 256;
+
+/// The TLS in which connections cross the gateway.
+pub struct Wrapping {
+    pub trust: Trust,
+    pub server_name: String,
+}
+
+/// The agent's end. Without `wrapping`, it forwards plain TCP.
+pub async fn forward(listener: TcpListener, upstream: Dialer, wrapping: Option<Wrapping>) -> Infallible {
+    let shared = Arc::new((upstream, wrapping));
+    loop {
+        let (client, _) = socket::accept(&listener).await;
+        let shared = shared.clone();
+        tokio::spawn(async move {
+            if let Err(error) = forward_one(client, &shared.0, shared.1.as_ref()).await {
+                tracing::warn!(%error, "cannot forward a connection to the API");
+            }
+        });
+    }
+}
+
+/// Fails only while setting up: how an established connection ends is its own business.
+async fn forward_one(mut client: TcpStream, upstream: &Dialer, wrapping: Option<&Wrapping>) -> io::Result<()> {
+    let server = Box::pin(upstream.connect()).await?;
+    if let Some(Wrapping { trust, server_name }) = wrapping {
+        let mut server = trust.connect(server_name, server).await?;
+        let _ = copy_bidirectional(&mut client, &mut server).await;
+    } else {
+        let _ = copy::join(client, server, &Counter::default()).await;
+    }
+    Ok(())
+}
+
+/// The sidecar's end, which leads to `api` and nowhere else.
+pub async fn serve(listener: TcpListener, tls: TlsAcceptor, api: SocketAddr) -> Infallible {
+    let lobby = Arc::new(Lobby::new(MOST_UNFINISHED_HANDSHAKES));
+    loop {
+        let (client, _) = socket::accept(&listener).await;
+        let (lobby, tls) = (lobby.clone(), tls.clone());
+        tokio::spawn(async move {
+            let mut client = Box::pin(lobby.hold(tls.accept(client))).await?;
+            let mut server = socket::connect_any([api], Duration::from_secs(5)).await?;
+            copy_bidirectional(&mut client, &mut server).await
+        });
+    }
+}

@@ -1,0 +1,19 @@
+//! Lets an API server reach addresses that only its tenant's nodes can. `docs/tunnel.md` has the protocol.
+//!
+//! ```text
+//! API server ─ CONNECT, Unix socket ─► Server ═ HTTP/2 CONNECT ═► Agent ─ TCP ─► kubelet, webhook, ...
+//!                                             ◄─ TLS, greeting ──
+//! ```
+//!
+//! The agent dials and the server asks, so the agent is the TLS client and the HTTP/2 server.
+
+mod agent;
+mod egress;
+mod server;
+mod session;
+mod sessions;
+mod stream;
+mod wire;
+
+pub use agent::Agent;
+pub use server::{Directory, Route, Server};

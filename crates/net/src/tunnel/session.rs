@@ -1,0 +1,109 @@
+//! One session, as the agent sees it: greets a replica, then dials what it asks for.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http::{Method, Request, Response, StatusCode};
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
+
+use super::wire::{self, Answer, Greeting};
+use super::{Agent, stream};
+use crate::dial::bare;
+use crate::lobby;
+use crate::socket::{self, within};
+
+const ADDRESS_PATIENCE: Duration = Duration::from_secs(5);
+const DIAL_DEADLINE: Duration = Duration::from_secs(12);
+
+pub struct Session {
+    pub replica: String,
+    stream: Box<TlsStream<BufReader<TcpStream>>>,
+}
+
+impl Session {
+    pub async fn open(agent: &Agent, server_name: &str) -> io::Result<Self> {
+        let token = std::fs::read_to_string(&agent.token)
+            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", agent.token.display())))?;
+        let link = BufReader::with_capacity(wire::READ_BUFFER, agent.dialer.connect().await?);
+        let mut stream = Box::new(agent.trust.connect(server_name, link).await?);
+        stream.get_mut().1.set_buffer_limit(Some(wire::WRITE_BUFFER));
+        let exchange = async {
+            wire::send(&mut stream, &Greeting { version: wire::VERSION, token: token.trim().to_owned() }).await?;
+            wire::receive(&mut stream).await
+        };
+        match within(lobby::DEADLINE, "the greeting", exchange).await? {
+            Answer::Welcome { replica } => Ok(Self { replica, stream }),
+            Answer::Refused { cause } => Err(io::Error::other(format!("the server refused: {cause}"))),
+        }
+    }
+
+    /// Hands each list of replicas that the server sends to `learn`.
+    pub async fn serve(self, learn: impl Fn(BTreeSet<String>)) -> io::Result<()> {
+        let mut http = h2::server::Builder::new();
+        http.initial_window_size(wire::STREAM_WINDOW)
+            .initial_connection_window_size(wire::CONNECTION_WINDOW)
+            .max_frame_size(wire::LARGEST_FRAME)
+            .max_send_buffer_size(wire::LARGEST_FRAME as usize)
+            .data_frame_budget(wire::SMALL_FRAME_BUDGET)
+            .max_header_list_size(wire::LONGEST_HEADERS)
+            .max_concurrent_streams(wire::MOST_STREAMS)
+            .max_pending_accept_reset_streams(wire::MOST_STREAMS as usize);
+        let handshake = async { http.handshake(self.stream).await.map_err(io::Error::other) };
+        let mut connection = within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
+        let pings = connection.ping_pong();
+        let requests = async {
+            while let Some(request) = connection.accept().await {
+                let (request, mut respond) = request.map_err(io::Error::other)?;
+                if request.method() == Method::CONNECT {
+                    tokio::spawn(carry(request, respond));
+                    continue;
+                }
+                if let Some(list) = request.headers().get(wire::REPLICAS_HEADER) {
+                    learn(wire::decode_replicas(list.to_str().unwrap_or_default()));
+                }
+                let _ = respond.send_response(Response::new(()), true);
+            }
+            Ok(())
+        };
+        tokio::select! {
+            result = requests => result,
+            result = wire::keep_alive(pings) => result,
+        }
+    }
+}
+
+async fn carry(request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+    match Box::pin(within(DIAL_DEADLINE, "the dial", dial(&request))).await {
+        Ok(mut target) => {
+            if let Ok(outgoing) = respond.send_response(Response::new(()), false) {
+                stream::join(target.split(), outgoing, request.into_body()).await;
+            }
+        }
+        Err(error) => {
+            let cause = wire::one_line(&format!("cannot reach {}: {error}", request.uri()));
+            let refusal =
+                Response::builder().status(StatusCode::BAD_GATEWAY).header(wire::CAUSE_HEADER, cause).body(());
+            if let Ok(refusal) = refusal {
+                let _ = respond.send_response(refusal, true);
+            }
+        }
+    }
+}
+
+async fn dial(request: &Request<RecvStream>) -> io::Result<TcpStream> {
+    let target = request.uri().host().map(bare).zip(request.uri().port_u16());
+    let (host, port) = target.ok_or_else(|| io::Error::other("it is not a host and a port"))?;
+    if !request.headers().contains_key(wire::OWN_MACHINE_HEADER) {
+        return socket::connect(host, port, ADDRESS_PATIENCE).await;
+    }
+    // A node's name need not resolve there, and a kubelet may listen on its node's address alone.
+    let addresses = [Some(Ipv4Addr::LOCALHOST.into()), host.parse().ok()];
+    socket::connect_any(addresses.into_iter().flatten().map(|ip| SocketAddr::new(ip, port)), ADDRESS_PATIENCE).await
+}
