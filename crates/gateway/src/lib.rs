@@ -1,1 +1,114 @@
 //! The gateway role: one port for all tenants.
+//!
+//! ```text
+//! TenantClusters ─┐
+//!                 ├─► Table ─► berth_net::gateway
+//! EndpointSlices ─┘
+//! ```
+
+mod table;
+mod tenant;
+
+use std::fmt::Debug;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Context;
+use berth_api::names::{BERTH, MANAGED_BY_LABEL};
+use berth_api::roles::port;
+use berth_net::gateway::{Gateway, Router};
+use berth_net::health::Health;
+use berth_net::socket::{self, any_address};
+use futures::StreamExt;
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, Client, Resource};
+use prometheus_client::registry::Registry;
+use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+
+use crate::table::Table;
+
+/// After SIGTERM, new connections still come until every node has heard that this pod is going.
+const LINGER: Duration = Duration::from_secs(5);
+/// With [`LINGER`], it fits in the default grace period of a pod.
+const DRAIN: Duration = Duration::from_secs(20);
+
+/// Serves until SIGTERM.
+pub fn run() -> anyhow::Result<()> {
+    socket::raise_descriptor_limit();
+    // The kernel moves the bytes, so one thread goes far. More load is met with more replicas.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve());
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve() -> anyhow::Result<()> {
+    let client = Client::try_default().await.context("cannot make a client for the management cluster")?;
+    let (table, mut registry) = (SharedTable::default(), Registry::default());
+    let gateway = Gateway::new(table.clone(), &mut registry);
+    let health = Health::new(registry);
+    health.set_started();
+    let listener = socket::listen(any_address(port::GATEWAY))?;
+
+    let traffic = async {
+        let mut terminated = pin!(berth_net::terminated());
+        // A half-filled table would turn known names away.
+        while !table.lock().is_synced() {
+            tokio::select! {
+                () = sleep(Duration::from_millis(20)) => {}
+                () = &mut terminated => return,
+            }
+        }
+        health.set_ready(true);
+        tracing::info!(port = port::GATEWAY, "the gateway is serving");
+        let stop = async {
+            terminated.await;
+            health.set_ready(false);
+            sleep(LINGER).await;
+        };
+        gateway.serve(listener, stop, DRAIN).await;
+    };
+    let everything = watcher::Config::default().page_size(100);
+    let ours = everything.clone().labels(&format!("{MANAGED_BY_LABEL}={BERTH}"));
+    tokio::select! {
+        () = traffic => Ok(()),
+        result = health.clone().serve(any_address(port::HEALTH)) => Ok(result?),
+        result = follow(&client, everything, |event| table.lock().tenant_event(event)) => result,
+        result = follow(&client, ours, |event| table.lock().slice_event(event)) => result,
+    }
+}
+
+async fn follow<K>(client: &Client, config: watcher::Config, apply: impl Fn(Event<K>)) -> anyhow::Result<()>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut events = watcher(Api::<K>::all(client.clone()), config).boxed();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(event) => apply(event),
+            Err(error) => {
+                tracing::warn!(%error, "cannot watch {}; routing by what is known", K::plural(&()));
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+    anyhow::bail!("the watch of {} ended", K::plural(&()))
+}
+
+#[derive(Clone, Default)]
+struct SharedTable(Arc<Mutex<Table>>);
+
+impl SharedTable {
+    fn lock(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Router for SharedTable {
+    async fn backends(&self, server_name: &str) -> Option<Vec<SocketAddr>> {
+        self.lock().backends(server_name)
+    }
+}

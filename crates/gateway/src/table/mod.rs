@@ -1,0 +1,167 @@
+//! From a server name to backends.
+//!
+//! ```text
+//! server name ─► claims, best first ─► tenant ─► its Service ─► slices ─► replicas
+//! ```
+//!
+//! An event touches only the entries of its own object.
+
+mod replicas;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::SocketAddr;
+
+use berth_api::gateway::GatewayRoute;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::runtime::watcher::Event;
+use kube::{Resource, ResourceExt};
+
+use self::replicas::{Endpoint, Purpose};
+use crate::tenant::Tenant;
+
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+/// A namespace and a name.
+type Key = (String, String);
+
+/// Ordered by precedence: a generated name, then the older tenant.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    custom: bool,
+    created: Option<Time>,
+    tenant: Key,
+    purpose: Purpose<'static>,
+}
+
+struct Entry {
+    route: GatewayRoute,
+    created: Option<Time>,
+    /// Goes up with each connection, to spread them over the replicas.
+    turn: usize,
+}
+
+#[derive(Default)]
+pub struct Table {
+    tenants: HashMap<Key, Entry>,
+    claims: HashMap<String, BTreeSet<Claim>>,
+    /// By Service, then by slice.
+    endpoints: HashMap<Key, BTreeMap<String, Vec<Endpoint>>>,
+    service_of_slice: HashMap<Key, Key>,
+    tenant_listing: Listing,
+    slice_listing: Listing,
+}
+
+impl Table {
+    pub fn is_synced(&self) -> bool {
+        self.tenant_listing.synced && self.slice_listing.synced
+    }
+
+    /// `None` if no tenant has the name.
+    pub fn backends(&mut self, name: &str) -> Option<Vec<SocketAddr>> {
+        let (key, purpose) = match self.owner(name) {
+            Some(claim) if !claim.custom => (claim.tenant.clone(), claim.purpose),
+            custom => self.replica(name).or_else(|| custom.map(|claim| (claim.tenant.clone(), claim.purpose)))?,
+        };
+        let entry = self.tenants.get_mut(&key)?;
+        entry.turn = entry.turn.wrapping_add(1);
+        let slices = self.endpoints.get(&(key.0, entry.route.service.clone()));
+        Some(replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), purpose, entry.turn))
+    }
+
+    fn owner(&self, name: &str) -> Option<&Claim> {
+        self.claims.get(name)?.first()
+    }
+
+    fn replica<'a>(&self, name: &'a str) -> Option<(Key, Purpose<'a>)> {
+        let (label, domain) = name.split_once('.')?;
+        let (stem, id) = label.rsplit_once("-r")?;
+        let tenant = &self.owner(&format!("{stem}.{domain}"))?.tenant;
+        (self.tenants.get(tenant)?.route.names.replica(id) == name).then(|| (tenant.clone(), Purpose::Replica(id)))
+    }
+
+    pub fn tenant_event(&mut self, event: Event<Tenant>) {
+        for (key, tenant) in self.tenant_listing.changes(event, self.tenants.keys()) {
+            let old = self.tenants.remove(&key);
+            for (name, claim) in old.iter().flat_map(|old| claims(&key, old)) {
+                if self.claims.get_mut(&name).is_some_and(|claims| claims.remove(&claim) && claims.is_empty()) {
+                    self.claims.remove(&name);
+                }
+            }
+            let Some(Tenant { metadata, status }) = tenant else { continue };
+            let Some(route) = status.and_then(|status| status.gateway) else { continue };
+            let entry = Entry { route, created: metadata.creation_timestamp, turn: old.map_or(0, |old| old.turn) };
+            for (name, claim) in claims(&key, &entry) {
+                self.claims.entry(name).or_default().insert(claim);
+            }
+            self.tenants.insert(key, entry);
+        }
+    }
+
+    pub fn slice_event(&mut self, event: Event<EndpointSlice>) {
+        for (key, slice) in self.slice_listing.changes(event, self.service_of_slice.keys()) {
+            if let Some(service) = self.service_of_slice.remove(&key)
+                && let Some(slices) = self.endpoints.get_mut(&service)
+            {
+                slices.remove(&key.1);
+                if slices.is_empty() {
+                    self.endpoints.remove(&service);
+                }
+            }
+            let Some(slice) = slice else { continue };
+            let Some(service) = slice.labels().get(SERVICE_LABEL) else { continue };
+            let service = (key.0.clone(), service.clone());
+            self.endpoints.entry(service.clone()).or_default().insert(key.1.clone(), replicas::endpoints(&slice));
+            self.service_of_slice.insert(key, service);
+        }
+    }
+}
+
+fn claims(tenant: &Key, entry: &Entry) -> impl Iterator<Item = (String, Claim)> {
+    let names = &entry.route.names;
+    let generated = [
+        (names.users(), Purpose::Api),
+        (names.nodes(), Purpose::Api),
+        (names.relay(), Purpose::Relay),
+        (names.tunnel(), Purpose::Tunnel),
+    ];
+    let generated = generated.into_iter().map(|(name, purpose)| (name, purpose, false));
+    let custom = entry.route.custom_names.iter().map(|name| (name.clone(), Purpose::Api, true));
+    generated.chain(custom).map(|(name, purpose, custom)| {
+        (name.to_ascii_lowercase(), Claim { custom, created: entry.created.clone(), tenant: tenant.clone(), purpose })
+    })
+}
+
+/// Turns a watch's events into changes, finding what was deleted while the watch was broken.
+#[derive(Default)]
+struct Listing {
+    unseen: HashSet<Key>,
+    synced: bool,
+}
+
+impl Listing {
+    fn changes<'a, K: Resource>(
+        &mut self,
+        event: Event<K>,
+        known: impl Iterator<Item = &'a Key>,
+    ) -> Vec<(Key, Option<K>)> {
+        let key = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
+        match event {
+            Event::Init => {
+                self.unseen = known.cloned().collect();
+                Vec::new()
+            }
+            Event::InitApply(object) | Event::Apply(object) => {
+                self.unseen.remove(&key(&object));
+                vec![(key(&object), Some(object))]
+            }
+            Event::Delete(object) => vec![(key(&object), None)],
+            Event::InitDone => {
+                self.synced = true;
+                std::mem::take(&mut self.unseen).into_iter().map(|key| (key, None)).collect()
+            }
+        }
+    }
+}
