@@ -1,1 +1,145 @@
 //! What Berth runs beside each tenant API server.
+//!
+//! It starts first, and holds the API server back until the datastore answers. Then it serves the relay and the tunnel.
+//!
+//! ```text
+//! Nodes ──► nodes ────► directory ──► tunnel server: who is admitted, which agent dials
+//! Leases ─► replicas ───────────────► tunnel server: which replicas agents are told of
+//!           both ─────► readiness
+//! ```
+
+mod directory;
+mod nodes;
+mod readiness;
+mod replicas;
+mod retry;
+
+use std::future::pending;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Context;
+use berth_api::gateway::replica_id;
+use berth_api::roles::{POD_IP_VARIABLE, SidecarConfig, TunnelServerConfig, port};
+use berth_net::health::Health;
+use berth_net::socket::{self, any_address};
+use berth_net::tunnel::Server;
+use berth_net::{relay, tls};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use prometheus_client::registry::Registry;
+use tokio::net::UnixListener;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::directory::Cluster;
+use crate::nodes::Nodes;
+use crate::replicas::Replicas;
+
+const API: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), port::API);
+
+/// Serves until SIGTERM.
+pub fn run(config: SidecarConfig) -> anyhow::Result<()> {
+    socket::raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(config));
+    // A DNS lookup that hangs must not delay the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
+    let mut registry = Registry::default();
+    let acceptor = || tls::acceptor(&config.certificate, &config.key);
+    let tunnel = match &config.tunnel {
+        Some(tunnel) => Some(Tunnel::new(tunnel, acceptor()?, &mut registry).await?),
+        None => None,
+    };
+    if config.relay {
+        tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
+    }
+    let health = Health::new(registry);
+    let work = async {
+        wait_for(&config.datastore.host(), config.datastore.port()).await;
+        health.set_started();
+        if let Some(tunnel) = &tunnel {
+            tunnel.follow_cluster(&health).await;
+        }
+        health.set_ready(true);
+        pending().await;
+    };
+    tokio::select! {
+        () = work => {}
+        result = health.clone().serve(any_address(port::HEALTH)) => result?,
+        () = berth_net::terminated() => {}
+    }
+    if let Some(tunnel) = &tunnel {
+        tunnel.replicas.leave().await;
+    }
+    Ok(())
+}
+
+async fn wait_for(host: &str, port: u16) {
+    let mut retry = retry::Retry::new(Duration::from_millis(50));
+    // Little patience, since a Service that has no endpoints yet may drop the first packet.
+    let mut patience = Duration::from_millis(100);
+    while let Err(error) = socket::connect(host, port, patience).await {
+        patience = Duration::from_secs(2).min(patience + Duration::from_millis(20));
+        retry.after(&format!("reach port {port} of {host}"), &error).await;
+    }
+}
+
+struct Tunnel {
+    server: std::sync::Arc<Server<Cluster>>,
+    client: Client,
+    nodes: watch::Sender<Nodes>,
+    replicas: Replicas,
+}
+
+impl Tunnel {
+    /// Starts to listen, since the API server expects the socket when it starts.
+    async fn new(config: &TunnelServerConfig, tls: tls::TlsAcceptor, registry: &mut Registry) -> anyhow::Result<Self> {
+        let address = std::env::var(POD_IP_VARIABLE).ok().and_then(|address| address.parse().ok());
+        let id = replica_id(address.with_context(|| format!("{POD_IP_VARIABLE} must hold the pod's address"))?);
+        let client = client(config).await.with_context(|| format!("cannot use {}", config.kubeconfig.display()))?;
+        let nodes = watch::Sender::new(Nodes::default());
+        let cluster =
+            Cluster { client: client.clone(), nodes: nodes.subscribe(), id: id.clone(), config: config.clone() };
+        let server = Server::new(id.clone(), cluster, tls, registry);
+
+        // An earlier container of this pod may have left it.
+        let _ = std::fs::remove_file(&config.socket);
+        let egress = UnixListener::bind(&config.socket)
+            .with_context(|| format!("cannot listen on {}", config.socket.display()))?;
+        tokio::spawn(server.clone().serve_api_server(egress));
+        tokio::spawn(server.clone().serve_agents(socket::listen(any_address(port::TUNNEL))?));
+        Ok(Self { server, nodes, replicas: Replicas::new(client.clone(), id), client })
+    }
+
+    /// Does not return.
+    async fn follow_cluster(&self, health: &Health) {
+        let address = API.ip().to_string();
+        while socket::connect(&address, API.port(), Duration::from_secs(1)).await.is_err() {
+            sleep(Duration::from_millis(100)).await;
+        }
+        let become_ready = async {
+            readiness::wait(&self.client, &self.replicas, &self.nodes, |node| self.server.has_agent(node)).await;
+            health.set_ready(true);
+        };
+        tokio::join!(
+            become_ready,
+            nodes::follow(self.client.clone(), &self.nodes, |node| self.server.end_sessions(node)),
+            self.replicas.announce(),
+            self.replicas.follow(|ids| self.server.set_replicas(ids)),
+        );
+    }
+}
+
+async fn client(tunnel: &TunnelServerConfig) -> anyhow::Result<Client> {
+    let kubeconfig = Kubeconfig::read_from(&tunnel.kubeconfig)?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    config.proxy_url = None;
+    // Its pauses grow long, and a starting API server is soon ready.
+    config.default_retry = false;
+    Ok(config.try_into()?)
+}
