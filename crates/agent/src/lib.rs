@@ -1,1 +1,43 @@
-//! What Berth runs on a tenant's nodes.
+//! What Berth runs on a tenant's nodes: the node agent, and the init of a virtual worker.
+
+#[cfg(target_os = "linux")]
+mod complaints;
+#[cfg(target_os = "linux")]
+mod files;
+#[cfg(target_os = "linux")]
+mod node;
+#[cfg(target_os = "linux")]
+mod worker;
+
+use berth_api::roles::{AgentConfig, WorkerConfig};
+
+/// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
+pub fn run_agent(config: AgentConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(node::serve(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("the agent for {} runs only on Linux", config.names.nodes())
+}
+
+/// Runs containerd and a kubelet until SIGTERM. It must be called in PID 1, before any thread is started.
+pub fn run_worker(config: WorkerConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(worker::prepare(config)?.supervise());
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("a worker for {} runs only on Linux", config.server)
+}
+
+#[cfg(target_os = "linux")]
+fn block_on(role: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    berth_net::socket::raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(role);
+    // A DNS lookup that hangs must not delay the exit.
+    runtime.shutdown_background();
+    result
+}
+
+#[cfg(target_os = "linux")]
+fn variable(name: &str) -> anyhow::Result<String> {
+    std::env::var(name).map_err(|_| anyhow::anyhow!("the variable {name} must be set from the downward API"))
+}

@@ -1,0 +1,32 @@
+//! Files that other programs read at any moment.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::Context;
+
+/// Readers see the old contents or the new. A file that is already right is left alone.
+pub fn replace(path: impl AsRef<Path>, contents: &str) -> anyhow::Result<()> {
+    let path = path.as_ref();
+    if fs::read(path).is_ok_and(|old| old == contents.as_bytes()) {
+        return Ok(());
+    }
+    let write = || {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let draft = path.with_extension("draft");
+        let mut file = File::create(&draft)?;
+        file.write_all(contents.as_bytes())?;
+        file.sync_data()?;
+        fs::rename(draft, path)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Succeeds if there is no such file.
+pub fn remove(path: impl AsRef<Path>) -> anyhow::Result<()> {
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", path.as_ref().display())),
+    }
+}

@@ -1,0 +1,98 @@
+//! The node agent. Its three parts fail and recover independently.
+//!
+//! It leaves its address, device and routes in place when it stops, so that replacing it does not disturb pods.
+
+mod netlink;
+mod pod_network;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use berth_api::roles::{AgentConfig, NODE_NAME_VARIABLE, port};
+use berth_net::dial::{Dialer, Proxies};
+use berth_net::health::Health;
+use berth_net::relay::{self, Wrapping};
+use berth_net::tls::Trust;
+use berth_net::{socket, tunnel};
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::time::sleep;
+
+use self::netlink::Netlink;
+use crate::complaints::Complaints;
+
+/// How often the node is checked for changes that others made.
+const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
+    let (proxies, mut registry) = (Proxies::from_env(), Registry::default());
+    let trust = Trust { ca: config.ca.clone(), name: config.names.tunnel() };
+    if let Some(tunnel) = &config.tunnel {
+        let (names, sessions) = (config.names.clone(), Gauge::default());
+        registry.register("berth_agent_tunnel_sessions", "Replicas that this agent is connected to", sessions.clone());
+        let agent = tunnel::Agent {
+            dialer: Dialer::new(&tunnel.server.to_string(), &proxies)?,
+            trust: trust.clone(),
+            token: tunnel.token.clone(),
+            replica_name: Box::new(move |id| names.replica(id)),
+            sessions,
+        };
+        tokio::spawn(agent.run());
+    }
+    let health = Health::new(registry);
+    health.set_started();
+
+    let upstream = Dialer::new(&config.local_api.upstream.to_string(), &proxies)?;
+    let wrapping = config.local_api.relay.then(|| Wrapping { trust, server_name: config.names.relay() });
+    tokio::spawn(serve_local_api(config.local_api.listen, upstream, wrapping, health.clone()));
+
+    let network = async {
+        if let Some(network) = &config.pod_network {
+            let client = pod_network::client(config.local_api.listen, &config.ca)?;
+            pod_network::keep(network, &crate::variable(NODE_NAME_VARIABLE)?, client).await;
+        } else {
+            insist("remove the pod network", pod_network::remove).await;
+        }
+        pending().await
+    };
+    tokio::select! {
+        result = network => result,
+        result = health.serve((Ipv4Addr::LOCALHOST, port::AGENT_HEALTH).into()) => Ok(result?),
+        () = berth_net::terminated() => Ok(()),
+    }
+}
+
+async fn serve_local_api(
+    address: SocketAddr,
+    upstream: Dialer,
+    wrapping: Option<Wrapping>,
+    health: Health,
+) -> Infallible {
+    let claim = || async { Netlink::open()?.add_to_loopback(address.ip()).await };
+    let listener = insist("serve the node-local API address", || async {
+        claim().await?;
+        Ok(socket::listen(address)?)
+    })
+    .await;
+    health.set_ready(true);
+    tokio::spawn(relay::forward(listener, upstream, wrapping));
+    loop {
+        sleep(REPAIR_INTERVAL).await;
+        insist("keep the node-local API address", claim).await;
+    }
+}
+
+/// Repeats `attempt` until it succeeds, logging each new cause of failure.
+async fn insist<T, F: Future<Output = anyhow::Result<T>>>(goal: &str, attempt: impl Fn() -> F) -> T {
+    let mut complaints = Complaints::default();
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => complaints.note(goal, &error),
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}

@@ -1,0 +1,141 @@
+//! Connects pods across nodes: the reference CNI plugins on each node, and VXLAN between them.
+//!
+//! ```text
+//! pod ─ veth ─ routing ─ berth.vxlan ═ UDP between InternalIPs ═ berth.vxlan ─ routing ─ veth ─ pod
+//! ```
+//!
+//! Everything follows from the Nodes' pod ranges and addresses, so nothing is written to the API. Of a node's range,
+//! the first address is its VXLAN device's, the second is its pods' gateway, and pods get the rest.
+
+mod cni;
+#[cfg(test)]
+mod tests;
+mod vxlan;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use anyhow::Context;
+use berth_api::address::HostPort;
+use berth_api::roles::PodNetworkConfig;
+use futures::StreamExt;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::Node;
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, Client, Config, ResourceExt};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::netlink::Netlink;
+use super::{REPAIR_INTERVAL, RETRY_PAUSE};
+use crate::complaints::Complaints;
+use crate::files;
+
+const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Mounted here even when the pod network is off.
+const CNI_DIRECTORY: &str = "/etc/cni/net.d";
+/// Assumed when no interface has the node's address.
+const USUAL_MTU: u32 = 1500;
+
+/// A node that has pod ranges.
+#[derive(Clone, Debug, PartialEq)]
+struct Member {
+    ranges: Vec<IpNet>,
+    addresses: Vec<IpAddr>,
+}
+
+type Members = BTreeMap<String, Member>;
+
+impl Member {
+    fn of(node: &Node, tenant_ranges: &[IpNet]) -> Option<Self> {
+        let ranges = node.spec.as_ref()?.pod_cidrs.iter().flatten().filter_map(|range| range.parse::<IpNet>().ok());
+        let ranges: Vec<_> = ranges.filter(|range| tenant_ranges.iter().any(|all| all.contains(range))).collect();
+        let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let addresses = addresses.filter(|it| it.type_ == "InternalIP").filter_map(|it| it.address.parse().ok());
+        (!ranges.is_empty()).then(|| Self { ranges, addresses: addresses.collect() })
+    }
+}
+
+/// Uses the node-local address, since `kubernetes.default` waits for kube-proxy.
+pub fn client(local_api: SocketAddr, ca: &Path) -> anyhow::Result<Client> {
+    let mut config = Config::new(HostPort::from_ip(local_api.ip(), local_api.port()).https_url().parse()?);
+    config.root_cert_file = Some(ca.to_owned());
+    config.auth_info.token_file = Some(TOKEN.to_owned());
+    config.try_into().context("cannot make a client for the tenant's API")
+}
+
+/// Does not return.
+pub async fn keep(config: &PodNetworkConfig, own_name: &str, client: Client) {
+    let (members, mut changes) = watch::channel(Members::new());
+    let repair = async {
+        let mut complaints = Complaints::default();
+        loop {
+            let members = changes.borrow_and_update().clone();
+            let round = timeout(6 * REPAIR_INTERVAL, apply(config, own_name, &members)).await;
+            let pause = if let Err(error) = round.context("netlink does not answer").flatten() {
+                complaints.note("set up the pod network", &error);
+                RETRY_PAUSE
+            } else {
+                complaints = Complaints::default();
+                REPAIR_INTERVAL
+            };
+            let _ = timeout(pause, changes.changed()).await;
+        }
+    };
+    tokio::join!(follow(client, &config.cidrs, &members), repair);
+}
+
+/// Publishes only whole listings, so that no route is dropped for a node that is yet to be listed.
+async fn follow(client: Client, tenant_ranges: &[IpNet], members: &watch::Sender<Members>) {
+    let mut events = watcher(Api::<Node>::all(client), watcher::Config::default().page_size(50)).boxed();
+    let (mut listing, mut complaints) = (Members::new(), Complaints::default());
+    let set = |name: String, member: Option<Member>| {
+        members.send_if_modified(|members| match member {
+            Some(member) => members.insert(name, member.clone()) != Some(member),
+            None => members.remove(&name).is_some(),
+        });
+    };
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => listing.clear(),
+            Ok(Event::InitApply(node)) => {
+                listing.extend(Member::of(&node, tenant_ranges).map(|it| (node.name_any(), it)));
+            }
+            Ok(Event::InitDone) => drop(members.send_replace(std::mem::take(&mut listing))),
+            Ok(Event::Apply(node)) => set(node.name_any(), Member::of(&node, tenant_ranges)),
+            Ok(Event::Delete(node)) => set(node.name_any(), None),
+            Err(error) => {
+                complaints.note("watch Nodes", &error.into());
+                sleep(RETRY_PAUSE / 2).await;
+            }
+        }
+    }
+}
+
+async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members) -> anyhow::Result<()> {
+    let Some(own) = members.get(own_name) else { return Ok(()) };
+    let address = *own.addresses.first().context("the Node has no InternalIP")?;
+    let netlink = Netlink::open()?;
+    let link_mtu = netlink.mtu_at(address).await?;
+    let mtu = config.mtu.unwrap_or_else(|| link_mtu.unwrap_or(USUAL_MTU).saturating_sub(vxlan::overhead(address)));
+
+    let device =
+        vxlan::Device { ranges: &own.ranges, address, holds_address: link_mtu.is_some(), port: config.port, mtu };
+    let peers = members.iter().filter(|(name, _)| *name != own_name).map(|(_, peer)| peer);
+    // A node without VXLAN can still run pods, so that failure does not hold back the plugins' settings.
+    let overlay = device.keep(&netlink, peers).await;
+    let conflist = cni::conflist(&config.cidrs, &own.ranges, mtu)?;
+    files::replace(config.cni_directory.join(cni::FILE), &format!("{conflist:#}\n"))?;
+    overlay
+}
+
+/// Leaves the node to another CNI.
+pub async fn remove() -> anyhow::Result<()> {
+    remove_from(Path::new(CNI_DIRECTORY)).await
+}
+
+async fn remove_from(cni_directory: &Path) -> anyhow::Result<()> {
+    files::remove(cni_directory.join(cni::FILE))?;
+    vxlan::remove(&Netlink::open()?).await
+}

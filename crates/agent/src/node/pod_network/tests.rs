@@ -1,0 +1,147 @@
+//! Two nodes, each a thread in a network namespace of its own, joined by a veth pair. Needs root and `ip`.
+
+use std::net::UdpSocket;
+use std::process::Command;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+
+use super::*;
+
+type Job = Box<dyn FnOnce(&Runtime) + Send>;
+
+struct Machine {
+    name: &'static str,
+    jobs: mpsc::Sender<Job>,
+    cni: TempDir,
+}
+
+impl Machine {
+    fn new(name: &'static str) -> Self {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        std::thread::spawn(move || {
+            unshare(CloneFlags::CLONE_NEWNET).expect("this test makes network namespaces, so it must run as root");
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            for job in queue {
+                job(&runtime);
+            }
+        });
+        let machine = Self { name, jobs, cni: TempDir::new().unwrap() };
+        machine.ip("link set lo up");
+        machine
+    }
+
+    fn run<T: Send + 'static>(&self, job: impl FnOnce(&Runtime) -> T + Send + 'static) -> T {
+        let (done, result) = mpsc::channel();
+        self.jobs.send(Box::new(move |runtime| done.send(job(runtime)).unwrap())).unwrap();
+        result.recv_timeout(Duration::from_mins(1)).unwrap()
+    }
+
+    fn ip(&self, arguments: &str) -> String {
+        let mut command = Command::new("ip");
+        command.args(arguments.split(' '));
+        let output = self.run(move |_| command.output().expect("this test needs `ip`, from iproute2"));
+        assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn apply(&self, members: &Members) {
+        let cidrs = ranges(["10.244.0.0/16", "fd00:10::/56"]);
+        let config = PodNetworkConfig { cidrs, cni_directory: self.cni.path().into(), mtu: None, port: 8473 };
+        let (name, members) = (self.name, members.clone());
+        self.run(move |runtime| runtime.block_on(apply(&config, name, &members))).unwrap();
+    }
+
+    fn bind(&self, address: IpAddr) -> UdpSocket {
+        let socket = self.run(move |_| UdpSocket::bind((address, 0))).unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+        socket
+    }
+}
+
+fn ranges(ranges: [&str; 2]) -> Vec<IpNet> {
+    ranges.iter().map(|range| range.parse().unwrap()).collect()
+}
+
+fn assert_connected(a: &Machine, b: &Machine, members: &Members) {
+    for (from, to) in members["a"].ranges.iter().zip(&members["b"].ranges) {
+        let (from, to) = (a.bind(from.network()), b.bind(to.network()));
+        for (from, to) in [(&from, &to), (&to, &from)] {
+            from.send_to(&[7; 1200], to.local_addr().unwrap()).unwrap();
+            assert_eq!(to.recv_from(&mut [0; 1500]).unwrap(), (1200, from.local_addr().unwrap()));
+        }
+    }
+}
+
+fn two_nodes(addresses: [&str; 2], mtu: u32) {
+    let (a, b) = (Machine::new("a"), Machine::new("b"));
+    a.ip(&format!("link add eth0 type veth peer name eth0 netns {}", b.run(|_| nix::unistd::gettid())));
+    let pod_ranges = [["10.244.0.0/24", "fd00:10::/64"], ["10.244.1.0/24", "fd00:10:0:1::/64"]];
+    let mut members = Members::new();
+    for ((machine, address), pods) in [&a, &b].into_iter().zip(addresses).zip(pod_ranges) {
+        machine.ip(&format!("address add {address} dev eth0{}", if address.contains(':') { " nodad" } else { "" }));
+        machine.ip("link set eth0 mtu 1400 up");
+        let addresses = vec![address.parse::<IpNet>().unwrap().addr()];
+        members.insert(machine.name.into(), Member { ranges: ranges(pods), addresses });
+    }
+    a.apply(&members);
+    b.apply(&members);
+    assert_connected(&a, &b, &members);
+    let conflist: Value = serde_json::from_slice(&std::fs::read(b.cni.path().join(cni::FILE)).unwrap()).unwrap();
+    assert_eq!(conflist["plugins"][0]["mtu"], mtu);
+    assert_eq!(
+        conflist["plugins"][0]["ipam"]["ranges"][0],
+        json!([{"subnet": "10.244.0.0/16", "gateway": "10.244.1.1", "rangeStart": "10.244.1.2", "rangeEnd": "10.244.1.254"}])
+    );
+
+    let index = || a.ip("-oneline link show berth.vxlan").split(':').next().unwrap().to_owned();
+    let first_index = index();
+    for damage in ["route del 10.244.1.0/24", "address flush dev berth.vxlan", "link set berth.vxlan down"] {
+        a.ip(damage);
+        a.apply(&members);
+        assert_connected(&a, &b, &members);
+    }
+    assert_eq!(index(), first_index, "the device is repaired in place");
+
+    let mut moved = members.clone();
+    moved.get_mut("b").unwrap().addresses = members["a"].addresses.clone();
+    a.apply(&moved);
+    a.apply(&members);
+    assert_connected(&a, &b, &members);
+
+    members.remove("b");
+    a.apply(&members);
+    let left = a.ip("route show table all") + &a.ip("neighbour show dev berth.vxlan");
+    assert!(!left.contains("10.244.1.") && !left.contains("fd00:10:0:1:"), "{left}");
+
+    let directory = a.cni.path().to_owned();
+    a.run(move |runtime| runtime.block_on(remove_from(&directory))).unwrap();
+    assert!(!a.ip("link").contains("berth") && a.cni.path().read_dir().unwrap().next().is_none());
+}
+
+#[test]
+fn nodes_on_ipv4_carry_both_families() {
+    two_nodes(["192.0.2.1/24", "192.0.2.2/24"], 1350);
+}
+
+#[test]
+fn nodes_on_ipv6_carry_both_families() {
+    two_nodes(["2001:db8::1/64", "2001:db8::2/64"], 1330);
+}
+
+#[test]
+fn the_local_api_address_can_be_claimed_twice() {
+    let machine = Machine::new("a");
+    for address in [berth_api::roles::LOCAL_API_V4.into(), berth_api::roles::LOCAL_API_V6.into()] {
+        for _ in 0..2 {
+            machine
+                .run(move |runtime| runtime.block_on(async { Netlink::open()?.add_to_loopback(address).await }))
+                .unwrap();
+        }
+        assert_eq!(machine.bind(address).local_addr().unwrap().ip(), address);
+    }
+}

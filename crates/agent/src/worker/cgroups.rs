@@ -1,0 +1,58 @@
+//! Makes the container's own cgroup look like the root, so that nested pods stay under the container's limits.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::Context;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+pub fn enter() -> anyhow::Result<()> {
+    let root = Path::new(ROOT);
+    let unified = root.join("cgroup.controllers").exists();
+    unshare(CloneFlags::CLONE_NEWCGROUP).context("cannot enter a cgroup namespace")?;
+    // A mount keeps the view of the namespace in which it was made.
+    while umount2(root, MntFlags::MNT_DETACH).is_ok() {}
+    if unified { mount_unified(root) } else { mount_hierarchies(root) }
+}
+
+fn mount_unified(root: &Path) -> anyhow::Result<()> {
+    mount_new("cgroup2", root, "")?;
+    // A group can hand its controllers down only while it has no process of its own.
+    let leaf = root.join("init");
+    fs::create_dir_all(&leaf).context("cannot make a cgroup")?;
+    for process in fs::read_to_string(root.join("cgroup.procs"))?.lines() {
+        // It may have exited. If it stays, the next step says so.
+        let _ = fs::write(leaf.join("cgroup.procs"), process);
+    }
+    for controller in fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace() {
+        fs::write(root.join("cgroup.subtree_control"), format!("+{controller}"))
+            .with_context(|| format!("cannot delegate the {controller} controller"))?;
+    }
+    Ok(())
+}
+
+fn mount_hierarchies(root: &Path) -> anyhow::Result<()> {
+    mount_new("tmpfs", root, "mode=755")?;
+    let memberships = fs::read_to_string("/proc/self/cgroup")?;
+    for controllers in memberships.lines().filter_map(|line| line.split(':').nth(1)).filter(|list| !list.is_empty()) {
+        let (directory, options) = match controllers.strip_prefix("name=") {
+            Some(name) => (name, format!("none,{controllers}")),
+            None => (controllers, controllers.to_owned()),
+        };
+        fs::create_dir(root.join(directory))?;
+        mount_new("cgroup", &root.join(directory), &options)?;
+        for alias in directory.split(',').filter(|alias| *alias != directory) {
+            symlink(directory, root.join(alias))?;
+        }
+    }
+    Ok(())
+}
+
+fn mount_new(kind: &str, at: &Path, options: &str) -> anyhow::Result<()> {
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(Some(kind), at, Some(kind), flags, Some(options)).with_context(|| format!("cannot mount {}", at.display()))
+}

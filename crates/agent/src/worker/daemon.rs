@@ -1,0 +1,76 @@
+//! A program that is kept running. PID 1 must wait for every orphan, so all waiting is done here, in [`reap`].
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+use tokio::time::{Instant, sleep};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const STOP_DEADLINE: Duration = Duration::from_secs(3);
+
+pub struct Daemon {
+    program: &'static str,
+    arguments: Vec<String>,
+    process: Option<(Pid, Instant)>,
+    next_start: Instant,
+    pause: Duration,
+}
+
+impl Daemon {
+    pub fn new(program: &'static str, arguments: Vec<String>) -> Self {
+        Self { program, arguments, process: None, next_start: Instant::now(), pause: FIRST_PAUSE }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
+    /// Starts it, unless it runs or has only just failed.
+    pub fn keep_running(&mut self) -> anyhow::Result<()> {
+        if self.is_running() || Instant::now() < self.next_start {
+            return Ok(());
+        }
+        // These would point it at the management cluster.
+        let environment = std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"KUBERNETES_"));
+        let child =
+            Command::new(self.program).args(&self.arguments).env_clear().envs(environment).stdin(Stdio::null()).spawn();
+        let child = child.with_context(|| format!("cannot start {}; is it in the node image?", self.program))?;
+        self.process = Some((Pid::from_raw(child.id().try_into()?), Instant::now()));
+        tracing::info!("started {}", self.program);
+        Ok(())
+    }
+
+    /// `other` is told if it is found to have exited meanwhile.
+    pub async fn stop(&mut self, other: &mut Self) {
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            let Some((pid, _)) = self.process else { return };
+            let _ = kill(pid, signal);
+            let deadline = Instant::now() + STOP_DEADLINE;
+            while self.is_running() && Instant::now() < deadline {
+                sleep(Duration::from_millis(10)).await;
+                reap([self, other]);
+            }
+        }
+    }
+}
+
+/// Collects every child that has exited.
+pub fn reap(mut daemons: [&mut Daemon; 2]) {
+    while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG))
+        && let Some(exited) = status.pid()
+    {
+        for daemon in &mut daemons {
+            if let Some((_, started)) = daemon.process.take_if(|(pid, _)| *pid == exited) {
+                tracing::info!(?status, "{} exited", daemon.program);
+                let steady = started.elapsed() > LONGEST_PAUSE;
+                daemon.pause = if steady { FIRST_PAUSE } else { LONGEST_PAUSE.min(2 * daemon.pause) };
+                daemon.next_start = Instant::now() + daemon.pause;
+            }
+        }
+    }
+}

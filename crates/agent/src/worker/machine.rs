@@ -1,0 +1,79 @@
+//! Gives the container what a kubelet expects of a machine, without changing the computer that it runs on.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+use berth_api::roles::WORKER_STATE_DIRECTORY;
+use nix::mount::{MsFlags, mount};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+use super::cgroups;
+use crate::files;
+
+const STAND_INS: &str = "/run/berth/sysctl";
+const NONE: Option<&str> = None;
+
+/// The kubelet writes these unless it reads these values, and no namespace confines them.
+const COMPUTER_WIDE: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
+];
+
+pub fn prepare() -> anyhow::Result<()> {
+    // Private first, so that the shared mounts that pods need have no peer outside the container.
+    propagate(MsFlags::MS_PRIVATE)?;
+    cgroups::enter()?;
+    for (setting, value) in COMPUTER_WIDE {
+        mask(setting, value)?;
+    }
+    // Each start of the container is a boot, and each pod a machine.
+    mask("kernel/random/boot_id", &random_uuid()?)?;
+    let state = Path::new(WORKER_STATE_DIRECTORY);
+    let kept_id = state.join("berth/machine-id");
+    if !kept_id.exists() {
+        files::replace(&kept_id, &(random_uuid()?.replace('-', "") + "\n"))?;
+    }
+    files::replace("/etc/machine-id", &fs::read_to_string(kept_id)?)?;
+
+    // Logs of pods then outlast a restart of the container, as the pods' records do.
+    let logs = state.join("berth/log");
+    fs::create_dir_all(&logs).and_then(|()| fs::create_dir_all("/var/log")).context("cannot make the log directory")?;
+    bind(&logs, Path::new("/var/log"))?;
+
+    if !Path::new("/dev/kmsg").exists() {
+        mknod("/dev/kmsg", SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, makedev(1, 11))
+            .or_else(|_| std::os::unix::fs::symlink("/dev/null", "/dev/kmsg"))
+            .context("cannot make /dev/kmsg")?;
+    }
+    fs::write("/proc/sys/net/ipv4/ip_forward", "1").context("cannot turn on IP forwarding")?;
+    // Absent where IPv6 is off.
+    let _ = fs::write("/proc/sys/net/ipv6/conf/all/forwarding", "1");
+    propagate(MsFlags::MS_SHARED)
+}
+
+fn propagate(kind: MsFlags) -> anyhow::Result<()> {
+    mount(NONE, "/", NONE, MsFlags::MS_REC | kind, NONE).context("cannot change the propagation of mounts")
+}
+
+fn mask(setting: &str, value: &str) -> anyhow::Result<()> {
+    let (real, stand_in) = (Path::new("/proc/sys").join(setting), Path::new(STAND_INS).join(setting));
+    if !real.exists() {
+        return Ok(());
+    }
+    files::replace(&stand_in, &format!("{value}\n"))?;
+    bind(&stand_in, &real)
+}
+
+fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)
+        .with_context(|| format!("cannot cover {}", target.display()))
+}
+
+fn random_uuid() -> anyhow::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/uuid").context("cannot get a random id")?.trim().to_owned())
+}

@@ -1,0 +1,128 @@
+//! Whether the tenant's API accepts this worker, which decides whether the kubelet runs.
+//!
+//! A kubelet whose token is refused waits ever longer between attempts, and one whose certificate is refused never
+//! goes back to its token. So both are tried here, and the kubelet is started only when it will get in.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use berth_api::roles::WorkerConfig;
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use kube::api::PostParams;
+use kube::config::AuthInfo;
+use kube::{Api, Client, Config};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::settings::{CLIENT_CERTIFICATE, KUBECONFIG, SERVING_CERTIFICATE};
+use crate::complaints::Complaints;
+use crate::files;
+
+const POLL: Duration = Duration::from_millis(100);
+const TOKEN_PAUSE: Duration = Duration::from_millis(250);
+const CERTIFICATE_CHECK_INTERVAL: Duration = Duration::from_secs(15);
+/// After this, the kubelet's own pauses are longer than a fresh start.
+const JOIN_DEADLINE: Duration = Duration::from_mins(1);
+/// One refusal may come from a replica that is about to be replaced.
+const REFUSALS_BELIEVED: u32 = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// It has no certificate, and its token is not accepted yet.
+    Outside,
+    /// The kubelet is asking for a certificate.
+    Joining,
+    Joined,
+    /// The certificate is of no more use. Lasts until the kubelet is stopped and [`forget`] is called.
+    Refused,
+}
+
+/// Does not return.
+pub async fn keep(config: &WorkerConfig, standing: &watch::Sender<Standing>) -> anyhow::Result<()> {
+    loop {
+        while !has_certificate() {
+            standing.send_replace(Standing::Outside);
+            let token = accepted_token(config).await;
+            standing.send_replace(Standing::Joining);
+            let began = Instant::now();
+            while !has_certificate()
+                && began.elapsed() < JOIN_DEADLINE
+                && read_token(config).is_ok_and(|now| now == token)
+            {
+                sleep(POLL).await;
+            }
+        }
+        standing.send_replace(Standing::Joined);
+        certificate_lost(config).await;
+        tracing::warn!("the kubelet's certificate is refused, expired or gone; joining again");
+        standing.send_replace(Standing::Refused);
+        while has_certificate() {
+            sleep(POLL).await;
+        }
+    }
+}
+
+/// The client certificate goes last, so that a start after a crash finishes the job.
+pub fn forget() -> anyhow::Result<()> {
+    [KUBECONFIG, SERVING_CERTIFICATE, CLIENT_CERTIFICATE].into_iter().try_for_each(files::remove)
+}
+
+fn has_certificate() -> bool {
+    Path::new(CLIENT_CERTIFICATE).exists()
+}
+
+fn read_token(config: &WorkerConfig) -> anyhow::Result<String> {
+    std::fs::read_to_string(&config.token).with_context(|| format!("cannot read {}", config.token.display()))
+}
+
+async fn accepted_token(config: &WorkerConfig) -> String {
+    let attempt = || async {
+        let token = read_token(config)?;
+        let identity = AuthInfo { token: Some(token.trim().to_owned().into()), ..AuthInfo::default() };
+        ensure!(may_request_certificates(config, identity).await?, "the token may not request certificates yet");
+        Ok(token)
+    };
+    let mut complaints = Complaints::default();
+    loop {
+        match attempt().await {
+            Ok(token) => return token,
+            Err(error) => complaints.note("join with the bootstrap token", &error),
+        }
+        sleep(TOKEN_PAUSE).await;
+    }
+}
+
+/// An API that cannot be reached says nothing about the certificate.
+async fn certificate_lost(config: &WorkerConfig) {
+    let file = Some(CLIENT_CERTIFICATE.to_owned());
+    let identity = AuthInfo { client_certificate: file.clone(), client_key: file, ..AuthInfo::default() };
+    let mut refusals = 0;
+    while refusals < REFUSALS_BELIEVED && has_certificate() {
+        let error = may_request_certificates(config, identity.clone()).await.err();
+        match error.as_ref().and_then(anyhow::Error::downcast_ref) {
+            Some(kube::Error::Api(status)) if status.code == 401 => refusals += 1,
+            _ => refusals = 0,
+        }
+        sleep(if refusals == 0 { CERTIFICATE_CHECK_INTERVAL } else { Duration::from_secs(1) }).await;
+    }
+}
+
+async fn may_request_certificates(worker: &WorkerConfig, identity: AuthInfo) -> anyhow::Result<bool> {
+    let mut config = Config::new(worker.server.parse()?);
+    config.root_cert_file = Some(worker.ca.clone());
+    config.auth_info = identity;
+    config.default_retry = false;
+    config.connect_timeout = Some(Duration::from_secs(2));
+    let request = ResourceAttributes {
+        group: Some("certificates.k8s.io".into()),
+        resource: Some("certificatesigningrequests".into()),
+        verb: Some("create".into()),
+        ..ResourceAttributes::default()
+    };
+    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(request), non_resource_attributes: None };
+    let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+    let api = Api::all(Client::try_from(config)?);
+    let answer = timeout(Duration::from_secs(10), api.create(&PostParams::default(), &review)).await;
+    Ok(answer.context("the API does not answer")??.status.is_some_and(|status| status.allowed))
+}
