@@ -66,7 +66,7 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
             tunnel.follow_cluster(&health).await;
         }
         health.set_ready(true);
-        pending().await;
+        pending::<()>().await;
     };
     tokio::select! {
         () = work => {}
