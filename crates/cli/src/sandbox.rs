@@ -1,0 +1,169 @@
+//! `berth sandbox`: a management cluster on this computer.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use berth_sandbox::{MachineName, Sandbox, Status, Task, UpOptions, Version};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Start the sandbox, or bring it back with its tenants after a reboot
+    Up {
+        /// Let machines and pods reach the world, to pull public images
+        #[arg(long)]
+        uplink: bool,
+        /// Close the way out again
+        #[arg(long, conflicts_with = "uplink")]
+        no_uplink: bool,
+        /// Kubernetes version of a new management cluster
+        #[arg(long)]
+        version: Option<Version>,
+    },
+    /// Remove the sandbox, with all its machines and tenants
+    Down {
+        /// Remove the download cache too
+        #[arg(long)]
+        purge: bool,
+    },
+    /// Show the sandbox's ports and machines
+    Status {
+        /// Print data instead of a table
+        #[arg(short, long)]
+        output: Option<Format>,
+    },
+    /// Print the management cluster's kubeconfig
+    Kubeconfig {
+        /// Print its path instead
+        #[arg(long)]
+        path: bool,
+    },
+    /// Run a command as root in a machine
+    Exec {
+        /// The management cluster's machine is "management"
+        machine: MachineName,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+    /// Add, halt, boot and remove machines
+    #[command(subcommand)]
+    Machine(MachineCommand),
+    /// Download all that the sandbox needs, so that it can start without a network
+    Prepare,
+    /// Push an image of busybox and the given files to the sandbox's registry
+    #[command(hide = true)]
+    Push {
+        #[arg(value_name = "NAME:TAG")]
+        name: String,
+        #[arg(value_name = "SOURCE=DESTINATION", value_parser = parse_file)]
+        files: Vec<(PathBuf, PathBuf)>,
+        #[arg(last = true)]
+        entrypoint: Vec<String>,
+    },
+    /// How the sandbox runs itself as root
+    #[command(hide = true)]
+    Task { task: Task },
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum MachineCommand {
+    /// Add a machine that is ready for `kubeadm join`
+    Add {
+        name: MachineName,
+        /// Version of its kubeadm, kubelet and kubectl
+        #[arg(long, default_value_t)]
+        version: Version,
+        /// Put it behind NAT, from where it reaches only the gateway, the registry and DNS
+        #[arg(long)]
+        nat: bool,
+    },
+    /// Cut a machine's power, keeping its disk
+    Halt { name: MachineName },
+    /// Start a halted machine
+    Boot { name: MachineName },
+    /// Remove a machine and its disk
+    Remove { name: MachineName },
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    Json,
+    Yaml,
+}
+
+/// Call it before any thread is started: only a process with one thread can enter a machine.
+pub fn run(command: Command) -> Result<ExitCode> {
+    let sandbox = Sandbox::locate()?;
+    match command {
+        Command::Up { uplink, no_uplink, version } => {
+            let access = sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), version })?;
+            eprintln!("The sandbox is up. Its kubeconfig is {}", access.kubeconfig.display());
+            if !access.uplink {
+                eprintln!("It has no way out: to pull public images, run `berth sandbox up --uplink`.");
+            }
+        }
+        Command::Down { purge } => sandbox.down(purge)?,
+        Command::Status { output } => print(&match output {
+            None => describe(&sandbox.status()?),
+            Some(Format::Json) => serde_json::to_string_pretty(&sandbox.status()?)?,
+            Some(Format::Yaml) => serde_saphyr::to_string(&sandbox.status()?)?,
+        })?,
+        Command::Kubeconfig { path: true } => print(&sandbox.kubeconfig()?.to_string_lossy())?,
+        Command::Kubeconfig { path: false } => {
+            let content = std::fs::read_to_string(sandbox.kubeconfig()?);
+            print(&content.context("cannot read the sandbox's kubeconfig; `berth sandbox up` makes it yours")?)?;
+        }
+        Command::Exec { machine, command } => return sandbox.exec(&machine, &command),
+        Command::Machine(MachineCommand::Add { name, version, nat }) => sandbox.add_machine(&name, version, nat)?,
+        Command::Machine(MachineCommand::Halt { name }) => sandbox.halt_machine(&name)?,
+        Command::Machine(MachineCommand::Boot { name }) => sandbox.boot_machine(&name)?,
+        Command::Machine(MachineCommand::Remove { name }) => sandbox.remove_machine(&name)?,
+        Command::Prepare => sandbox.prepare()?,
+        Command::Push { name, files, entrypoint } => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            print(&runtime.block_on(sandbox.push_files(&name, &files, &entrypoint))?)?;
+        }
+        Command::Task { task } => sandbox.perform(task)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write to stdout"),
+    }
+}
+
+fn parse_file(text: &str) -> Result<(PathBuf, PathBuf)> {
+    let (source, destination) = text.rsplit_once('=').context("expected SOURCE=DESTINATION")?;
+    Ok((source.into(), destination.into()))
+}
+
+fn describe(status: &Status) -> String {
+    let name = &status.name;
+    if !status.exists {
+        return format!("Sandbox {name} does not exist. Start it with `berth sandbox up`.");
+    }
+    let state = if status.running { "running" } else { "stopped; `berth sandbox up` brings it back" };
+    let mut lines = vec![format!("Sandbox:   {name} ({state})")];
+    for (label, address) in [("API:", status.api), ("Gateway:", status.gateway), ("Registry:", status.registry)] {
+        lines.extend(address.map(|address| format!("{label:11}{address}")));
+    }
+    lines.push(format!("Uplink:    {}\n", if status.uplink { "on" } else { "off" }));
+
+    let width = status.machines.iter().map(|machine| machine.name.as_str().len()).max().unwrap_or_default();
+    let row = |[name, state, version, network, addresses]: [&str; 5]| {
+        format!("{name:width$}   {state:7}   {version:7}   {network:7}   {addresses}")
+    };
+    lines.push(row(["MACHINE", "STATE", "VERSION", "NETWORK", "ADDRESSES"]));
+    for machine in &status.machines {
+        let addresses: Vec<_> = machine.addresses.iter().map(ToString::to_string).collect();
+        let state = if machine.running { "Running" } else { "Off" };
+        let network = if machine.nat { "NAT" } else { "Lab" };
+        lines.push(row([machine.name.as_str(), state, machine.version.as_str(), network, &addresses.join(",")]));
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,43 @@
+//! Every name and address in the lab. All sandboxes use the same ones, since each has its own network.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+/// The registry's name, and the parent of the lab's other names.
+pub const DOMAIN: &str = "sandbox.local";
+/// Every name below this one is the first machine.
+pub const GATEWAY_DOMAIN: &str = "gateway.sandbox.local";
+/// The gateway's node port.
+pub const GATEWAY_PORT: u16 = 30443;
+pub const API_PORT: u16 = 6443;
+pub const REGISTRY_PORT: u16 = 80;
+
+/// The last part of the first machine's addresses. Later machines count up from here.
+pub const FIRST_NUMBER: u8 = 10;
+
+/// DNS, the registry, and the default route of ordinary machines.
+pub const SWITCH: Ipv4Addr = ordinary_v4(1);
+/// Where connections from behind NAT seem to come from.
+pub const ROUTER: Ipv4Addr = ordinary_v4(2);
+pub const FIRST_MACHINE: Ipv4Addr = ordinary_v4(FIRST_NUMBER);
+
+pub const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd77:0:0:100::/56"];
+/// The part of [`POD_RANGES`] that Kubernetes gives to its first node.
+pub const FIRST_POD_RANGES: [&str; 2] = ["10.244.0.0/24", "fd77:0:0:100::/64"];
+pub const SERVICE_RANGES: [&str; 2] = ["10.96.0.0/16", "fd77:0:0:96::/112"];
+
+pub const fn ordinary_v4(number: u8) -> Ipv4Addr {
+    Ipv4Addr::new(10, 77, 0, number)
+}
+
+pub const fn ordinary_v6(number: u8) -> Ipv6Addr {
+    Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, number as u16)
+}
+
+pub const fn behind_nat(number: u8) -> Ipv4Addr {
+    Ipv4Addr::new(192, 168, 77, number)
+}
+
+/// The IPv4 member of a pair, or both.
+pub(crate) fn families<T>(pair: &[T; 2], ipv6: bool) -> &[T] {
+    &pair[..=usize::from(ipv6)]
+}

@@ -1,0 +1,47 @@
+//! What the sandbox's root processes do.
+//!
+//! ```text
+//! task up ─┬─► daemon ─┬─► docker-registry       cgroup berth-sandbox-NAME/daemon
+//!          │           └─► slirp4netns
+//!          └─► keeper                            cgroup berth-sandbox-NAME/machine-M/keeper
+//!                └─► init, which becomes systemd                           machine-M/system
+//! ```
+//!
+//! The daemon and the keepers outlive the task that starts them, and do not depend on each other.
+
+mod builds;
+mod cgroup;
+mod cluster;
+mod daemon;
+mod host;
+mod lifecycle;
+mod lock;
+mod machine;
+mod network;
+mod parts;
+mod process;
+mod progress;
+
+use anyhow::Result;
+pub use machine::exec::exec;
+use nix::sys::stat::{Mode, umask};
+
+use crate::Task;
+use crate::paths::Paths;
+
+pub fn perform(paths: &Paths, task: Task) -> Result<()> {
+    // sudo keeps the user's mask, which may hide the state from them or open it to others.
+    umask(Mode::from_bits_truncate(0o022));
+    match task {
+        Task::Prepare => parts::prepare(),
+        Task::Up(options) => lifecycle::up(paths, options),
+        Task::Down { purge } => lifecycle::down(paths, purge),
+        Task::Add { name, version, nat } => lifecycle::add(paths, &name, version, nat),
+        Task::Halt(name) => lifecycle::halt(paths, &name),
+        Task::Boot(name) => lifecycle::boot(paths, &name),
+        Task::Remove(name) => lifecycle::remove(paths, &name),
+        Task::Daemon => daemon::run(paths),
+        Task::Keep(name) => machine::keeper::run(paths, &name),
+        Task::Init(name) => machine::init::run(paths, &name),
+    }
+}

@@ -1,0 +1,177 @@
+//! Kubernetes and CoreDNS, from conda-forge. Nothing is unpacked before its pinned hash has been checked.
+
+use std::fs::OpenOptions;
+use std::io::{Cursor, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{HumanBytes, ProgressBar};
+use rattler_conda_types::{Channel, ChannelConfig, Subdir};
+use rattler_package_streaming::{read, seek};
+
+use super::fill;
+use crate::linux::process;
+use crate::linux::progress::step;
+use crate::{Version, files, paths};
+
+const CHANNEL: &str = "conda-forge";
+const ATTEMPTS: u32 = 3;
+/// The rest of each package is left out.
+const PROGRAMS: [&str; 8] = [
+    "coredns",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-scheduler",
+    "kubeadm",
+    "kubectl",
+    "kubelet",
+];
+
+struct Package {
+    file: &'static str,
+    size: usize,
+    sha256: &'static str,
+}
+
+const COREDNS: Package = Package {
+    file: "coredns-1.8.4-ha8f183a_0.tar.bz2",
+    size: 13_820_267,
+    sha256: "c08a38880c25d4e5ac2be81f308530d3be55a25b7ee6cbeea67552a449273c7e",
+};
+
+fn kubernetes(version: Version) -> [Package; 3] {
+    match version {
+        Version::V1_34 => [
+            Package {
+                file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
+                size: 26_335_888,
+                sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+            },
+            Package {
+                file: "kubernetes-node-1.34.3-h6950dcc_0.conda",
+                size: 41_702_021,
+                sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
+            },
+            Package {
+                file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
+                size: 62_080_794,
+                sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+            },
+        ],
+        Version::V1_33 => [
+            Package {
+                file: "kubernetes-client-1.33.4-hc050d84_0.conda",
+                size: 26_160_218,
+                sha256: "70e226ee1a834aa3d9d7010cdeebc5f51f52b0c370fb34e62a8ff1c8b4af32a1",
+            },
+            Package {
+                file: "kubernetes-node-1.33.4-hc050d84_0.conda",
+                size: 49_436_300,
+                sha256: "9b18045f00f969cfd1691a7744bdd536e531c80b01178b73fadfc3fc181cb8aa",
+            },
+            Package {
+                file: "kubernetes-server-1.33.4-hc050d84_0.conda",
+                size: 73_267_196,
+                sha256: "a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9",
+            },
+        ],
+    }
+}
+
+pub fn fetch_all() -> Result<()> {
+    for version in Version::ALL {
+        fill(&paths::kubernetes(version), |root| fetch(&format!("Kubernetes {version}"), &kubernetes(version), root))?;
+    }
+    fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], root))
+}
+
+fn fetch(title: &str, packages: &[Package], root: &Path) -> Result<()> {
+    let (runtime, directory) = (process::runtime()?, root.join("usr/bin"));
+    files::directory(&directory)?;
+    step(&format!("Downloading {title}"), |spinner| {
+        for package in packages {
+            let mut outcome = runtime.block_on(package.download(spinner));
+            for attempt in 1..ATTEMPTS {
+                if outcome.is_err() {
+                    std::thread::sleep(Duration::from_secs(attempt.into()));
+                    outcome = runtime.block_on(package.download(spinner));
+                }
+            }
+            let bytes = outcome.with_context(|| format!("cannot download {} from {CHANNEL}", package.file))?;
+            package.unpack(&bytes, &directory).with_context(|| format!("cannot unpack {}", package.file))?;
+        }
+        Ok(())
+    })
+}
+
+impl Package {
+    async fn download(&self, spinner: &ProgressBar) -> Result<Vec<u8>> {
+        let channel = Channel::from_name(CHANNEL, &ChannelConfig::default_with_root_dir("/".into()));
+        let url = channel.platform_url(Subdir::Linux64).join(self.file)?;
+        let client = reqwest::Client::builder()
+            .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(Duration::from_secs(30))
+            .read_timeout(Duration::from_mins(2))
+            .timeout(process::LONG)
+            .build()?;
+        let mut response = client.get(url).send().await?.error_for_status()?;
+        let mut bytes = Vec::with_capacity(self.size);
+        while let Some(chunk) = response.chunk().await? {
+            ensure!(bytes.len() + chunk.len() <= self.size, "it is longer than the {} bytes expected", self.size);
+            bytes.extend_from_slice(&chunk);
+            let (done, all) = (HumanBytes(bytes.len() as u64), HumanBytes(self.size as u64));
+            spinner.set_message(format!("{}: {done} of {all}", self.file));
+        }
+        Ok(bytes)
+    }
+
+    fn unpack(&self, bytes: &[u8], directory: &Path) -> Result<()> {
+        let found = berth_image::sha256(bytes);
+        ensure!(found == self.sha256, "its SHA-256 is {found}, not the pinned {}", self.sha256);
+        if self.file.ends_with(".tar.bz2") {
+            for entry in read::stream_tar_bz2(bytes).entries()? {
+                let entry = entry?;
+                let path = entry.path()?.into_owned();
+                keep_program(&path, entry, directory)?;
+            }
+        } else {
+            for entry in seek::stream_conda_content(Cursor::new(bytes))?.entries()? {
+                let entry = entry?;
+                let path = entry.path()?.into_owned();
+                keep_program(&path, entry, directory)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn keep_program(path: &Path, mut content: impl Read, directory: &Path) -> Result<()> {
+    if let Some(name) = PROGRAMS.iter().find(|name| path == Path::new("bin").join(name)) {
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(directory.join(name))?;
+        std::io::copy(&mut content, &mut file)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_bytes_are_not_unpacked() {
+        let directory = tempfile::tempdir().unwrap();
+        let error = COREDNS.unpack(b"something else", directory.path()).unwrap_err();
+        assert!(error.to_string().contains("not the pinned"), "{error}");
+    }
+
+    #[test]
+    fn packages_are_of_the_version_that_they_stand_for() {
+        for version in Version::ALL {
+            assert!(kubernetes(version).iter().all(|package| package.file.contains(&version.as_str()[1..])));
+        }
+        assert!(COREDNS.file.contains(&crate::COREDNS_TAG[1..]));
+    }
+}

@@ -1,0 +1,56 @@
+//! Fills the download cache. With a full cache the sandbox needs no network and no package manager.
+
+mod conda;
+mod debian;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::lock::Lock;
+use crate::paths::{self, CACHE};
+use crate::{files, images};
+
+const DRAFT_PREFIX: &str = "draft-";
+
+pub fn prepare() -> Result<()> {
+    if images::parts_are_cached() {
+        return Ok(());
+    }
+    let _lock = Lock::cache()?;
+    files::directory(CACHE)?;
+    for name in files::list(Path::new(CACHE))?.iter().filter(|name| name.starts_with(DRAFT_PREFIX)) {
+        // A program that outlived a killed run may still be writing here. The next run will try again.
+        let _ = files::remove(&paths::cached(name));
+    }
+    std::thread::scope(|scope| {
+        let system = scope.spawn(|| fill(&paths::cached(paths::SYSTEM), debian::bootstrap));
+        let programs = conda::fetch_all();
+        system.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(programs)
+    })
+}
+
+pub fn purge() -> Result<()> {
+    let _lock = Lock::cache()?;
+    for name in files::list(Path::new(CACHE)).unwrap_or_default() {
+        // Renamed first, so that a crash leaves no half of an entry under the name of a whole one.
+        std::fs::rename(paths::cached(&name), paths::cached(&format!("{DRAFT_PREFIX}{name}")))?;
+    }
+    files::remove(Path::new(CACHE))
+}
+
+/// Unless `entry` exists, has `build` make it under another name, and then gives it its own.
+fn fill(entry: &Path, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if entry.exists() {
+        return Ok(());
+    }
+    let name = entry.file_name().unwrap_or_default().display();
+    let draft = paths::cached(&format!("{DRAFT_PREFIX}{}-{name}", std::process::id()));
+    files::directory(&draft)?;
+    if let Err(error) = build(&draft) {
+        let _ = files::remove(&draft);
+        return Err(error);
+    }
+    nix::unistd::syncfs(std::fs::File::open(&draft)?).context("cannot write the download cache to disk")?;
+    std::fs::rename(&draft, entry).with_context(|| format!("cannot make {}", entry.display()))
+}
