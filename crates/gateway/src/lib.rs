@@ -34,6 +34,10 @@ use crate::table::Table;
 const LINGER: Duration = Duration::from_secs(5);
 /// With [`LINGER`], it fits in the default grace period of a pod.
 const DRAIN: Duration = Duration::from_secs(20);
+/// Room for the kubelets and proxies of several thousand nodes.
+const MOST_FOR_ONE_NAME: usize = 16_384;
+/// The watcher limits its watches, but not its lists. Longer than a watch that has nothing to say.
+const READ_DEADLINE: Duration = Duration::from_mins(6);
 
 /// Serves until SIGTERM.
 pub fn run() -> anyhow::Result<()> {
@@ -46,9 +50,9 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 async fn serve() -> anyhow::Result<()> {
-    let client = Client::try_default().await.context("cannot make a client for the management cluster")?;
+    let client = client().await.context("cannot make a client for the management cluster")?;
     let (table, mut registry) = (SharedTable::default(), Registry::default());
-    let gateway = Gateway::new(table.clone(), &mut registry);
+    let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
     let health = Health::new(registry);
     health.set_started();
     let listener = socket::listen(any_address(port::GATEWAY))?;
@@ -79,6 +83,12 @@ async fn serve() -> anyhow::Result<()> {
         result = follow(&client, everything, |event| table.lock().tenant_event(event)) => result,
         result = follow(&client, ours, |event| table.lock().slice_event(event)) => result,
     }
+}
+
+async fn client() -> anyhow::Result<Client> {
+    let mut config = kube::Config::infer().await?;
+    config.read_timeout = Some(READ_DEADLINE);
+    Ok(config.try_into()?)
 }
 
 async fn follow<K>(client: &Client, config: watcher::Config, apply: impl Fn(Event<K>)) -> anyhow::Result<()>

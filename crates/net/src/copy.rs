@@ -1,25 +1,63 @@
-//! Joins two TCP connections, passing on half-closes.
+//! Joins a client's connection to a server's, passing on half-closes.
 //!
-//! On Linux the bytes move by `splice` and never enter the process. A pipe is borrowed only while bytes are in flight,
+//! Between TCP sockets on Linux the bytes move by `splice` and never enter the process. A pipe is borrowed only while bytes are in flight,
 //! so an idle connection holds no buffer and no extra descriptor.
 
 use std::io;
+use std::pin::pin;
+use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
+use crate::socket::within;
+
+/// How long a peer may go on once the control plane has closed its side. Without a limit it could stay for ever.
+pub(crate) const LINGER: Duration = Duration::from_secs(10);
+
 /// Adds the bytes that pass either way to `moved`.
-pub(crate) async fn join(mut one: TcpStream, mut other: TcpStream, moved: &Counter) -> io::Result<()> {
-    let ((from_one, to_one), (from_other, to_other)) = (one.split(), other.split());
-    tokio::try_join!(one_way(from_one, to_other, moved), one_way(from_other, to_one, moved)).map(drop)
+pub(crate) async fn join(mut client: TcpStream, mut server: TcpStream, moved: &Counter) -> io::Result<()> {
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    both_ways(one_way(from_client, to_server, moved), one_way(from_server, to_client, moved)).await
+}
+
+/// For streams whose bytes must pass through the process, such as TLS.
+pub(crate) async fn join_streams(
+    client: impl AsyncRead + AsyncWrite,
+    server: impl AsyncRead + AsyncWrite,
+) -> io::Result<()> {
+    let ((from_client, to_client), (from_server, to_server)) = (tokio::io::split(client), tokio::io::split(server));
+    both_ways(buffered(from_client, to_server), buffered(from_server, to_client)).await.map(drop)
+}
+
+async fn both_ways<T>(
+    requests: impl Future<Output = io::Result<T>>,
+    answers: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let (mut requests, mut answers) = (pin!(requests), pin!(answers));
+    tokio::select! {
+        result = &mut requests => {
+            result?;
+            answers.await
+        }
+        result = &mut answers => {
+            result?;
+            within(LINGER, "the client's close", requests).await
+        }
+    }
+}
+
+async fn buffered(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<u64> {
+    let moved = tokio::io::copy(&mut from, &mut to).await?;
+    to.shutdown().await.map(|()| moved)
 }
 
 #[cfg(not(target_os = "linux"))]
-async fn one_way(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
-    moved.inc_by(tokio::io::copy(&mut from, &mut to).await?);
-    to.shutdown().await
+async fn one_way(from: ReadHalf<'_>, to: WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
+    moved.inc_by(buffered(from, to).await?);
+    Ok(())
 }
 
 #[cfg(target_os = "linux")]

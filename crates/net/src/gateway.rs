@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use crate::lobby::Lobby;
+use crate::quota::{Quota, Share};
 use crate::{copy, hello, socket};
 
 const MOST_UNFINISHED_HELLOS: usize = 1024;
@@ -33,18 +34,21 @@ pub trait Router: Send + Sync + 'static {
 pub struct Gateway<R> {
     router: R,
     lobby: Lobby,
+    quota: Quota,
     outcomes: Family<[(&'static str, &'static str); 1], Counter>,
     open: Gauge,
     bytes: Counter,
 }
 
 impl<R: Router> Gateway<R> {
-    pub fn new(router: R, registry: &mut Registry) -> Self {
+    /// Connections for a server name that has `most_for_one_name` open are closed.
+    pub fn new(router: R, most_for_one_name: usize, registry: &mut Registry) -> Self {
         let (outcomes, open, bytes) = (Family::default(), Gauge::default(), Counter::default());
         registry.register("berth_gateway_connections", "Connections accepted, by outcome", outcomes.clone());
         registry.register("berth_gateway_open_connections", "Connections joined to a backend", open.clone());
         registry.register("berth_gateway_bytes", "Bytes passed on in either direction", bytes.clone());
-        Self { router, lobby: Lobby::new(MOST_UNFINISHED_HELLOS), outcomes, open, bytes }
+        let (lobby, quota) = (Lobby::new(MOST_UNFINISHED_HELLOS), Quota::new(most_for_one_name));
+        Self { router, lobby, quota, outcomes, open, bytes }
     }
 
     /// Accepts until `stop`, then gives open connections `drain` to end.
@@ -67,7 +71,7 @@ impl<R: Router> Gateway<R> {
         // Boxed, so that a long-lived connection does not keep the memory of its first moments.
         let routed = Box::pin(self.route(&mut client)).await;
         self.outcomes.get_or_create(&[("outcome", routed.as_ref().err().copied().unwrap_or("routed"))]).inc();
-        if let Ok(backend) = routed {
+        if let Ok((backend, _share)) = routed {
             self.open.inc();
             let _ = copy::join(client, backend, &self.bytes).await;
             self.open.dec();
@@ -75,12 +79,14 @@ impl<R: Router> Gateway<R> {
     }
 
     /// A backend that has been sent the hello, or the outcome to count.
-    async fn route(&self, client: &mut TcpStream) -> Result<TcpStream, &'static str> {
+    async fn route(&self, client: &mut TcpStream) -> Result<(TcpStream, Share<'_>), &'static str> {
         let hello = self.lobby.hold(hello::read(client)).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => "malformed",
+            io::ErrorKind::QuotaExceeded => "crowded_out",
             _ => "silent",
         })?;
         let name = hello.server_name.as_deref().unwrap_or_default();
+        let share = self.quota.take(name).ok_or("over_limit")?;
         let dial = async {
             let Some(backends) = self.router.backends(name).await else {
                 let fatal_alert = [21, 3, 3, 0, 2, 2, AlertDescription::UnrecognisedName.into()];
@@ -92,7 +98,7 @@ impl<R: Router> Gateway<R> {
                 "no_backend"
             })?;
             backend.write_all(&hello.bytes).await.map_err(|_| "no_backend")?;
-            Ok(backend)
+            Ok((backend, share))
         };
         timeout(ROUTING_DEADLINE, dial).await.unwrap_or(Err("no_backend"))
     }

@@ -76,6 +76,13 @@ mod tests {
         }
 
         #[test]
+        fn noise_in_a_handshake_record_is_refused(noise: Vec<u8>) {
+            let length = u8::try_from(noise.len()).unwrap();
+            let bytes = [&[22, 3, 1, 0, length + 4, 1, 0, 0, length][..], &noise].concat();
+            prop_assert_eq!(block_on(read(&mut &bytes[..])).err().unwrap().kind(), io::ErrorKind::InvalidData);
+        }
+
+        #[test]
         fn a_damaged_hello_is_refused_or_kept_whole(at: usize, value: u8) {
             let mut bytes = hello_for("a.example", 2000);
             let at = at % bytes.len();

@@ -13,6 +13,7 @@ pub mod health;
 mod hello;
 mod http_head;
 mod lobby;
+mod quota;
 pub mod relay;
 pub mod socket;
 pub mod tls;

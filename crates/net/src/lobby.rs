@@ -48,7 +48,7 @@ impl Lobby {
         tokio::select! {
             biased;
             result = within(DEADLINE, "the handshake", greeting) => result,
-            _ = turned_out => Err(io::Error::new(io::ErrorKind::TimedOut, "too many handshakes are unfinished")),
+            _ = turned_out => Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many handshakes are unfinished")),
         }
     }
 

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
-use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::dial::Dialer;
@@ -41,11 +40,11 @@ pub async fn forward(listener: TcpListener, upstream: Dialer, wrapping: Option<W
 }
 
 /// Fails only while setting up: how an established connection ends is its own business.
-async fn forward_one(mut client: TcpStream, upstream: &Dialer, wrapping: Option<&Wrapping>) -> io::Result<()> {
+async fn forward_one(client: TcpStream, upstream: &Dialer, wrapping: Option<&Wrapping>) -> io::Result<()> {
     let server = Box::pin(upstream.connect()).await?;
     if let Some(Wrapping { trust, server_name }) = wrapping {
-        let mut server = trust.connect(server_name, server).await?;
-        let _ = copy_bidirectional(&mut client, &mut server).await;
+        let server = trust.connect(server_name, server).await?;
+        let _ = copy::join_streams(client, server).await;
     } else {
         let _ = copy::join(client, server, &Counter::default()).await;
     }
@@ -59,9 +58,9 @@ pub async fn serve(listener: TcpListener, tls: TlsAcceptor, api: SocketAddr) -> 
         let (client, _) = socket::accept(&listener).await;
         let (lobby, tls) = (lobby.clone(), tls.clone());
         tokio::spawn(async move {
-            let mut client = Box::pin(lobby.hold(tls.accept(client))).await?;
-            let mut server = socket::connect_any([api], Duration::from_secs(5)).await?;
-            copy_bidirectional(&mut client, &mut server).await
+            let client = Box::pin(lobby.hold(tls.accept(client))).await?;
+            let server = socket::connect_any([api], Duration::from_secs(5)).await?;
+            copy::join_streams(client, server).await
         });
     }
 }

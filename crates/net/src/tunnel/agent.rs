@@ -100,7 +100,9 @@ impl Agent {
 async fn keep(session: Session, connected: Arc<watch::Sender<Connected>>) {
     let (replica, began) = (session.replica.clone(), Instant::now());
     tracing::info!(replica, "a tunnel session began");
-    let learn = |list| connected.send_modify(|connected| drop(connected.insert(replica.clone(), list)));
+    let learn = |list: BTreeSet<String>| {
+        connected.send_if_modified(|connected| connected.insert(replica.clone(), list.clone()) != Some(list));
+    };
     let cause = Box::pin(session.serve(learn)).await.err();
     tracing::info!(replica, cause = cause.map(tracing::field::display), "a tunnel session ended");
     // Spreads the agents of a replica that died, and slows a loop of sessions that end at once.
@@ -113,4 +115,15 @@ fn jitter(pause: Duration) -> Duration {
     let mut random = [0];
     let _ = aws_lc_rs::rand::fill(&mut random);
     pause * (256 + u32::from(random[0])) / 512
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_are_spread_over_their_upper_half() {
+        let pauses: BTreeSet<_> = (0..1000).map(|_| jitter(LONGEST_PAUSE)).collect();
+        assert!(pauses.len() > 100 && pauses.iter().all(|pause| (LONGEST_PAUSE / 2..LONGEST_PAUSE).contains(pause)));
+    }
 }

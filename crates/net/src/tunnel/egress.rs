@@ -14,6 +14,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::sessions::Session;
+use super::stream::Side;
 use super::{Directory, Route, Server, stream, wire};
 use crate::dial::bare;
 use crate::socket::within;
@@ -53,7 +54,7 @@ impl<D: Directory> Server<D> {
         let (outgoing, incoming) = opening.await.map_err(|error| blame(error.to_string()))?;
         self.dials.get_or_create(&[("outcome", "connected")]).inc();
         client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
-        stream::join(client.split(), outgoing, incoming).await;
+        stream::join(client.split(), outgoing, incoming, Side::Socket).await;
         Ok(())
     }
 }

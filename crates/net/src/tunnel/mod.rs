@@ -8,6 +8,7 @@
 //! The agent dials and the server asks, so the agent is the TLS client and the HTTP/2 server.
 
 mod agent;
+mod control;
 mod egress;
 mod server;
 mod session;

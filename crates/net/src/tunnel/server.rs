@@ -7,8 +7,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use h2::client::SendRequest;
 use http::Request;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -19,6 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::control;
 use super::sessions::{Session, Sessions};
 use super::wire::{self, Answer, Greeting};
 use crate::lobby::{self, Lobby};
@@ -116,7 +115,6 @@ impl<D: Directory> Server<D> {
             tokio::spawn(async move {
                 match Box::pin(server.lobby.hold(server.greet(client))).await {
                     Ok(Arrival::Agent { node, stream }) => {
-                        tracing::info!(node, "an agent connected");
                         let cause = Box::pin(server.keep(&node, stream)).await.err();
                         tracing::info!(node, cause = cause.map(tracing::field::display), "an agent left");
                     }
@@ -158,6 +156,7 @@ impl<D: Directory> Server<D> {
     }
 
     async fn keep(&self, node: &str, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let (stream, silence) = control::watch_link(stream);
         let mut http = h2::client::Builder::new();
         http.initial_window_size(wire::STREAM_WINDOW)
             .initial_connection_window_size(wire::CONNECTION_WINDOW)
@@ -165,38 +164,38 @@ impl<D: Directory> Server<D> {
             .max_send_buffer_size(wire::LARGEST_FRAME as usize)
             .data_frame_budget(wire::SMALL_FRAME_BUDGET)
             .max_header_list_size(wire::LONGEST_HEADERS)
+            .reset_stream_duration(wire::RESET_MEMORY)
             .enable_push(false);
         let handshake = async { http.handshake(stream).await.map_err(io::Error::other) };
-        let (requests, mut connection) = socket::within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
-        let pings = connection.ping_pong();
+        let (requests, connection) = socket::within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
         let session = Arc::new(Session {
             node: node.to_owned(),
-            requests: requests.clone(),
-            // One is left for the list of replicas.
+            requests,
+            // One is left for the control stream.
             streams: Semaphore::new(wire::MOST_STREAMS as usize - 1),
             end: CancellationToken::new(),
         });
-        self.change_sessions(|sessions| sessions.add(session.clone()));
         let result = tokio::select! {
             result = connection => result.map_err(io::Error::other),
-            result = wire::keep_alive(pings) => result,
-            result = self.push_replicas(requests) => result,
+            error = silence => Err(error),
+            result = self.converse(&session) => result,
             () = session.end.cancelled() => Err(io::Error::other("its node was deleted or has newer sessions")),
         };
         self.change_sessions(|sessions| sessions.remove(&session));
         result
     }
 
-    async fn push_replicas(&self, mut requests: SendRequest<Bytes>) -> io::Result<()> {
-        let mut replicas = self.replicas.subscribe();
-        loop {
-            let list = wire::encode_replicas(&replicas.borrow_and_update());
-            let request = Request::put("https://agent/replicas").header(wire::REPLICAS_HEADER, list).body(());
-            requests = requests.ready().await.map_err(io::Error::other)?;
-            let sent = requests.send_request(request.map_err(io::Error::other)?, true);
-            // Waiting for the answer keeps the lists in order.
-            sent.map_err(io::Error::other)?.0.await.map_err(io::Error::other)?;
-            replicas.changed().await.map_err(io::Error::other)?;
-        }
+    async fn converse(&self, session: &Arc<Session>) -> io::Result<()> {
+        let opening = async {
+            let request = Request::post("https://agent/control").body(()).map_err(io::Error::other)?;
+            let mut requests = session.requests.clone().ready().await.map_err(io::Error::other)?;
+            let (response, outgoing) = requests.send_request(request, false).map_err(io::Error::other)?;
+            Ok((outgoing, response.await.map_err(io::Error::other)?.into_body()))
+        };
+        let stream = socket::within(lobby::DEADLINE, "the agent's first answer", opening).await?;
+        // No sooner: an agent that was looking for another replica hangs up, and must not displace its own session.
+        self.change_sessions(|sessions| sessions.add(session.clone()));
+        tracing::info!(node = session.node, "an agent connected");
+        control::converse(stream, self.replicas.subscribe(), drop).await
     }
 }

@@ -1,6 +1,5 @@
 //! One session, as the agent sees it: greets a replica, then dials what it asks for.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -11,8 +10,11 @@ use h2::server::SendResponse;
 use http::{Method, Request, Response, StatusCode};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio_rustls::client::TlsStream;
 
+use super::control::{self, Replicas};
+use super::stream::Side;
 use super::wire::{self, Answer, Greeting};
 use super::{Agent, stream};
 use crate::dial::bare;
@@ -45,7 +47,8 @@ impl Session {
     }
 
     /// Hands each list of replicas that the server sends to `learn`.
-    pub async fn serve(self, learn: impl Fn(BTreeSet<String>)) -> io::Result<()> {
+    pub async fn serve(self, learn: impl Fn(Replicas)) -> io::Result<()> {
+        let (stream, silence) = control::watch_link(self.stream);
         let mut http = h2::server::Builder::new();
         http.initial_window_size(wire::STREAM_WINDOW)
             .initial_connection_window_size(wire::CONNECTION_WINDOW)
@@ -53,28 +56,28 @@ impl Session {
             .max_send_buffer_size(wire::LARGEST_FRAME as usize)
             .data_frame_budget(wire::SMALL_FRAME_BUDGET)
             .max_header_list_size(wire::LONGEST_HEADERS)
+            .reset_stream_duration(wire::RESET_MEMORY)
             .max_concurrent_streams(wire::MOST_STREAMS)
             .max_pending_accept_reset_streams(wire::MOST_STREAMS as usize);
-        let handshake = async { http.handshake(self.stream).await.map_err(io::Error::other) };
+        let handshake = async { http.handshake(stream).await.map_err(io::Error::other) };
         let mut connection = within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
-        let pings = connection.ping_pong();
+        let first = async { connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(io::Error::other) };
+        let (request, mut respond) = within(lobby::DEADLINE, "the server's first request", first).await?;
+        let outgoing = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
+        let no_replicas = watch::Sender::default();
         let requests = async {
             while let Some(request) = connection.accept().await {
-                let (request, mut respond) = request.map_err(io::Error::other)?;
+                let (request, respond) = request.map_err(io::Error::other)?;
                 if request.method() == Method::CONNECT {
                     tokio::spawn(carry(request, respond));
-                    continue;
                 }
-                if let Some(list) = request.headers().get(wire::REPLICAS_HEADER) {
-                    learn(wire::decode_replicas(list.to_str().unwrap_or_default()));
-                }
-                let _ = respond.send_response(Response::new(()), true);
             }
             Ok(())
         };
         tokio::select! {
             result = requests => result,
-            result = wire::keep_alive(pings) => result,
+            result = control::converse((outgoing, request.into_body()), no_replicas.subscribe(), learn) => result,
+            error = silence => Err(error),
         }
     }
 }
@@ -83,7 +86,7 @@ async fn carry(request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
     match Box::pin(within(DIAL_DEADLINE, "the dial", dial(&request))).await {
         Ok(mut target) => {
             if let Ok(outgoing) = respond.send_response(Response::new(()), false) {
-                stream::join(target.split(), outgoing, request.into_body()).await;
+                stream::join(target.split(), outgoing, request.into_body(), Side::Stream).await;
             }
         }
         Err(error) => {

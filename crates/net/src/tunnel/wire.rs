@@ -1,14 +1,11 @@
 //! What both ends of the tunnel agree on.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-
-use crate::socket::within;
 
 pub const VERSION: u32 = 1;
 const LONGEST_MESSAGE: u16 = 16 * 1024;
@@ -27,17 +24,13 @@ pub const LONGEST_HEADERS: u32 = 4096;
 pub const READ_BUFFER: usize = 64 * 1024;
 /// Lets a whole frame leave in one system call.
 pub const WRITE_BUFFER: usize = LARGEST_FRAME as usize + 4096;
-
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-const PING_DEADLINE: Duration = Duration::from_secs(10);
-const MOST_REPLICAS: usize = 64;
+/// How long frames of a stream that was reset are expected. Later ones count as errors, and enough end the session.
+pub const RESET_MEMORY: Duration = Duration::from_secs(30);
 
 /// On a CONNECT: the target is the agent's own machine.
 pub const OWN_MACHINE_HEADER: &str = "berth-own-machine";
 /// On a refused CONNECT: why.
 pub const CAUSE_HEADER: &str = "berth-cause";
-/// On a PUT: the ids of all replicas, separated by commas.
-pub const REPLICAS_HEADER: &str = "berth-replicas";
 
 /// The agent's first message. Not `Debug`, since it holds the token.
 #[derive(Serialize, Deserialize)]
@@ -76,32 +69,9 @@ fn too_long() -> io::Error {
     io::Error::other(format!("a tunnel greeting may have at most {LONGEST_MESSAGE} bytes"))
 }
 
-pub fn encode_replicas(ids: &BTreeSet<String>) -> String {
-    ids.iter().map(String::as_str).filter(|id| is_id(id)).take(MOST_REPLICAS).collect::<Vec<_>>().join(",")
-}
-
-pub fn decode_replicas(list: &str) -> BTreeSet<String> {
-    list.split(',').filter(|id| is_id(id)).take(MOST_REPLICAS).map(str::to_owned).collect()
-}
-
-/// An id becomes part of a DNS label.
-fn is_id(id: &str) -> bool {
-    (1..=16).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
-}
-
 /// Text from elsewhere, made fit for a header, a status line or a log.
 pub fn one_line(text: &str) -> String {
     text.chars().take(400).map(|c| if c.is_ascii_graphic() { c } else { ' ' }).collect()
-}
-
-/// Returns when the peer stops answering.
-pub async fn keep_alive(pings: Option<h2::PingPong>) -> io::Result<()> {
-    let mut pings = pings.ok_or_else(|| io::Error::other("the connection cannot ping"))?;
-    loop {
-        tokio::time::sleep(PING_INTERVAL).await;
-        within(PING_DEADLINE, "a ping", async { pings.ping(h2::Ping::opaque()).await.map_err(io::Error::other) })
-            .await?;
-    }
 }
 
 #[cfg(test)]
@@ -126,12 +96,6 @@ mod tests {
         #[test]
         fn noise_is_no_greeting(bytes: Vec<u8>) {
             prop_assert!(block_on(receive::<Greeting>(&mut &bytes[..])).is_err());
-        }
-
-        #[test]
-        fn only_ids_survive_a_list(names in prop::collection::btree_set("[a-c,. ]{0,3}", 0..20)) {
-            let ids: BTreeSet<_> = names.iter().filter(|name| is_id(name)).cloned().collect();
-            prop_assert_eq!(decode_replicas(&encode_replicas(&names)), ids);
         }
     }
 }

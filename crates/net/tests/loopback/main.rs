@@ -1,0 +1,11 @@
+//! The data paths over real sockets on loopback.
+#![cfg(test)]
+
+mod cluster;
+mod gateway;
+mod link;
+mod proxy;
+mod relay;
+mod sessions;
+mod streams;
+mod support;
