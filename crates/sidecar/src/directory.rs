@@ -1,6 +1,6 @@
 //! Answers the tunnel server's questions from the tenant's API.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use berth_api::gateway::replica_id;
@@ -20,7 +20,7 @@ pub struct Cluster {
     pub client: Client,
     pub nodes: watch::Receiver<Nodes>,
     /// This replica's.
-    pub id: String,
+    pub address: IpAddr,
     pub config: TunnelServerConfig,
 }
 
@@ -49,11 +49,12 @@ impl Directory for Cluster {
     async fn other_replica(&self, server_name: &str) -> Option<SocketAddr> {
         let (replicas, names) = (self.config.replicas.as_deref()?, &self.config.names);
         let (_, id) = server_name.split_once('.')?.0.rsplit_once("-r")?;
-        if id == self.id || names.replica(id) != server_name {
+        if id == replica_id(self.address) || names.replica(id) != server_name {
             return None;
         }
         let mut addresses = tokio::net::lookup_host((replicas, port::TUNNEL)).await.ok()?;
-        addresses.find(|address| replica_id(address.ip()) == id)
+        // An address of the other family may be this replica's own, and the connection would go round for ever.
+        addresses.find(|address| address.is_ipv4() == self.address.is_ipv4() && replica_id(address.ip()) == id)
     }
 }
 

@@ -37,11 +37,16 @@ use crate::nodes::Nodes;
 use crate::replicas::Replicas;
 
 const API: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), port::API);
+/// Each DNS lookup takes a thread, and anyone who reaches the tunnel can cause one.
+const MOST_LOOKUPS: usize = 4;
+/// The watcher limits its watches, but not its lists. Longer than a watch that has nothing to say.
+const READ_DEADLINE: Duration = Duration::from_mins(6);
 
 /// Serves until SIGTERM.
 pub fn run(config: SidecarConfig) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().max_blocking_threads(MOST_LOOKUPS).enable_all().build()?;
     let result = runtime.block_on(serve(config));
     // A DNS lookup that hangs must not delay the exit.
     runtime.shutdown_background();
@@ -100,11 +105,11 @@ impl Tunnel {
     /// Starts to listen, since the API server expects the socket when it starts.
     async fn new(config: &TunnelServerConfig, tls: tls::TlsAcceptor, registry: &mut Registry) -> anyhow::Result<Self> {
         let address = std::env::var(POD_IP_VARIABLE).ok().and_then(|address| address.parse().ok());
-        let id = replica_id(address.with_context(|| format!("{POD_IP_VARIABLE} must hold the pod's address"))?);
+        let address = address.with_context(|| format!("{POD_IP_VARIABLE} must hold the pod's address"))?;
+        let id = replica_id(address);
         let client = client(config).await.with_context(|| format!("cannot use {}", config.kubeconfig.display()))?;
         let nodes = watch::Sender::new(Nodes::default());
-        let cluster =
-            Cluster { client: client.clone(), nodes: nodes.subscribe(), id: id.clone(), config: config.clone() };
+        let cluster = Cluster { client: client.clone(), nodes: nodes.subscribe(), address, config: config.clone() };
         let server = Server::new(id.clone(), cluster, tls, registry);
 
         // An earlier container of this pod may have left it.
@@ -139,6 +144,7 @@ async fn client(tunnel: &TunnelServerConfig) -> anyhow::Result<Client> {
     let kubeconfig = Kubeconfig::read_from(&tunnel.kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     config.proxy_url = None;
+    config.read_timeout = Some(READ_DEADLINE);
     // Its pauses grow long, and a starting API server is soon ready.
     config.default_retry = false;
     Ok(config.try_into()?)
