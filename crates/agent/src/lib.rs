@@ -29,7 +29,6 @@ pub fn run_worker(config: WorkerConfig) -> anyhow::Result<()> {
 
 #[cfg(target_os = "linux")]
 fn block_on(role: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    berth_net::socket::raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(role);
     // A DNS lookup that hangs must not delay the exit.

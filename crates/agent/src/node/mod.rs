@@ -28,6 +28,7 @@ const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
+    socket::raise_descriptor_limit();
     let (proxies, mut registry) = (Proxies::from_env(), Registry::default());
     let trust = Trust { ca: config.ca.clone(), name: config.names.tunnel() };
     if let Some(tunnel) = &config.tunnel {

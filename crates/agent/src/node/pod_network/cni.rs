@@ -40,3 +40,30 @@ fn layout(range: IpNet) -> Option<(IpAddr, IpAddr, IpAddr)> {
     let (gateway, first) = (all.next()?, all.next()?);
     Some((gateway, first, all.next_back().unwrap_or(first)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn for_range(node: &str) -> anyhow::Result<Value> {
+        conflist(&["10.244.0.0/16".parse().unwrap(), "fd00:10::/56".parse().unwrap()], &[node.parse().unwrap()], 1450)
+    }
+
+    #[test]
+    fn pods_get_what_the_device_and_the_gateway_leave() {
+        for (node, gateway, first, last) in [
+            ("10.244.3.64/26", "10.244.3.65", "10.244.3.66", "10.244.3.126"),
+            ("10.244.3.4/30", "10.244.3.5", "10.244.3.6", "10.244.3.6"),
+            ("fd00:10:0:3::/64", "fd00:10:0:3::1", "fd00:10:0:3::2", "fd00:10:0:3:ffff:ffff:ffff:fffe"),
+        ] {
+            let range = &for_range(node).unwrap()["plugins"][0]["ipam"]["ranges"][0][0];
+            assert_eq!([&range["gateway"], &range["rangeStart"], &range["rangeEnd"]], [gateway, first, last]);
+        }
+    }
+
+    #[test]
+    fn an_unusable_range_is_named() {
+        assert_eq!(for_range("10.244.3.4/31").unwrap_err().to_string(), "the pod range 10.244.3.4/31 is too small");
+        assert!(for_range("10.9.0.0/24").unwrap_err().to_string().contains("10.9.0.0/24 is outside"));
+    }
+}

@@ -15,6 +15,7 @@ mod vxlan;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use berth_api::address::HostPort;
@@ -37,6 +38,8 @@ const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 /// Assumed when no interface has the node's address.
 const USUAL_MTU: u32 = 1500;
+/// The watcher limits its watches, but not its lists. Longer than a watch that has nothing to say.
+const READ_DEADLINE: Duration = Duration::from_mins(6);
 
 /// A node that has pod ranges.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +64,7 @@ impl Member {
 pub fn client(local_api: SocketAddr, ca: &Path) -> anyhow::Result<Client> {
     let mut config = Config::new(HostPort::from_ip(local_api.ip(), local_api.port()).https_url().parse()?);
     config.root_cert_file = Some(ca.to_owned());
+    config.read_timeout = Some(READ_DEADLINE);
     config.auth_info.token_file = Some(TOKEN.to_owned());
     config.try_into().context("cannot make a client for the tenant's API")
 }

@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 use std::process::Command;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::Instant;
 
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
@@ -49,14 +49,31 @@ impl Machine {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    fn conflist(&self) -> Value {
+        serde_json::from_slice(&std::fs::read(self.cni.path().join(cni::FILE)).unwrap()).unwrap()
+    }
+
     fn apply(&self, members: &Members) {
+        self.apply_with(members, None, 8473);
+    }
+
+    fn apply_with(&self, members: &Members, mtu: Option<u32>, port: u16) {
         let cidrs = ranges(["10.244.0.0/16", "fd00:10::/56"]);
-        let config = PodNetworkConfig { cidrs, cni_directory: self.cni.path().into(), mtu: None, port: 8473 };
+        let config = PodNetworkConfig { cidrs, cni_directory: self.cni.path().into(), mtu, port };
         let (name, members) = (self.name, members.clone());
         self.run(move |runtime| runtime.block_on(apply(&config, name, &members))).unwrap();
     }
 
+    /// The kernel takes packets for a new IPv6 address only a moment after it lets a socket bind to it.
+    fn wait_until_local(&self, address: IpAddr) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !self.ip("route show table all").contains(&format!("local {address} ")) {
+            assert!(Instant::now() < deadline, "{address} never became local");
+        }
+    }
+
     fn bind(&self, address: IpAddr) -> UdpSocket {
+        self.wait_until_local(address);
         let socket = self.run(move |_| UdpSocket::bind((address, 0))).unwrap();
         socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
         socket
@@ -86,12 +103,13 @@ fn two_nodes(addresses: [&str; 2], mtu: u32) {
         machine.ip(&format!("address add {address} dev eth0{}", if address.contains(':') { " nodad" } else { "" }));
         machine.ip("link set eth0 mtu 1400 up");
         let addresses = vec![address.parse::<IpNet>().unwrap().addr()];
+        machine.wait_until_local(addresses[0]);
         members.insert(machine.name.into(), Member { ranges: ranges(pods), addresses });
     }
     a.apply(&members);
     b.apply(&members);
     assert_connected(&a, &b, &members);
-    let conflist: Value = serde_json::from_slice(&std::fs::read(b.cni.path().join(cni::FILE)).unwrap()).unwrap();
+    let conflist = b.conflist();
     assert_eq!(conflist["plugins"][0]["mtu"], mtu);
     assert_eq!(
         conflist["plugins"][0]["ipam"]["ranges"][0],
@@ -144,4 +162,35 @@ fn the_local_api_address_can_be_claimed_twice() {
         }
         assert_eq!(machine.bind(address).local_addr().unwrap().ip(), address);
     }
+}
+
+#[test]
+fn a_lone_node_follows_its_settings_and_the_mtu_of_its_interface() {
+    let machine = Machine::new("a");
+    machine.ip("link add eth0 mtu 9000 type veth peer name eth1");
+    let own = Member { ranges: vec!["10.244.0.0/24".parse().unwrap()], addresses: vec![[192, 0, 2, 1].into()] };
+    let members = Members::from([("a".into(), own)]);
+    let expect = |mtu: Option<u32>, port: u16, expected_mtu: u32| {
+        machine.apply_with(&members, mtu, port);
+        let device = machine.ip("-details link show berth.vxlan");
+        let shows = |setting: String| device.contains(&setting);
+        assert!(shows(format!(" mtu {expected_mtu} ")) && shows(format!(" dstport {port} ")), "{device}");
+        assert_eq!(machine.conflist()["plugins"][0]["mtu"], expected_mtu);
+    };
+    // No interface has the node's address yet, as behind one-to-one NAT.
+    expect(None, 8473, 1450);
+    machine.ip("address add 192.0.2.1/24 dev eth0");
+    expect(None, 8473, 8950);
+    expect(Some(1200), 8473, 1200);
+    expect(Some(1200), 4789, 1200);
+}
+
+#[test]
+fn a_node_cannot_draw_routes_for_ranges_outside_the_cluster() {
+    let member = |ranges: Value| {
+        let node = serde_json::from_value(json!({"metadata": {}, "spec": {"podCIDRs": ranges}})).unwrap();
+        Member::of(&node, &["10.244.0.0/16".parse().unwrap()]).map(|member| member.ranges)
+    };
+    assert_eq!(member(json!(["0.0.0.0/0", "nonsense"])), None);
+    assert_eq!(member(json!(["10.0.0.0/8", "10.244.7.0/24"])), Some(vec!["10.244.7.0/24".parse().unwrap()]));
 }
