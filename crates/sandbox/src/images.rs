@@ -57,7 +57,7 @@ pub fn registry_settings() -> (String, String) {
 }
 
 pub fn parts_are_cached() -> bool {
-    let others = [paths::cached(paths::SYSTEM), paths::coredns()];
+    let others = [paths::system(), paths::coredns()];
     Version::ALL.map(paths::kubernetes).iter().chain(&others).all(|part| part.exists())
 }
 

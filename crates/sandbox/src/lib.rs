@@ -30,6 +30,7 @@ mod task;
 pub use handle::{Access, MachineStatus, Sandbox, Status};
 pub use images::{COREDNS_TAG, ETCD_TAG};
 pub use names::{MachineName, Version};
+pub use paths::{coredns as cached_coredns, system as cached_system};
 pub use task::{Task, UpOptions};
 
 /// Names a second, independent sandbox.

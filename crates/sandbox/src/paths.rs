@@ -23,6 +23,12 @@ pub fn kubernetes(version: Version) -> PathBuf {
     cached(&format!("kubernetes-{version}"))
 }
 
+/// The Debian system that machines are laid over.
+pub fn system() -> PathBuf {
+    cached(SYSTEM)
+}
+
+/// Holds `usr/bin/coredns`.
 pub fn coredns() -> PathBuf {
     cached(&format!("coredns-{}", crate::COREDNS_TAG))
 }

@@ -13,7 +13,7 @@ pub const LOADER: &str = "/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2";
 
 /// Where the system's absolute `path` is on the computer.
 pub fn path(path: &str) -> PathBuf {
-    paths::cached(paths::SYSTEM).join(path.trim_start_matches('/'))
+    paths::system().join(path.trim_start_matches('/'))
 }
 
 /// Runs one of the system's programs with the system's libraries, so the computer needs neither.

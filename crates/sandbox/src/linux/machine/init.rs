@@ -29,6 +29,8 @@ const PRETENDED: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),
     ("vm/panic_on_oom", "0"),
 ];
+/// What the management cluster's node reports.
+const LEAST_PROCESSORS: usize = 32;
 const DEVICES: [&str; 9] = ["full", "fuse", "kmsg", "net/tun", "null", "random", "tty", "urandom", "zero"];
 
 pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
@@ -48,6 +50,9 @@ pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
     mount("tmpfs", "run", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     mount_proc()?;
     mount("sysfs", "sys", MsFlags::MS_RDONLY, "")?;
+    if *name == MachineName::first() {
+        overstate_processors()?;
+    }
     let v2 = cgroup::is_v2();
     mount_cgroups(v2)?;
     mount_devices()?;
@@ -103,6 +108,24 @@ fn mount_proc() -> Result<()> {
     Ok(())
 }
 
+/// Pods ask for far more CPU than they use while idle, so a small computer would have room for a tenant or two.
+///
+/// The kubelet has no setting for that, but it adds up the processors of each NUMA node, so it is shown one many times.
+fn overstate_processors() -> Result<()> {
+    let (nodes, stand_in) = (Path::new("sys/devices/system/node"), Path::new("run/sandbox/nodes"));
+    if !nodes.join("node0").exists() || nodes.join("node1").exists() {
+        return Ok(());
+    }
+    let is_processor = |name: &&String| name.strip_prefix("cpu").is_some_and(|number| number.parse::<u32>().is_ok());
+    let processors = files::list(&nodes.join("node0"))?.iter().filter(is_processor).count();
+    files::directory(stand_in.join("node0"))?;
+    bind(nodes.join("node0"), stand_in.join("node0"))?;
+    for copy in 1..LEAST_PROCESSORS.div_ceil(processors.max(1)) {
+        files::symlink(&stand_in.join(format!("node{copy}")), "node0")?;
+    }
+    bind(stand_in, nodes)
+}
+
 fn mount_cgroups(v2: bool) -> Result<()> {
     let root = Path::new(cgroup::ROOT.trim_start_matches('/'));
     if v2 {
@@ -144,7 +167,7 @@ fn mount(kind: &str, target: impl AsRef<Path>, flags: MsFlags, options: &str) ->
 
 fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
     let target = target.as_ref();
-    nix::mount::mount(Some(source.as_ref()), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+    nix::mount::mount(Some(source.as_ref()), target, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
         .with_context(|| format!("cannot mount over the machine's {}", target.display()))
 }
 

@@ -72,6 +72,8 @@ pub fn files(name: &MachineName, machine: &Machine, ipv6: bool, identity: String
         ("/etc/kubelet.conf.d/10-sandbox.conf", format!("{:#}\n", kubelet())),
         ("/etc/systemd/system/kubelet.service", KUBELET_UNIT.into()),
         ("/etc/systemd/system.conf.d/sandbox.conf", "[Manager]\nDefaultTimeoutStopSec=10s\n".into()),
+        // So that busy pods do not starve the kubelet and containerd.
+        ("/etc/systemd/system/system.slice.d/sandbox.conf", "[Slice]\nCPUWeight=2000\n".into()),
         ("/etc/systemd/journald.conf.d/sandbox.conf", "[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=64M\n".into()),
     ];
     if machine.number == FIRST_NUMBER {

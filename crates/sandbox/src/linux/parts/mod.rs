@@ -24,7 +24,7 @@ pub fn prepare() -> Result<()> {
         let _ = files::remove(&paths::cached(name));
     }
     std::thread::scope(|scope| {
-        let system = scope.spawn(|| fill(&paths::cached(paths::SYSTEM), debian::bootstrap));
+        let system = scope.spawn(|| fill(&paths::system(), debian::bootstrap));
         let programs = conda::fetch_all();
         system.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(programs)
     })
