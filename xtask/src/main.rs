@@ -1,1 +1,33 @@
-fn main() {}
+//! `cargo xtask`: the project's checks and tests.
+
+mod programs;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Check formatting and lints, then run the unit and end-to-end tests
+    Test(test::Options),
+    /// What `test --vm` runs inside its virtual machine
+    #[command(hide = true)]
+    Guest,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Test(options) => test::run(&options),
+        Task::Guest => vm::guest::run(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! End-to-end tests, against real Kubernetes in the sandbox.
+
+mod sandbox;

@@ -1,0 +1,90 @@
+//! The checks that run inside the virtual machine, in order. Each may use what the earlier ones left.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::disk::BERTH;
+use crate::programs::{self, step};
+
+/// The last line of a good run.
+pub const PASSED: &str = "All checks passed in the virtual machine.";
+const PATIENCE: Duration = Duration::from_mins(15);
+
+type Check = (&'static str, fn() -> Result<()>);
+
+const CHECKS: &[Check] = &[
+    ("The computer has cgroup v2", has_cgroup_v2),
+    ("The sandbox starts", || berth(&["sandbox", "up"]).map(drop)),
+    ("A pod's log can be read", pod_runs),
+    ("The sandbox leaves nothing", sandbox_leaves_nothing),
+];
+
+pub fn run() -> Result<()> {
+    ensure!(std::env::current_exe()? == Path::new(super::disk::XTASK), "only `cargo xtask test --vm` runs this");
+    let outcome = CHECKS.iter().try_for_each(|(title, check)| step(title, check));
+    match &outcome {
+        Ok(()) => eprintln!("{PASSED}"),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            show_state();
+        }
+    }
+    // Output goes to the console by way of the journal, and the power is cut as soon as this ends.
+    let _ = Command::new("journalctl").arg("--sync").status();
+    outcome
+}
+
+fn has_cgroup_v2() -> Result<()> {
+    ensure!(Path::new("/sys/fs/cgroup/cgroup.controllers").exists(), "the kernel did not boot with cgroup v2");
+    Ok(())
+}
+
+fn pod_runs() -> Result<()> {
+    eventually(|| kubectl(&["get", "serviceaccount", "default"]))?;
+    kubectl(&["run", "hello", "--image=sandbox.local/busybox", "--restart=Never", "--", "echo", "hello from a pod"])?;
+    let log = eventually(|| {
+        kubectl(&["wait", "pod/hello", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=2m"])?;
+        kubectl(&["logs", "hello"])
+    })?;
+    ensure!(log == "hello from a pod\n", "the pod's log is {log:?}");
+    Ok(())
+}
+
+fn sandbox_leaves_nothing() -> Result<()> {
+    berth(&["sandbox", "down"])?;
+    for path in ["/sys/fs/cgroup/berth-sandbox-default", "/run/berth-sandbox", "/var/lib/berth-sandbox"] {
+        ensure!(!Path::new(path).exists(), "{path} is still there");
+    }
+    Ok(())
+}
+
+fn show_state() {
+    for words in [
+        &["kubectl", "get", "pods", "--all-namespaces", "--request-timeout=2m"][..],
+        &["kubectl", "events", "--all-namespaces", "--types=Warning", "--request-timeout=2m"],
+        &["journalctl", "--no-pager", "--lines=60"],
+    ] {
+        let _ = programs::run(Command::new(BERTH).args(["sandbox", "exec", "management", "--"]).args(words));
+    }
+}
+
+fn berth(words: &[&str]) -> Result<String> {
+    programs::read(Command::new(BERTH).args(words).env("HOME", "/root"))
+}
+
+fn kubectl(words: &[&str]) -> Result<String> {
+    berth(&[&["sandbox", "exec", "management", "--", "kubectl"], words].concat())
+}
+
+fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if started.elapsed() < PATIENCE => std::thread::sleep(Duration::from_secs(10)),
+            outcome => return outcome.with_context(|| format!("tried for {} s", PATIENCE.as_secs())),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! `cargo xtask test --vm`: Berth on a stock Debian computer with cgroup v2, whatever this one has.
+//!
+//! The machine has no network card. Its disk holds `berth`, the sandbox's cache and this program, which systemd starts
+//! as `xtask guest` and which gives its verdict on the serial console.
+
+mod disk;
+pub mod guest;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::programs::{self, Need, as_root, cargo, step};
+
+const NEEDS: [Need; 3] =
+    [("qemu-system-x86_64", "qemu-system-x86"), ("mke2fs", "e2fsprogs"), ("mmdebstrap", "mmdebstrap")];
+/// Emulation in software is some thirty times slower than the computer.
+const DEADLINE: &str = "90m";
+
+pub fn run() -> Result<()> {
+    programs::install(&NEEDS)?;
+    step("Build", || programs::run(&mut cargo(["build", "--workspace"])))?;
+    programs::run(Command::new(programs::berth()?).args(["sandbox", "prepare"]))?;
+    let outcome = step("The virtual machine's disk", disk::build).and_then(|()| step("The virtual machine", boot));
+    outcome.and(disk::remove())
+}
+
+fn boot() -> Result<()> {
+    let kernel_arguments = format!(
+        "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.show_status=false systemd.default_timeout_start_sec=0 \
+         systemd.run=\"{} guest\" systemd.run_success_action=poweroff-immediate \
+         systemd.run_failure_action=poweroff-immediate",
+        disk::XTASK
+    );
+    let mut qemu = as_root("timeout");
+    qemu.args(["--foreground", DEADLINE, "nice", "qemu-system-x86_64", "-nodefaults", "-no-reboot"]);
+    qemu.args(["-nic", "none", "-display", "none", "-serial", "stdio", "-m", "6G", "-smp", "2"]);
+    if has_hardware_support() {
+        qemu.args(["-accel", "kvm"]);
+    }
+    qemu.args(["-accel", "tcg", "-cpu", "qemu64", "-device", "virtio-rng-pci"]);
+    qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,cache=unsafe", disk::IMAGE));
+    qemu.arg("-kernel").arg(disk::in_system("/vmlinuz")).arg("-initrd").arg(disk::in_system("/initrd.img"));
+    qemu.arg("-append").arg(kernel_arguments);
+
+    let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+    let mut passed = false;
+    for line in BufReader::new(child.stdout.take().context("QEMU has no console")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line.ends_with(guest::PASSED);
+        // Escape sequences of the guest would reset this terminal.
+        eprintln!("vm: {}", line.replace(char::is_control, " "));
+    }
+    let status = child.wait()?;
+    ensure!(status.code() != Some(124), "the virtual machine did not finish within {DEADLINE}");
+    ensure!(status.success(), "QEMU failed ({status})");
+    ensure!(passed, "a check failed in the virtual machine; its console is above");
+    Ok(())
+}
+
+/// Some computers have `/dev/kvm` without it, and there a stock kernel does not boot.
+fn has_hardware_support() -> bool {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    processors.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))
+}
