@@ -52,6 +52,8 @@ pub const AGENT_SERVICE_ACCOUNT: &str = "berth-agent";
 pub const TUNNEL_AUDIENCE: &str = "berth-tunnel";
 /// The tenant namespace in which each tunnel server keeps a Lease, so that the others know of it.
 pub const TUNNEL_LEASE_NAMESPACE: &str = "berth-tunnel";
+/// Kept by the tunnel server beside its socket, and mounted as the API server's `/etc/hosts`.
+pub const TUNNEL_HOSTS_FILE: &str = "hosts";
 
 /// `berth serve sidecar`, the first container of a control-plane pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

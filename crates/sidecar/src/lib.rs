@@ -3,12 +3,14 @@
 //! It starts first, and holds the API server back until the datastore answers. Then it serves the relay and the tunnel.
 //!
 //! ```text
-//! Nodes ──► nodes ────► directory ──► tunnel server: who is admitted, which agent dials
-//! Leases ─► replicas ───────────────► tunnel server: which replicas agents are told of
-//!           both ─────► readiness
+//! Nodes ──► nodes ─┬──► directory ──► tunnel server: who is admitted, which agent dials
+//!                  └──► hosts ──────► the API server's /etc/hosts
+//! Leases ─► replicas ────────────────► tunnel server: which replicas agents are told of
+//!           both ──────► readiness
 //! ```
 
 mod directory;
+mod hosts;
 mod nodes;
 mod readiness;
 mod replicas;
@@ -20,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use berth_api::gateway::replica_id;
-use berth_api::roles::{POD_IP_VARIABLE, SidecarConfig, TunnelServerConfig, port};
+use berth_api::roles::{POD_IP_VARIABLE, SidecarConfig, TUNNEL_HOSTS_FILE, TunnelServerConfig, port};
 use berth_net::health::Health;
 use berth_net::socket::{self, any_address};
 use berth_net::tunnel::Server;
@@ -33,6 +35,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::directory::Cluster;
+use crate::hosts::HostsFile;
 use crate::nodes::Nodes;
 use crate::replicas::Replicas;
 
@@ -57,7 +60,7 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     let mut registry = Registry::default();
     let acceptor = || tls::acceptor(&config.certificate, &config.key);
     let tunnel = match &config.tunnel {
-        Some(tunnel) => Some(Tunnel::new(tunnel, acceptor()?, &mut registry).await?),
+        Some(tunnel) => Some(Tunnel::new(tunnel, config.datastore.host(), acceptor()?, &mut registry).await?),
         None => None,
     };
     if config.relay {
@@ -99,11 +102,17 @@ struct Tunnel {
     client: Client,
     nodes: watch::Sender<Nodes>,
     replicas: Replicas,
+    hosts: HostsFile,
 }
 
 impl Tunnel {
-    /// Starts to listen, since the API server expects the socket when it starts.
-    async fn new(config: &TunnelServerConfig, tls: tls::TlsAcceptor, registry: &mut Registry) -> anyhow::Result<Self> {
+    /// Starts to listen, since the API server expects the socket and its hosts file when it starts.
+    async fn new(
+        config: &TunnelServerConfig,
+        datastore: String,
+        tls: tls::TlsAcceptor,
+        registry: &mut Registry,
+    ) -> anyhow::Result<Self> {
         let address = std::env::var(POD_IP_VARIABLE).ok().and_then(|address| address.parse().ok());
         let address = address.with_context(|| format!("{POD_IP_VARIABLE} must hold the pod's address"))?;
         let id = replica_id(address);
@@ -112,13 +121,15 @@ impl Tunnel {
         let cluster = Cluster { client: client.clone(), nodes: nodes.subscribe(), address, config: config.clone() };
         let server = Server::new(id.clone(), cluster, tls, registry);
 
+        let hosts = config.socket.with_file_name(TUNNEL_HOSTS_FILE);
+        let hosts = HostsFile::create(&hosts, datastore).with_context(|| format!("cannot make {}", hosts.display()))?;
         // An earlier container of this pod may have left it.
         let _ = std::fs::remove_file(&config.socket);
         let egress = UnixListener::bind(&config.socket)
             .with_context(|| format!("cannot listen on {}", config.socket.display()))?;
         tokio::spawn(server.clone().serve_api_server(egress));
         tokio::spawn(server.clone().serve_agents(socket::listen(any_address(port::TUNNEL))?));
-        Ok(Self { server, nodes, replicas: Replicas::new(client.clone(), id), client })
+        Ok(Self { server, nodes, replicas: Replicas::new(client.clone(), id), client, hosts })
     }
 
     /// Does not return.
@@ -134,6 +145,7 @@ impl Tunnel {
         tokio::join!(
             become_ready,
             nodes::follow(self.client.clone(), &self.nodes, |node| self.server.end_sessions(node)),
+            self.hosts.follow(self.nodes.subscribe()),
             self.replicas.announce(),
             self.replicas.follow(|ids| self.server.set_replicas(ids)),
         );

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use berth_api::address::is_dns_name;
 use berth_net::tunnel::Route;
 use futures::StreamExt;
 use ipnet::IpNet;
@@ -54,6 +55,13 @@ impl Nodes {
     /// The Ready Linux nodes.
     pub fn expecting_agents(&self) -> impl Iterator<Item = &str> {
         self.matching(|machine| machine.expects_agent).map(|(name, _)| name.as_str())
+    }
+
+    /// A kubelet chooses its own host name, so one that could be a name in the world counts only if it is the Node's.
+    pub fn host_names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.iter().filter_map(|(name, machine)| {
+            machine.hostname.as_deref().filter(|host| is_dns_name(host) && (host == name || !host.contains('.')))
+        })
     }
 
     fn matching(&self, test: impl Fn(&Machine) -> bool) -> impl Iterator<Item = (&String, &Machine)> {
@@ -157,6 +165,16 @@ mod tests {
         assert_eq!(nodes.route("192.168.0.3"), Ok(Route::Through("c".into())));
         assert_eq!(nodes.route("192.168.0.2"), Ok(Route::Any));
         assert_eq!(nodes.route("hook.example.com"), Ok(Route::Any));
+    }
+
+    #[test]
+    fn only_harmless_host_names_are_listed() {
+        let mut nodes = Nodes::default();
+        for (name, hostname) in [("a", "Alpha"), ("b.example", "b.example"), ("c", "issuer.example"), ("d", "d\n::1 x")]
+        {
+            nodes.apply(Event::Apply(node(name, hostname, "192.168.0.2", "10.1.0.0/24")));
+        }
+        assert_eq!(nodes.host_names().collect::<Vec<_>>(), ["alpha", "b.example"]);
     }
 
     #[test]
