@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -27,28 +28,41 @@ pub struct Wrapping {
 
 /// The agent's end. Without `wrapping`, it forwards plain TCP.
 pub async fn forward(listener: TcpListener, upstream: Dialer, wrapping: Option<Wrapping>) -> Infallible {
-    let shared = Arc::new((upstream, wrapping));
+    let forwarder = Arc::new(Forwarder { upstream, wrapping, failing: AtomicBool::new(false) });
     loop {
         let (client, _) = socket::accept(&listener).await;
-        let shared = shared.clone();
+        let forwarder = forwarder.clone();
         tokio::spawn(async move {
-            if let Err(error) = forward_one(client, &shared.0, shared.1.as_ref()).await {
-                tracing::warn!(%error, "cannot forward a connection to the API");
+            if let Err(error) = forwarder.carry(client).await
+                && !forwarder.failing.swap(true, Ordering::Relaxed)
+            {
+                tracing::warn!(%error, "cannot forward connections to the API");
             }
         });
     }
 }
 
-/// Fails only while setting up: how an established connection ends is its own business.
-async fn forward_one(client: TcpStream, upstream: &Dialer, wrapping: Option<&Wrapping>) -> io::Result<()> {
-    let server = Box::pin(upstream.connect()).await?;
-    if let Some(Wrapping { trust, server_name }) = wrapping {
-        let server = trust.connect(server_name, server).await?;
-        let _ = copy::join_streams(client, server).await;
-    } else {
-        let _ = copy::join(client, server, &Counter::default()).await;
+struct Forwarder {
+    upstream: Dialer,
+    wrapping: Option<Wrapping>,
+    /// An outage is logged once, however often pods retry.
+    failing: AtomicBool,
+}
+
+impl Forwarder {
+    /// Fails only while setting up: how an established connection ends is its own business.
+    async fn carry(&self, client: TcpStream) -> io::Result<()> {
+        let server = Box::pin(self.upstream.connect()).await?;
+        if let Some(Wrapping { trust, server_name }) = &self.wrapping {
+            let server = trust.connect(server_name, server).await?;
+            self.failing.store(false, Ordering::Relaxed);
+            let _ = copy::join_streams(client, server).await;
+        } else {
+            self.failing.store(false, Ordering::Relaxed);
+            let _ = copy::join(client, server, &Counter::default()).await;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The sidecar's end, which leads to `api` and nowhere else.

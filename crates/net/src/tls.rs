@@ -74,7 +74,15 @@ impl Trust {
             .with_no_client_auth();
         config.resumption = rustls::client::Resumption::disabled();
         let handshake = TlsConnector::from(Arc::new(config)).connect(parse(server_name)?, stream);
-        socket::within(lobby::DEADLINE, "the TLS handshake", Box::pin(handshake)).await
+        socket::within(lobby::DEADLINE, "the TLS handshake", Box::pin(handshake)).await.map_err(|error| {
+            match error.kind() {
+                // This is all that the gateway can say when no replica answers it.
+                io::ErrorKind::UnexpectedEof => {
+                    io::Error::other("closed before TLS began; is the control plane running?")
+                }
+                _ => error,
+            }
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The node agent. Its three parts fail and recover independently.
+//! The node agent. The tunnel and the pod network fail and recover independently.
 //!
 //! It leaves its address, device and routes in place when it stops, so that replacing it does not disturb pods.
 
@@ -18,6 +18,7 @@ use berth_net::tls::Trust;
 use berth_net::{socket, tunnel};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use self::netlink::Netlink;
@@ -48,9 +49,13 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
 
     let upstream = Dialer::new(&config.local_api.upstream.to_string(), &proxies)?;
     let wrapping = config.local_api.relay.then(|| Wrapping { trust, server_name: config.names.relay() });
-    tokio::spawn(serve_local_api(config.local_api.listen, upstream, wrapping, health.clone()));
+    let (listening, local_api) = oneshot::channel();
+    tokio::spawn(serve_local_api(config.local_api.listen, upstream, wrapping, listening));
 
     let network = async {
+        // Until the node has the address, packets for it would leave by the default route.
+        local_api.await?;
+        health.set_ready(true);
         if let Some(network) = &config.pod_network {
             let client = pod_network::client(config.local_api.listen, &config.ca)?;
             pod_network::keep(network, &crate::variable(NODE_NAME_VARIABLE)?, client).await;
@@ -61,7 +66,7 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     };
     tokio::select! {
         result = network => result,
-        result = health.serve((Ipv4Addr::LOCALHOST, port::AGENT_HEALTH).into()) => Ok(result?),
+        result = health.clone().serve((Ipv4Addr::LOCALHOST, port::AGENT_HEALTH).into()) => Ok(result?),
         () = berth_net::terminated() => Ok(()),
     }
 }
@@ -70,7 +75,7 @@ async fn serve_local_api(
     address: SocketAddr,
     upstream: Dialer,
     wrapping: Option<Wrapping>,
-    health: Health,
+    listening: oneshot::Sender<()>,
 ) -> Infallible {
     let claim = || async { Netlink::open()?.add_to_loopback(address.ip()).await };
     let listener = insist("serve the node-local API address", || async {
@@ -78,7 +83,7 @@ async fn serve_local_api(
         Ok(socket::listen(address)?)
     })
     .await;
-    health.set_ready(true);
+    let _ = listening.send(());
     tokio::spawn(relay::forward(listener, upstream, wrapping));
     loop {
         sleep(REPAIR_INTERVAL).await;

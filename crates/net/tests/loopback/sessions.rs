@@ -25,6 +25,13 @@ async fn with_no_agent_a_dial_fails_and_says_so() {
 }
 
 #[tokio::test]
+async fn with_no_replica_the_agent_says_so() {
+    let (cluster, (_kept, dead)) = (Cluster::new(), closed_port());
+    cluster.gateway.routes.add(TUNNEL_NAME, dead);
+    cluster.node("a").wait_for_log("is the control plane running?").await;
+}
+
+#[tokio::test]
 async fn a_refused_token_is_explained_and_read_again() {
     let cluster = Cluster::new();
     let replica = cluster.replica("1");
