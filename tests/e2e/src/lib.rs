@@ -1,1 +1,3 @@
 //! End-to-end tests against real Kubernetes in the sandbox.
+
+pub mod tools;

@@ -1,0 +1,139 @@
+//! Go programs that only tests need. Each module under `tests/tools` pins its own, so that none moves another's
+//! dependencies. To move one, run `go get -tool PACKAGE@VERSION` and `go mod tidy` there.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_api::names::digest;
+
+/// For a cold build on two busy cores.
+const BUILD_DEADLINE: Duration = Duration::from_mins(30);
+/// Others may be ahead in the queue.
+const TURN_DEADLINE: Duration = Duration::from_hours(1);
+const FLAGS: [&str; 4] = ["-mod=readonly", "-trimpath", "-buildvcs=false", "-ldflags=-s -w"];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tool {
+    /// The name of the program's file.
+    name: &'static str,
+    module: &'static str,
+    package: &'static str,
+}
+
+pub const ETCD: Tool = Tool { name: "etcd", module: "etcd", package: "go.etcd.io/etcd/server/v3" };
+pub const ETCDUTL: Tool = Tool { name: "etcdutl", module: "etcd", package: "go.etcd.io/etcd/etcdutl/v3" };
+/// Without SQLite, which needs cgo.
+pub const KINE: Tool = Tool { name: "kine", module: "kine", package: "github.com/k3s-io/kine" };
+pub const KONNECTIVITY_SERVER: Tool =
+    Tool { name: "proxy-server", module: "konnectivity", package: "sigs.k8s.io/apiserver-network-proxy/cmd/server" };
+pub const KONNECTIVITY_AGENT: Tool =
+    Tool { name: "proxy-agent", module: "konnectivity", package: "sigs.k8s.io/apiserver-network-proxy/cmd/agent" };
+
+impl Tool {
+    /// The path of the statically linked program. Blocks for minutes if the user's cache does not have it yet.
+    pub fn path(self) -> Result<PathBuf> {
+        self.path_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tools"), &user_cache()?.join("berth/tools"))
+    }
+
+    fn path_in(self, modules: &Path, cache: &Path) -> Result<PathBuf> {
+        let module = modules.join(self.module);
+        let read = |name| {
+            let file = module.join(name);
+            fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))
+        };
+        let inputs = [read("go.mod")?, read("go.sum")?, FLAGS.join(" ")].join("\0");
+        let directory = cache.join(format!("{}-{}", self.module, digest(&inputs, 16)));
+        let program = directory.join(self.name);
+        if program.exists() {
+            return Ok(program);
+        }
+        fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
+        // One lock for all tools, since each build takes every core.
+        let turn = lock(&cache.join("lock"))?;
+        if !program.exists() {
+            self.build(&module, &program, &turn).with_context(|| format!("cannot build {}", self.package))?;
+        }
+        Ok(program)
+    }
+
+    fn build(self, module: &Path, program: &Path, turn: &File) -> Result<()> {
+        let (draft, log_path) = (program.with_extension("draft"), program.with_extension("log"));
+        eprintln!("building {}; its output goes to {}", self.name, log_path.display());
+        // Go refuses to replace the half of a program that a killed build may have left.
+        let _ = fs::remove_file(&draft);
+        let log = File::create(&log_path)?;
+        let mut go = Command::new("go");
+        go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off")]);
+        go.arg("build").args(FLAGS).arg("-o").arg(&draft).arg(self.package);
+        // With the lock as its input, a build that outlives this process still keeps others away from the draft.
+        go.stdin(turn.try_clone()?).stdout(log.try_clone()?).stderr(log);
+        let mut build = go.spawn().context("cannot run `go`; these tests need Go on the PATH")?;
+        let Some(status) = poll(BUILD_DEADLINE, || Ok(build.try_wait()?))? else {
+            build.kill().and_then(|()| build.wait())?;
+            bail!("it took more than {BUILD_DEADLINE:?}; see {}", log_path.display());
+        };
+        ensure!(status.success(), "go ended with {status}:\n{}", fs::read_to_string(log_path)?.trim_end());
+        File::open(&draft)?.sync_all()?;
+        Ok(fs::rename(draft, program)?)
+    }
+}
+
+fn user_cache() -> Result<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no cache directory: set XDG_CACHE_HOME")
+}
+
+fn lock(path: &Path) -> Result<File> {
+    let file = File::create(path).with_context(|| format!("cannot open {}", path.display()))?;
+    let locked = poll(TURN_DEADLINE, || match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        result => Ok(Some(result?)),
+    })?;
+    locked.map(|()| file).with_context(|| format!("another build has held {} for too long", path.display()))
+}
+
+/// `None` if `attempt` gives nothing within `limit`.
+fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let deadline = Instant::now() + limit;
+    while Instant::now() < deadline {
+        if let Some(value) = attempt()? {
+            return Ok(Some(value));
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_tool_is_built_once_for_each_set_of_pins() {
+        let tool = Tool { name: "hello", module: "hello", package: "example.test/hello" };
+        let root = tempfile::tempdir().unwrap();
+        let (module, cache) = (root.path().join("hello"), root.path().join("cache"));
+        let write = |name, contents| fs::write(module.join(name), contents).unwrap();
+        let built = || tool.path_in(root.path(), &cache).map(|path| (fs::metadata(&path).unwrap().ino(), path));
+        fs::create_dir(&module).unwrap();
+        write("go.mod", "module example.test/hello\n");
+        write("go.sum", "");
+        write("main.go", "package main\nfunc main() { println(\"hello\") }\n");
+
+        let results = thread::scope(|scope| [(); 4].map(|()| scope.spawn(built)).map(|it| it.join().unwrap().unwrap()));
+        assert!(results.iter().all(|result| *result == results[0]));
+        assert_eq!(Command::new(&results[0].1).output().unwrap().stderr, b"hello\n");
+
+        write("main.go", "package main\nfunc main() { missing() }\n");
+        assert_eq!(built().unwrap(), results[0]);
+        write("go.sum", "\n");
+        let error = format!("{:#}", built().unwrap_err());
+        assert!(error.contains("undefined: missing"), "{error}");
+    }
+}
