@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
 use crate::pod::{Container, ObjectName, PodSettings};
+use crate::span::Span;
 
 /// What the pool should be.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,9 +41,16 @@ pub struct WorkerPoolSpec {
     #[serde(default = "one")]
     #[schemars(range(min = 0, max = 1000))]
     pub replicas: i32,
+    /// How long a worker that is removed or replaced waits for its pods to move, as disruption budgets allow.
+    #[serde(default = "five_minutes")]
+    pub drain_timeout: Span,
     /// Workers that are pods, each with a kubelet and containerd. They are privileged.
     #[serde(default)]
     pub r#virtual: VirtualWorkers,
+}
+
+fn five_minutes() -> Span {
+    "5m".into()
 }
 
 fn one() -> i32 {

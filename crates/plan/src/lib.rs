@@ -1,1 +1,27 @@
-//! Pure functions from what is asked and what is seen to what should exist.
+//! Pure functions from what is asked and what is seen to what should exist. Nothing here is async or has a client.
+//!
+//! ```text
+//! spec + settings + record ──► tenant::Tenant ─┬─► tenant::*   objects of the management cluster
+//!                                              ├─► inside::*   objects of the tenant's own API
+//!                                              └─► pool::*     workers, and the next steps for them
+//! objects + objects::Inventory ──► what to apply and prune
+//! pods + events ──► diagnosis ──► verdict::Conditions
+//! ```
+//!
+//! Objects are rendered whole, as JSON in the shape of their manifests. The API server checks them strictly.
+
+#[macro_use]
+pub mod render;
+
+pub mod bootstrap_token;
+pub mod diagnosis;
+pub mod inside;
+pub mod install;
+pub mod join_token;
+pub mod objects;
+pub mod pool;
+pub mod tenant;
+pub mod verdict;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,137 @@
+//! The real reason why a workload's pods are not running.
+
+use serde_json::Value;
+
+use crate::objects::{condition, is_ready, is_terminating, items, name, text};
+use crate::verdict::Cause;
+
+/// What is known of one workload.
+pub struct Evidence<'a> {
+    /// Its name for people, such as "the control plane".
+    pub what: &'a str,
+    pub workload: Option<&'a Value>,
+    pub pods: Vec<&'a Value>,
+    pub claims: Vec<&'a Value>,
+    /// The namespace's warnings.
+    pub events: &'a [Value],
+}
+
+impl Evidence<'_> {
+    /// What stands in the way, if more than time does.
+    pub fn fault(&self) -> Option<Cause> {
+        let mut waiting: Vec<_> = self.pods.iter().filter(|pod| !is_ready(pod) && !is_terminating(pod)).collect();
+        waiting.sort_by_key(|pod| (text(&pod["metadata"]["creationTimestamp"]), name(pod)));
+        let of_pods = waiting.iter().rev().find_map(|pod| self.pod_fault(pod));
+        of_pods.or_else(|| self.refusal())
+    }
+
+    pub fn cause(&self) -> Cause {
+        self.fault().unwrap_or_else(|| Cause::new("Starting", format!("{} is starting", self.what)))
+    }
+
+    fn pod_fault(&self, pod: &Value) -> Option<Cause> {
+        let statuses = ["initContainerStatuses", "containerStatuses"].map(|list| items(&pod["status"][list]));
+        let mut statuses = statuses.into_iter().flatten();
+        if let Some(cause) = statuses.clone().filter(|status| status["ready"] != true).find_map(container_fault) {
+            return Some(cause);
+        }
+        if let Some(scheduled) = condition(pod, "PodScheduled").filter(|it| it["status"] == "False") {
+            let no_node = || format!("no node can take a pod of {}: {}", self.what, text(&scheduled["message"]));
+            return Some(self.pending_claim().unwrap_or_else(|| Cause::new("Unschedulable", no_node())));
+        }
+        if pod["status"]["phase"] == "Failed" {
+            return Some(Cause::new("PodFailed", format!("pod {}: {}", name(pod), text(&pod["status"]["message"]))));
+        }
+        let never_ran = statuses.all(|status| status["containerID"].is_null());
+        let warning = self.warning(pod).filter(|_| never_ran)?;
+        let blocks = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"].contains(&text(&warning["reason"]));
+        blocks.then(|| Cause::new("PodBlocked", format!("pod {} cannot start: {}", name(pod), text(&warning["message"]))))
+    }
+
+    fn pending_claim(&self) -> Option<Cause> {
+        let claim = self.claims.iter().find(|claim| claim["status"]["phase"] == "Pending")?;
+        let why = match (self.warning(claim), claim["spec"]["storageClassName"].as_str()) {
+            (Some(warning), _) => text(&warning["message"]).to_owned(),
+            (None, Some(class)) => format!("storage class {class:?} has not made a volume for it"),
+            (None, None) => "the cluster has no default storage class; add one, or set storageClassName".to_owned(),
+        };
+        Some(Cause::new("ClaimPending", format!("claim {} is pending: {why}", name(claim))))
+    }
+
+    fn refusal(&self) -> Option<Cause> {
+        let workload = self.workload?;
+        let short = workload["spec"]["replicas"].as_u64().unwrap_or_default() > self.pods.len() as u64;
+        // A StatefulSet has no condition for this, and its event outlasts the fault.
+        let from_event = || self.warning(workload).filter(|event| short && event["reason"] == "FailedCreate");
+        let message = text(&condition(workload, "ReplicaFailure").or_else(from_event)?["message"]);
+        let why = message.split_once(" is forbidden: ").map_or(message, |(_, why)| why);
+        let reason = if why.contains("quota") { "QuotaExceeded" } else { "PodRefused" };
+        Some(Cause::new(reason, format!("the namespace refuses a pod of {}: {why}", self.what)))
+    }
+
+    fn warning(&self, subject: &Value) -> Option<&Value> {
+        let about = self.events.iter().filter(|event| event["involvedObject"]["uid"] == subject["metadata"]["uid"]);
+        about.max_by_key(|event| text(&event["lastTimestamp"]))
+    }
+}
+
+fn container_fault(status: &Value) -> Option<Cause> {
+    let (container, waiting) = (text(&status["name"]), &status["state"]["waiting"]);
+    let message = text(&waiting["message"]);
+    match text(&waiting["reason"]) {
+        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
+            let why = message.split_once("ErrImagePull: ").map_or(message, |(_, why)| why);
+            Some(Cause::new("ImageNotPulled", format!("image {} cannot be pulled: {why}", text(&status["image"]))))
+        }
+        "CreateContainerConfigError" | "CreateContainerError" => {
+            Some(Cause::new("ContainerRefused", format!("{container} cannot start: {message}")))
+        }
+        _ => {
+            let end = [&status["state"], &status["lastState"]].into_iter().find_map(|state| state.get("terminated"))?;
+            let why = if end["reason"] == "OOMKilled" {
+                "it ran out of memory; raise its limit".to_owned()
+            } else {
+                complaint(text(&end["message"])).unwrap_or_else(|| format!("it exited with code {}", end["exitCode"]))
+            };
+            Some(Cause::new("ContainerFailed", format!("{container} failed: {why}")))
+        }
+    }
+}
+
+/// The line of a log's tail that says why the program gave up, without its time.
+fn complaint(log: &str) -> Option<String> {
+    let lines = || log.lines().rev().map(str::trim).filter(|line| !line.is_empty());
+    let telling = |line: &&str| {
+        let starts = ["Error: ", "error: ", "panic: ", "flag provided but not defined", "invalid value"];
+        starts.iter().any(|start| line.starts_with(start))
+            || line.contains("\"command failed\"")
+            || line.contains(r#""level":"fatal""#)
+    };
+    let line = lines().find(telling).or_else(|| lines().next())?;
+    if let Ok(entry) = serde_json::from_str::<Value>(line)
+        && let Some(message) = entry["msg"].as_str()
+    {
+        return Some(format!("{message} {}", text(&entry["error"])).trim_end().to_owned());
+    }
+    let is_klog = line.starts_with(['I', 'W', 'E', 'F']) && line.get(1..5).is_some_and(|day| day.parse::<u16>().is_ok());
+    let line = line.split_once("] ").filter(|_| is_klog).map_or(line, |(_, rest)| rest);
+    Some(line.trim_start_matches("Error: ").trim_start_matches("\"command failed\" err=").to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_complaint_among_other_lines() {
+        for (log, expected) in [
+            ("Error: unknown flag: --nope\n\nUsage:\n  --v Level\n", "unknown flag: --nope"),
+            ("I0101 1 a.go:1] hello\nE0101 10:00:00.1 1 run.go:72] \"command failed\" err=\"bad mode\"\n", "\"bad mode\""),
+            (r#"{"level":"fatal","ts":"now","msg":"discovery failed","error":"no space"}"#, "discovery failed no space"),
+            ("one\ntwo [a] b\n", "two [a] b"),
+        ] {
+            assert_eq!(complaint(log).as_deref(), Some(expected));
+        }
+        assert_eq!(complaint("\n"), None);
+    }
+}

@@ -1,0 +1,108 @@
+//! Berth's agent on every node, and what in the API goes with its three jobs: `kubernetes.default`, the built-in
+//! tunnel and the pod network.
+
+use berth_api::roles::{
+    AGENT_SERVICE_ACCOUNT, AgentConfig, LocalApiConfig, PodNetworkConfig, TUNNEL_AUDIENCE, TUNNEL_LEASE_NAMESPACE,
+    TunnelAgentConfig, port,
+};
+use berth_api::tenant::TunnelProvider;
+use serde_json::{Value, json};
+
+use super::{CA_FILE, Inside, SYSTEM, daemon_set, host_path, on_loopback, service_account, token_volume};
+use crate::objects::{Object, kind, merged};
+use crate::render::pod::{self, http, probe};
+use crate::render::rbac::{self, MANAGE, READ, rule};
+use crate::tenant::credentials::TUNNEL_USER;
+
+pub const NAME: &str = AGENT_SERVICE_ACCOUNT;
+const CNI_DIRECTORY: &str = "/etc/cni/net.d";
+const TOKEN_DIRECTORY: &str = "/var/run/secrets/berth";
+
+pub fn objects(inside: &Inside) -> Vec<Object> {
+    let tenant = inside.tenant;
+    let found = inside.inventory.find(&kind::DAEMON_SET, NAME);
+    let agents = pod::keeping_berth_image(&tenant.settings.image, found, |it| daemon_set(NAME, &template(inside, it)));
+    let mut objects = vec![service_account(NAME), agents];
+    objects.extend(local_api(inside));
+    if tenant.spec.addons.pod_network.enabled.0 {
+        let account = rbac::service_account(SYSTEM, NAME);
+        objects.extend(rbac::grant("berth:agent", &[rule("", &["nodes"], READ)], &[account]));
+    }
+    if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
+        let server = [rbac::user(TUNNEL_USER)];
+        let rules = [rule("", &["nodes"], READ), rule("authentication.k8s.io", &["tokenreviews"], &["create"])];
+        let leases = [rule("coordination.k8s.io", &["leases"], MANAGE)];
+        objects.push(Object::global(kind::NAMESPACE, TUNNEL_LEASE_NAMESPACE, json!({})));
+        objects.extend(rbac::grant("berth:tunnel", &rules, &server));
+        objects.extend(rbac::grant_in(TUNNEL_LEASE_NAMESPACE, "berth:tunnel", &leases, &server));
+    }
+    objects
+}
+
+fn config(inside: &Inside) -> AgentConfig {
+    let Inside { tenant, address, .. } = inside;
+    let network = &tenant.spec.addons.pod_network;
+    AgentConfig {
+        names: tenant.gateway_names.clone(),
+        ca: CA_FILE.into(),
+        local_api: LocalApiConfig {
+            listen: (tenant.local_api_ip(), port::LOCAL_API).into(),
+            upstream: address.nodes.clone(),
+            relay: address.route.is_some(),
+        },
+        tunnel: (tenant.spec.tunnel.provider == TunnelProvider::Builtin).then(|| TunnelAgentConfig {
+            server: address.tunnel.clone(),
+            token: format!("{TOKEN_DIRECTORY}/token").into(),
+        }),
+        pod_network: network.enabled.0.then(|| PodNetworkConfig {
+            cidrs: tenant.record.pod_cidrs.clone(),
+            cni_directory: CNI_DIRECTORY.into(),
+            mtu: network.mtu,
+            port: network.port.unwrap_or(port::VXLAN),
+        }),
+    }
+}
+
+fn template(inside: &Inside, image: &str) -> Value {
+    let (tenant, config) = (inside.tenant, config(inside));
+    let check = |path| on_loopback(http(port::AGENT_HEALTH, path));
+    let has_tunnel = config.tunnel.is_some();
+    let own = json!({
+        "resources": pod::requests("20m", "16Mi"),
+        "securityContext": merged(pod::confined(&["NET_ADMIN"]), json!({ "runAsUser": 0 })),
+        "volumeMounts": [pod::mount("cni", CNI_DIRECTORY), has_tunnel.then(|| pod::read_only_mount("token", TOKEN_DIRECTORY))],
+        "readinessProbe": probe(check("/readyz"), 2, 3),
+        "livenessProbe": probe(check("/livez"), 20, 3),
+    });
+    let container = merged(pod::berth_role("agent", image, &config), own);
+    let spec = json!({
+        "hostNetwork": true,
+        "containers": [pod::container(container, &tenant.spec.tunnel.agent, &tenant.images)],
+        // Also with the pod network off, so that the agent can remove what it wrote while it was on.
+        "volumes": [
+            host_path("cni", CNI_DIRECTORY, Some("DirectoryOrCreate")),
+            has_tunnel.then(|| token_volume("token", TUNNEL_AUDIENCE)),
+        ],
+    });
+    inside.template(NAME, NAME, spec)
+}
+
+/// Points `kubernetes.default` at the address that every agent binds.
+fn local_api(inside: &Inside) -> [Object; 2] {
+    let ip = inside.tenant.local_api_ip();
+    let ports = json!([{ "name": "https", "port": port::LOCAL_API, "protocol": "TCP" }]);
+    let endpoints = json!({
+        "metadata": { "labels": { "endpointslice.kubernetes.io/skip-mirror": "true" } },
+        "subsets": [{ "addresses": [{ "ip": ip }], "ports": ports }],
+    });
+    let slice = json!({
+        "metadata": { "labels": { "kubernetes.io/service-name": "kubernetes" } },
+        "addressType": if ip.is_ipv6() { "IPv6" } else { "IPv4" },
+        "endpoints": [{ "addresses": [ip], "conditions": { "ready": true } }],
+        "ports": ports,
+    });
+    [
+        Object::new(kind::ENDPOINTS, "default", "kubernetes", endpoints),
+        Object::new(kind::ENDPOINT_SLICE, "default", "kubernetes", slice),
+    ]
+}

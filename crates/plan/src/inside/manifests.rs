@@ -1,0 +1,224 @@
+//! The user's own YAML, read as people save it. One bad document does not hide the others.
+
+use std::fmt;
+
+use berth_api::names::Name;
+use serde_json::{Value, json};
+
+use super::SYSTEM;
+use crate::objects::{Key, Kind, Object, Set, items, kind, text};
+use crate::render::secret::decode;
+
+const MOST_OBJECTS: usize = 2000;
+const LEDGER_FILE: &str = "objects.json";
+
+/// Its members can be of any kind, so they are listed in a ledger and not searched for.
+pub fn set() -> Set {
+    Set::new("manifests", &Name::new("berth"), &[])
+}
+
+pub fn ledger_key() -> Key {
+    Key::new(kind::CONFIG_MAP, SYSTEM, "berth-manifests")
+}
+
+pub fn ledger(keys: &[Key]) -> Object {
+    Object::verbatim(ledger_key(), json!({ "data": { LEDGER_FILE: json!(keys).to_string() } }))
+}
+
+pub fn read_ledger(found: &Value) -> Vec<Key> {
+    let mut keys: Vec<Key> = serde_json::from_str(text(&found["data"][LEDGER_FILE])).unwrap_or_default();
+    keys.truncate(2 * MOST_OBJECTS);
+    keys
+}
+
+/// Where a document is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Position {
+    file: String,
+    document: usize,
+    line: usize,
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}, document {} at line {}", self.file, self.document, self.line)
+    }
+}
+
+/// One object, whose kind the tenant may or may not have.
+pub struct Document {
+    pub position: Position,
+    body: Value,
+}
+
+impl Document {
+    pub fn api_version(&self) -> &str {
+        text(&self.body["apiVersion"])
+    }
+
+    pub fn kind_name(&self) -> &str {
+        text(&self.body["kind"])
+    }
+
+    /// Whether others may need it to exist first.
+    pub fn is_foundation(&self) -> bool {
+        matches!(self.kind_name(), "CustomResourceDefinition" | "Namespace")
+    }
+
+    pub fn to_object(&self, kind: Kind) -> Object {
+        let mut body = self.body.clone();
+        let namespace = body["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or("default");
+        let key = Key::new(kind, namespace, text(&body["metadata"]["name"]));
+        // What `kubectl get -o yaml` leaves in a file cannot be applied to another cluster.
+        body.as_object_mut().map(|body| body.remove("status"));
+        for field in ["namespace", "uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"] {
+            body["metadata"].as_object_mut().map(|metadata| metadata.remove(field));
+        }
+        Object::verbatim(key, body)
+    }
+}
+
+#[derive(Default)]
+pub struct Manifests {
+    pub documents: Vec<Document>,
+    /// What could not be read. It might have named any object, so nothing is pruned while there is some.
+    pub faults: Vec<String>,
+}
+
+impl Manifests {
+    /// Adds every key of a ConfigMap or a Secret.
+    pub fn read(&mut self, source: &Key, found: Option<&Value>) {
+        let Some(found) = found else { return self.faults.push(format!("{source} does not exist")) };
+        for field in ["data", "binaryData"] {
+            for (key, content) in found[field].as_object().into_iter().flatten() {
+                let is_plain = source.kind == kind::CONFIG_MAP && field == "data";
+                let bytes = if is_plain { text(content).into() } else { decode(content).unwrap_or_default() };
+                let file = format!("{} {}, key {key}", source.kind.name, source.name);
+                match to_text(&bytes) {
+                    Some(content) => self.read_file(&file, &content, source.kind == kind::SECRET),
+                    None => self.faults.push(format!("{file}: it is not text")),
+                }
+            }
+        }
+    }
+
+    fn read_file(&mut self, file: &str, content: &str, is_secret: bool) {
+        for (index, (line, document)) in split(content).into_iter().enumerate() {
+            let position = Position { file: file.to_owned(), document: index + 1, line };
+            let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
+            match serde_saphyr::from_str_with_options::<Value>(&document, options) {
+                Ok(body) => self.add(&position, body),
+                // The parser's words may quote the text.
+                Err(_) if is_secret => self.faults.push(format!("{position}: it is not valid YAML")),
+                Err(error) => self.faults.push(format!("{position}: {error}")),
+            }
+        }
+    }
+
+    fn add(&mut self, position: &Position, body: Value) {
+        if body.is_null() {
+            return;
+        }
+        if text(&body["kind"]).ends_with("List") && (body["kind"] == "List" || body["items"].is_array()) {
+            return items(&body["items"]).iter().for_each(|item| self.add(position, item.clone()));
+        }
+        let needed = [("apiVersion", &body["apiVersion"]), ("kind", &body["kind"]), ("metadata.name", &body["metadata"]["name"])];
+        if let Some((field, _)) = needed.iter().find(|(_, value)| text(value).is_empty()) {
+            self.faults.push(format!("{position}: it has no {field}"));
+        } else if self.documents.len() < MOST_OBJECTS {
+            self.documents.push(Document { position: position.clone(), body });
+        } else {
+            self.faults.push(format!("{position}: there are more than {MOST_OBJECTS} objects"));
+        }
+    }
+}
+
+/// UTF-8, or the UTF-16 that PowerShell writes.
+fn to_text(bytes: &[u8]) -> Option<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
+    }
+}
+
+/// Each document that holds more than comments, with the number of its first such line.
+fn split(content: &str) -> Vec<(usize, String)> {
+    let mut documents = Vec::new();
+    let mut open: Option<(usize, String)> = None;
+    for (index, line) in content.lines().enumerate() {
+        let mut line = line.strip_prefix('\u{feff}').unwrap_or(line);
+        let after_marker = line.strip_prefix("---").or_else(|| line.strip_prefix("..."));
+        if let Some(rest) = after_marker.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t'])) {
+            documents.extend(open.take());
+            line = rest.trim_start();
+        }
+        let is_preamble = line.trim().is_empty() || line.trim_start().starts_with('#') || line.starts_with('%');
+        if open.is_some() || !is_preamble {
+            open.get_or_insert((index + 1, String::new())).1.extend([line, "\n"]);
+        }
+    }
+    documents.extend(open);
+    documents
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn read(content: &str) -> Manifests {
+        let mut manifests = Manifests::default();
+        manifests.read(&Key::new(kind::CONFIG_MAP, "n", "m"), Some(&json!({ "data": { "f": content } })));
+        manifests
+    }
+
+    fn names(manifests: &Manifests) -> Vec<&str> {
+        manifests.documents.iter().map(|document| text(&document.body["metadata"]["name"])).collect()
+    }
+
+    fn document(name: &str) -> String {
+        format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\n")
+    }
+
+    #[test]
+    fn reads_files_as_people_save_them() {
+        let list = r#"{"apiVersion":"v1","kind":"List","items":[{"apiVersion":"v1","kind":"A","metadata":{"name":"c"}}]}"#;
+        let file = format!("\u{feff}---\n# one\n{}--- # two\n\n---\n{}...\n--- {list}", document("a"), document("b"));
+        let manifests = read(&file.replace('\n', "\r\n"));
+        assert_eq!((names(&manifests), &manifests.faults), (vec!["a", "b", "c"], &vec![]));
+
+        let wide: Vec<u8> = "\u{feff}é: 1".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(to_text(&wide).as_deref(), Some("é: 1"));
+    }
+
+    #[test]
+    fn reads_scalars_as_kubectl_does() {
+        let manifests = read(&format!("{}mode: 0644\ntext: |\n  ---\n  # kept\n", document("a")));
+        assert_eq!(manifests.documents[0].body["mode"], 0o644);
+        assert_eq!(manifests.documents[0].body["text"], "---\n# kept\n");
+    }
+
+    #[test]
+    fn a_bad_document_is_named_and_hides_no_other() {
+        let manifests = read(&format!("{}---\nkind: [\n---\nkind: Pod\n---\n{}", document("a"), document("b")));
+        assert_eq!(names(&manifests), ["a", "b"]);
+        assert!(manifests.faults[0].starts_with("ConfigMap m, key f, document 2 at line 6: "));
+        assert_eq!(manifests.faults[1], "ConfigMap m, key f, document 3 at line 8: it has no apiVersion");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_neighbour_disturbs_a_sound_document(noise in "[-a-z:\\[\\]{}\"'&*|># \r\n.]{0,80}") {
+            let manifests = read(&format!("{noise}\n---\n{}---\n{noise}", document("sound")));
+            prop_assert_eq!(names(&manifests), ["sound"]);
+        }
+    }
+}

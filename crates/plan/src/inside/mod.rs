@@ -1,0 +1,138 @@
+//! What Berth keeps in the tenant's own API.
+
+mod agent;
+mod core_dns;
+mod join;
+pub(crate) mod konnectivity;
+mod kube_proxy;
+pub mod manifests;
+pub mod serving_requests;
+
+use berth_api::names::Name;
+use berth_api::tenant::{TunnelProvider, TunnelStatus};
+use berth_api::version::Version;
+use serde_json::{Value, json};
+
+pub use self::join::cluster_info_key;
+use crate::objects::{Inventory, Kind, Object, Set, count, kind, merged};
+use crate::tenant::Tenant;
+use crate::tenant::address::Address;
+use crate::verdict::{Cause, Verdict};
+
+pub const SYSTEM: &str = "kube-system";
+const APP_LABEL: &str = "k8s-app";
+/// Where the kubelet puts a pod's token and the cluster's trust bundle.
+const TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+const CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
+
+const KINDS: &[Kind] = &[
+    kind::CLUSTER_ROLE,
+    kind::CLUSTER_ROLE_BINDING,
+    kind::CONFIG_MAP,
+    kind::DAEMON_SET,
+    kind::DEPLOYMENT,
+    kind::ENDPOINTS,
+    kind::ENDPOINT_SLICE,
+    kind::NAMESPACE,
+    kind::ROLE,
+    kind::ROLE_BINDING,
+    kind::SERVICE,
+    kind::SERVICE_ACCOUNT,
+];
+
+/// It does not hold the tenant's name, so data that is restored under another name keeps its addons.
+pub fn set() -> Set {
+    Set::new("addons", &Name::new("berth"), KINDS)
+}
+
+pub struct Inside<'a> {
+    pub tenant: &'a Tenant<'a>,
+    pub address: &'a Address,
+    /// The tenant's trust bundle.
+    pub bundle: &'a str,
+    /// What every API server has reached. No addon may be newer.
+    pub version: Version,
+    pub inventory: &'a Inventory,
+}
+
+impl Inside<'_> {
+    pub fn objects(&self) -> Vec<Object> {
+        let (home, addons) = (&self.tenant.home, &self.tenant.spec.addons);
+        let provider = json!({ "provider": "berth", "name": home.name.as_str(), "namespace": home.namespace });
+        let mut objects = vec![Object::new(kind::CONFIG_MAP, SYSTEM, "berth-provider", json!({ "data": provider }))];
+        objects.extend(join::objects(self));
+        objects.extend(agent::objects(self));
+        if self.tenant.spec.tunnel.provider == TunnelProvider::Konnectivity {
+            objects.extend(konnectivity::objects(self));
+        }
+        if addons.kube_proxy.enabled.0 {
+            objects.extend(kube_proxy::objects(self));
+        }
+        if addons.core_dns.enabled.0 {
+            objects.extend(core_dns::objects(self));
+        }
+        objects
+    }
+
+    fn template(&self, app: &str, account: &str, spec: Value) -> Value {
+        let common = json!({
+            "serviceAccountName": account,
+            "imagePullSecrets": self.tenant.images.pull_secrets(),
+            "nodeSelector": { "kubernetes.io/os": "linux" },
+            "priorityClassName": "system-node-critical",
+            "tolerations": [{ "operator": "Exists" }],
+            "enableServiceLinks": false,
+        });
+        json!({ "metadata": { "labels": { APP_LABEL: app } }, "spec": merged(common, spec) })
+    }
+}
+
+/// `None` where there is no tunnel.
+pub fn tunnel_health(provider: TunnelProvider, inventory: &Inventory) -> Option<(TunnelStatus, Verdict)> {
+    let name = match provider {
+        TunnelProvider::Builtin => agent::NAME,
+        TunnelProvider::Konnectivity => konnectivity::AGENT,
+        TunnelProvider::None => return None,
+    };
+    let status = inventory.find(&kind::DAEMON_SET, name).map_or(&Value::Null, |agents| &agents["status"]);
+    let (agents, ready_agents) = (count(&status["desiredNumberScheduled"]), count(&status["numberReady"]));
+    let verdict = if agents == 0 {
+        Err(Cause::new("NoNodes", "the tenant has no nodes, so it cannot reach webhooks"))
+    } else if ready_agents < agents {
+        Err(Cause::new("AgentsNotReady", format!("{ready_agents} of {agents} pods of {SYSTEM}/{name} are ready")))
+    } else {
+        Ok(())
+    };
+    Some((TunnelStatus { agents, ready_agents }, verdict))
+}
+
+fn service_account(name: &str) -> Object {
+    Object::new(kind::SERVICE_ACCOUNT, SYSTEM, name, json!({}))
+}
+
+/// A node that is away must not hold up the others, so several may be updated at once.
+fn daemon_set(name: &str, template: &Value) -> Object {
+    let strategy = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "34%" } });
+    workload(kind::DAEMON_SET, name, template, json!({ "updateStrategy": strategy }))
+}
+
+fn workload(kind: Kind, name: &str, template: &Value, spec: Value) -> Object {
+    let labels = json!({ APP_LABEL: template["metadata"]["labels"][APP_LABEL] });
+    let spec = merged(spec, json!({ "selector": { "matchLabels": labels }, "template": template }));
+    Object::new(kind, SYSTEM, name, json!({ "metadata": { "labels": labels }, "spec": spec }))
+}
+
+fn host_path(name: &str, path: &str, kind: Option<&str>) -> Value {
+    json!({ "name": name, "hostPath": { "path": path, "type": kind } })
+}
+
+/// A volume with a short-lived token, named `token`, that only `audience` accepts.
+fn token_volume(name: &str, audience: &str) -> Value {
+    let token = json!({ "audience": audience, "expirationSeconds": 3600, "path": "token" });
+    json!({ "name": name, "projected": { "sources": [{ "serviceAccountToken": token }] } })
+}
+
+fn on_loopback(mut check: Value) -> Value {
+    check["httpGet"]["host"] = "127.0.0.1".into();
+    check
+}

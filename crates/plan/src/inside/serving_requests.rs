@@ -1,0 +1,77 @@
+//! Which kubelets get a serving certificate.
+//!
+//! It is signed by the CA that everybody in the tenant trusts, and a node writes its own list of addresses. So a name
+//! must be in that list, and must also be neither the API's nor another node's.
+
+use std::net::IpAddr;
+
+use berth_api::address::is_dns_name;
+use berth_pki::Request;
+use serde_json::Value;
+
+use crate::objects::{items, text};
+use crate::render::secret::decode;
+
+pub const SIGNER: &str = "kubernetes.io/kubelet-serving";
+
+/// A request that a kubelet made in its own name, and that nobody has answered.
+pub struct ServingRequest {
+    pub node: String,
+    names: Vec<String>,
+}
+
+impl ServingRequest {
+    pub fn pending(object: &Value) -> Option<Self> {
+        let spec = &object["spec"];
+        let (user, request) = (text(&spec["username"]), Request::parse(&decode(&spec["request"])?).ok()?);
+        let usual = |usage| ["digital signature", "key encipherment", "server auth"].contains(&text(usage));
+        let node = user.strip_prefix("system:node:").filter(|node| is_dns_name(node))?;
+        let sound = spec["signerName"] == SIGNER
+            && items(&object["status"]["conditions"]).is_empty()
+            && items(&spec["groups"]).iter().any(|group| group == "system:nodes")
+            && items(&spec["usages"]).iter().all(usual)
+            && request.common_name == user
+            && request.groups.iter().eq(["system:nodes"])
+            && (1..=64).contains(&request.names.len());
+        let names = request.names.iter().map(|name| name.to_ascii_lowercase()).collect();
+        sound.then(|| Self { node: node.to_owned(), names })
+    }
+
+    /// The names that must not be those of Nodes.
+    pub fn other_host_names(&self) -> impl Iterator<Item = &String> {
+        self.names.iter().filter(|name| **name != self.node && name.parse::<IpAddr>().is_err())
+    }
+
+    pub fn asks_only_for_own_names(&self, node: &Value, reserved: &[String]) -> bool {
+        let same = |one: &str, other: &str| match (one.parse::<IpAddr>(), other.parse::<IpAddr>()) {
+            (Ok(one), Ok(other)) => one.to_canonical() == other.to_canonical(),
+            _ => one.eq_ignore_ascii_case(other),
+        };
+        self.names.iter().all(|name| {
+            (is_dns_name(name) || name.parse::<IpAddr>().is_ok())
+                && items(&node["status"]["addresses"]).iter().any(|own| same(text(&own["address"]), name))
+                && !reserved.iter().any(|reserved| same(reserved, name))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_node_cannot_have_the_apis_names_by_claiming_them() {
+        let claimed = ["a", "10.0.0.5", "kubernetes", "*.example.com", "fd00::1"];
+        let node = json!({ "status": { "addresses": claimed.map(|address| json!({ "address": address })) } });
+        let reserved = ["kubernetes".to_owned(), "fd00:0::1".to_owned()];
+        let allowed = |name: &str| {
+            ServingRequest { node: "a".into(), names: vec!["a".into(), name.into()] }.asks_only_for_own_names(&node, &reserved)
+        };
+        assert!(allowed("10.0.0.5"));
+        for name in ["10.0.0.6", "b", "kubernetes", "*.example.com", "fd00::1"] {
+            assert!(!allowed(name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Berth itself: all that `berth install` puts in the management cluster.
+
+use berth_api::names::{COMPONENT_LABEL, Name};
+use berth_api::pod::{Container, PodSettings};
+use berth_api::roles::port;
+use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
+use berth_api::{GROUP, crds};
+use serde_json::{Value, json};
+
+use crate::objects::{Key, Kind, Object, Set, kind, merged, name};
+use crate::render::images::ImageSource;
+use crate::render::pod::{self, http, probe};
+use crate::render::rbac::{self, MANAGE, READ, rule};
+
+const KINDS: &[Kind] = &[
+    kind::ADMISSION_BINDING,
+    kind::ADMISSION_POLICY,
+    kind::CLUSTER_ROLE,
+    kind::CLUSTER_ROLE_BINDING,
+    kind::CONFIG_MAP,
+    kind::CRD,
+    kind::DEPLOYMENT,
+    kind::DISRUPTION_BUDGET,
+    kind::NAMESPACE,
+    kind::ROLE,
+    kind::ROLE_BINDING,
+    kind::SERVICE,
+    kind::SERVICE_ACCOUNT,
+];
+
+pub fn set() -> Set {
+    Set::new("install", &Name::new("berth"), KINDS)
+}
+
+pub fn gateway_service_key(settings: &Settings) -> Key {
+    Key::new(kind::SERVICE, &settings.namespace, GATEWAY)
+}
+
+pub fn namespace(settings: &Settings) -> Object {
+    Object::global(kind::NAMESPACE, &settings.namespace, json!({}))
+}
+
+/// All but the namespace, which may be somebody else's.
+pub fn objects(settings: &Settings) -> Vec<Object> {
+    let namespace = &settings.namespace;
+    let account = |name| [rbac::service_account(namespace, name)];
+    let mut objects: Vec<_> = crds().into_iter().map(|crd| Object::global(kind::CRD, name(&crd).to_owned(), crd)).collect();
+    objects.extend(rbac::grant(OPERATOR, &operator_rules(), &account(OPERATOR)));
+    let leases = rule("coordination.k8s.io", &["leases"], &["get", "create", "patch"]);
+    objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases], &account(OPERATOR)));
+    let routes = [rule(GROUP, &["tenantclusters"], READ), rule("discovery.k8s.io", &["endpointslices"], READ)];
+    objects.extend(rbac::grant(GATEWAY, &routes, &account(GATEWAY)));
+    let data = json!({ "data": { SETTINGS_KEY: format!("{:#}\n", json!(settings)) } });
+    objects.push(Object::new(kind::CONFIG_MAP, namespace, SETTINGS_CONFIG_MAP, data));
+    objects.push(gateway_service(settings));
+    objects.extend(server(settings, OPERATOR, "operator", &json!(settings)));
+    objects.extend(server(settings, GATEWAY, "gateway", &json!({})));
+    objects.extend(deletion_protection());
+    objects
+}
+
+fn operator_rules() -> Vec<Value> {
+    let kinds = ["tenantclusters", "workerpools", "jointokens"];
+    let statuses = kinds.map(|kind| format!("{kind}/status"));
+    vec![
+        rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
+        rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
+        rule(GROUP, &["workerpools", "jointokens"], &["delete"]),
+        rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
+        rule("apps", &["deployments", "statefulsets"], MANAGE),
+        rule("policy", &["poddisruptionbudgets"], MANAGE),
+        rule("", &["pods"], &["list", "watch", "delete"]),
+        rule("", &["namespaces"], READ),
+        rule("", &["nodes", "events"], &["list"]),
+        rule("networking.k8s.io", &["servicecidrs"], &["list"]),
+        rule("events.k8s.io", &["events"], &["create", "patch"]),
+    ]
+}
+
+fn labels(role: &str) -> Value {
+    json!({ "app.kubernetes.io/name": "berth", COMPONENT_LABEL: role })
+}
+
+fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> Vec<Object> {
+    let images = ImageSource::new(settings);
+    let own = json!({
+        "resources": pod::requests("20m", "32Mi"),
+        "securityContext": pod::confined(&[]),
+        "ports": [{ "name": "metrics", "containerPort": port::HEALTH, "protocol": "TCP" }],
+        "readinessProbe": probe(http(port::HEALTH, "/readyz"), 2, 3),
+        "livenessProbe": probe(http(port::HEALTH, "/livez"), 20, 3),
+    });
+    let container = merged(pod::berth_role(role, &settings.image, config), own);
+    let spec = json!({
+        "serviceAccountName": name,
+        "automountServiceAccountToken": true,
+        "securityContext": pod::unprivileged(),
+        "topologySpreadConstraints": pod::spread(&labels(role)),
+        "containers": [pod::container(container, &Container::default(), &images)],
+    });
+    let selector = json!({ "matchLabels": labels(role) });
+    let deployment = json!({
+        "replicas": settings.replicas,
+        "selector": selector,
+        "revisionHistoryLimit": 2,
+        "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 1, "maxUnavailable": 0 } },
+        "template": pod::template(json!({ "labels": labels(role) }), spec, &PodSettings::default(), &images),
+    });
+    let object = |kind, body| Object::new(kind, &settings.namespace, name, body);
+    let mut objects =
+        vec![object(kind::SERVICE_ACCOUNT, json!({})), object(kind::DEPLOYMENT, json!({ "spec": deployment }))];
+    if settings.replicas > 1 {
+        objects.push(object(kind::DISRUPTION_BUDGET, json!({ "spec": { "maxUnavailable": 1, "selector": selector } })));
+    }
+    objects
+}
+
+fn gateway_service(settings: &Settings) -> Object {
+    let gateway = &settings.gateway;
+    let node_port = (gateway.service_type == ServiceType::NodePort).then_some(gateway.port);
+    let body = json!({
+        "metadata": { "annotations": gateway.annotations },
+        "spec": {
+            "type": gateway.service_type,
+            "ipFamilyPolicy": "PreferDualStack",
+            "selector": labels("gateway"),
+            "ports": [{ "name": "tls", "port": gateway.port, "targetPort": port::GATEWAY, "nodePort": node_port, "protocol": "TCP" }],
+        },
+    });
+    Object::new(kind::SERVICE, &settings.namespace, GATEWAY, body)
+}
+
+/// A finalizer could hold a deletion up, but not take it back.
+fn deletion_protection() -> [Object; 2] {
+    const NAME: &str = "berth-deletion-protection";
+    let deletions = json!({
+        "apiGroups": [GROUP],
+        "apiVersions": ["*"],
+        "resources": ["tenantclusters"],
+        "operations": ["DELETE"],
+    });
+    let policy = json!({
+        "matchConstraints": { "resourceRules": [deletions] },
+        "validations": [{
+            "expression": "!oldObject.?spec.?deletion.?protected.orValue(false)",
+            "message": "this tenant is protected: set spec.deletion.protected to false first",
+            "reason": "Forbidden",
+        }],
+    });
+    let binding = json!({ "policyName": NAME, "validationActions": ["Deny"] });
+    [
+        Object::global(kind::ADMISSION_POLICY, NAME, json!({ "spec": policy })),
+        Object::global(kind::ADMISSION_BINDING, NAME, json!({ "spec": binding })),
+    ]
+}

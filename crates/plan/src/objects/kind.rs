@@ -1,0 +1,80 @@
+//! The kinds that Berth reads and writes.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Kind {
+    pub api_version: Cow<'static, str>,
+    pub name: Cow<'static, str>,
+    pub plural: Cow<'static, str>,
+    pub namespaced: bool,
+}
+
+impl Kind {
+    const fn namespaced(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
+        let (api_version, name, plural) = (Cow::Borrowed(api_version), Cow::Borrowed(name), Cow::Borrowed(plural));
+        Self { api_version, name, plural, namespaced: true }
+    }
+
+    const fn global(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
+        let mut kind = Self::namespaced(api_version, name, plural);
+        kind.namespaced = false;
+        kind
+    }
+
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// Objects are applied in rising order of this, so that each finds what it needs.
+    pub fn wave(&self) -> u8 {
+        match (self.group(), &*self.name) {
+            ("", "Namespace") | ("apiextensions.k8s.io", _) => 0,
+            ("rbac.authorization.k8s.io", "Role" | "ClusterRole") | ("", "ServiceAccount") => 1,
+            ("apps" | "batch", _) | ("", "Pod") => 3,
+            // These can make the API refuse everything else until their servers run.
+            ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => 4,
+            _ => 2,
+        }
+    }
+}
+
+const ADMISSION: &str = "admissionregistration.k8s.io/v1";
+const BERTH: &str = "berth.dev/v1alpha1";
+const NETWORKING: &str = "networking.k8s.io/v1";
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+
+pub const ADMISSION_BINDING: Kind =
+    Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
+pub const ADMISSION_POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const CLAIM: Kind = Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const CLUSTER_ROLE: Kind = Kind::global(RBAC, "ClusterRole", "clusterroles");
+pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", "clusterrolebindings");
+pub const CONFIG_MAP: Kind = Kind::namespaced("v1", "ConfigMap", "configmaps");
+pub const CRD: Kind = Kind::global("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
+pub const DAEMON_SET: Kind = Kind::namespaced("apps/v1", "DaemonSet", "daemonsets");
+pub const DEPLOYMENT: Kind = Kind::namespaced("apps/v1", "Deployment", "deployments");
+pub const DISRUPTION_BUDGET: Kind = Kind::namespaced("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
+pub const ENDPOINTS: Kind = Kind::namespaced("v1", "Endpoints", "endpoints");
+pub const ENDPOINT_SLICE: Kind = Kind::namespaced("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
+pub const EVENT: Kind = Kind::namespaced("v1", "Event", "events");
+pub const JOIN_TOKEN: Kind = Kind::namespaced(BERTH, "JoinToken", "jointokens");
+pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
+pub const NAMESPACE: Kind = Kind::global("v1", "Namespace", "namespaces");
+pub const NODE: Kind = Kind::global("v1", "Node", "nodes");
+pub const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
+pub const ROLE: Kind = Kind::namespaced(RBAC, "Role", "roles");
+pub const ROLE_BINDING: Kind = Kind::namespaced(RBAC, "RoleBinding", "rolebindings");
+pub const SECRET: Kind = Kind::namespaced("v1", "Secret", "secrets");
+pub const SERVICE: Kind = Kind::namespaced("v1", "Service", "services");
+pub const SERVICE_ACCOUNT: Kind = Kind::namespaced("v1", "ServiceAccount", "serviceaccounts");
+pub const SERVICE_CIDR: Kind = Kind::global(NETWORKING, "ServiceCIDR", "servicecidrs");
+pub const SIGNING_REQUEST: Kind =
+    Kind::global("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
+pub const STATEFUL_SET: Kind = Kind::namespaced("apps/v1", "StatefulSet", "statefulsets");
+pub const TENANT_CLUSTER: Kind = Kind::namespaced(BERTH, "TenantCluster", "tenantclusters");
+pub const WORKER_POOL: Kind = Kind::namespaced(BERTH, "WorkerPool", "workerpools");

@@ -1,0 +1,64 @@
+//! What a WorkerPool becomes.
+//!
+//! Workers are the pods of a StatefulSet, and each one's Node has its pod's name. So a worker that is killed comes back
+//! as the same Node, and leaves no ghost.
+
+pub mod steps;
+pub mod token;
+mod workers;
+
+use berth_api::WorkerPool;
+use berth_api::names::{COMPONENT_LABEL, Name, POOL_LABEL, TENANT_LABEL};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+pub use self::workers::Workers;
+use crate::objects::{Key, Kind, Set, kind};
+
+pub const ROLE: &str = "pool";
+pub const WORKER: &str = "worker";
+const KINDS: &[Kind] = &[kind::SECRET, kind::STATEFUL_SET];
+
+/// What can be said of a pool without its tenant.
+#[derive(Clone, Debug)]
+pub struct Pool<'a> {
+    pub resource: &'a WorkerPool,
+    pub name: Name,
+    pub namespace: String,
+}
+
+impl<'a> Pool<'a> {
+    pub fn of(resource: &'a WorkerPool) -> Self {
+        Self { resource, name: Name::new(resource.name_any()), namespace: resource.namespace().unwrap_or_default() }
+    }
+
+    pub fn set(&self) -> Set {
+        Set::new(ROLE, &self.name, KINDS)
+            .owned_by(self.resource)
+            .labelled(POOL_LABEL, self.name.short())
+            .labelled(TENANT_LABEL, Name::new(&*self.resource.spec.cluster).short())
+    }
+
+    pub fn workers_key(&self) -> Key {
+        Key::new(kind::STATEFUL_SET, &self.namespace, self.name.workload(WORKER))
+    }
+
+    pub fn secret_key(&self) -> Key {
+        Key::new(kind::SECRET, &self.namespace, self.name.data("bootstrap"))
+    }
+
+    /// Selects its pods in the management cluster, and its Nodes in the tenant.
+    pub fn selector(&self) -> String {
+        format!("{POOL_LABEL}={}", self.name.short())
+    }
+
+    fn labels(&self) -> Value {
+        json!({ POOL_LABEL: self.name.short(), COMPONENT_LABEL: WORKER })
+    }
+
+    /// The number of the worker whose pod or Node has this name.
+    pub fn ordinal(&self, name: &str) -> Option<i32> {
+        let digits = name.strip_prefix(&self.workers_key().name)?.strip_prefix('-')?;
+        digits.parse::<u16>().ok().filter(|ordinal| ordinal.to_string() == digits).map(i32::from)
+    }
+}

@@ -1,0 +1,246 @@
+//! What to do next with a pool's workers.
+//!
+//! A worker that must go, or be replaced, passes through these states. All of them are read from its pod and its Node,
+//! so a new operator carries on where the last one stopped.
+//!
+//! ```text
+//! serving ─cordon─► draining ─evict─► drained ─┬─ fewer replicas ─► no pod ─delete Node─► gone
+//!                                              └─ delete pod ─► joining ─uncordon─► serving
+//! ```
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::Pool;
+use crate::objects::{annotation, count, is_ready, is_terminating, items, name, text};
+
+/// On a Node: when Berth began to drain it.
+const DRAINING_ANNOTATION: &str = "berth.dev/draining-since";
+/// On a Node: the cordon is Berth's own, and may be lifted.
+const CORDONED_ANNOTATION: &str = "berth.dev/cordoned";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodState {
+    Missing,
+    Stopping,
+    Running { outdated: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeState {
+    Missing,
+    Open,
+    /// `done` once it has no pods left to evict, or the deadline has passed.
+    Draining { done: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Worker {
+    pub pod: PodState,
+    pub node: NodeState,
+    /// Its pod is ready, and its Node is ready as that pod.
+    pub ready: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Cordon,
+    Evict,
+    DeletePod,
+    Uncordon,
+    DeleteNode,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Next {
+    /// For the StatefulSet.
+    pub replicas: i32,
+    pub steps: Vec<(i32, Step)>,
+}
+
+pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
+    let is_outdated = |worker: &Worker| worker.pod == PodState::Running { outdated: true };
+    let is_calm = (0..wanted).all(|ordinal| workers.get(&ordinal).is_some_and(|it| it.ready && it.node == NodeState::Open))
+        && workers.keys().all(|ordinal| *ordinal < wanted);
+    // One at a time, and only while all the others can take its pods.
+    let next_to_replace = workers.iter().rfind(|(_, worker)| is_outdated(worker)).filter(|_| is_calm).map(|it| *it.0);
+
+    let mut next = Next { replicas: wanted, steps: Vec::new() };
+    for (&ordinal, worker) in workers {
+        let leaving = ordinal >= wanted;
+        let step = match (worker.pod, worker.node) {
+            (PodState::Missing, NodeState::Open | NodeState::Draining { .. }) if leaving => Some(Step::DeleteNode),
+            (PodState::Missing | PodState::Stopping, _) => None,
+            (PodState::Running { outdated }, node) if leaving || outdated => match node {
+                NodeState::Open if worker.ready && (leaving || next_to_replace == Some(ordinal)) => Some(Step::Cordon),
+                NodeState::Open if worker.ready => None,
+                NodeState::Draining { done: false } if worker.ready => Some(Step::Evict),
+                // Drained, or not working, so that its pods could not be stopped in good order anyway.
+                _ => (!leaving).then_some(Step::DeletePod),
+            },
+            (PodState::Running { .. }, NodeState::Draining { .. }) => worker.ready.then_some(Step::Uncordon),
+            (PodState::Running { .. }, _) => None,
+        };
+        if matches!(step, Some(Step::Cordon | Step::Evict)) {
+            next.replicas = next.replicas.max(ordinal + 1);
+        }
+        next.steps.extend(step.map(|step| (ordinal, step)));
+    }
+    next
+}
+
+/// What was seen of a pool.
+pub struct Seen<'a> {
+    pub stateful_set: Option<&'a Value>,
+    pub pods: &'a [Value],
+    pub nodes: &'a [Value],
+    /// The pods that are left to evict, by the name of each draining Node.
+    pub evictable: &'a BTreeMap<String, Vec<Value>>,
+}
+
+impl Seen<'_> {
+    pub fn workers(&self, pool: &Pool, drain_timeout: SignedDuration, now: Timestamp) -> BTreeMap<i32, Worker> {
+        let settled = self.stateful_set.filter(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
+        let newest = settled.and_then(|it| it["status"]["updateRevision"].as_str());
+        let worker = |worker_name: &str| {
+            let pod = self.pods.iter().find(|pod| name(pod) == worker_name);
+            let node = self.nodes.iter().find(|node| name(node) == worker_name);
+            let revision = |pod: &Value| newest.is_some_and(|it| pod["metadata"]["labels"]["controller-revision-hash"] != it);
+            let is_empty = self.evictable.get(worker_name).is_none_or(Vec::is_empty);
+            Worker {
+                pod: match pod {
+                    None => PodState::Missing,
+                    Some(pod) if is_terminating(pod) => PodState::Stopping,
+                    Some(pod) => PodState::Running { outdated: revision(pod) },
+                },
+                node: match node.map(draining_since) {
+                    None => NodeState::Missing,
+                    Some(None) => NodeState::Open,
+                    Some(Some(since)) => NodeState::Draining { done: is_empty || now.duration_since(since) >= drain_timeout },
+                },
+                ready: pod.zip(node).is_some_and(|(pod, node)| serves_as(pod, node)),
+            }
+        };
+        let names = self.pods.iter().chain(self.nodes).map(name);
+        names.filter_map(|name| Some((pool.ordinal(name)?, worker(name)))).collect()
+    }
+
+    pub fn replicas(&self) -> i32 {
+        self.stateful_set.map_or(0, |it| count(&it["spec"]["replicas"]))
+    }
+}
+
+/// A Node stays ready for a while after its pod has gone, so the address tells whether it speaks of this pod.
+fn serves_as(pod: &Value, node: &Value) -> bool {
+    let addresses = items(&node["status"]["addresses"]);
+    is_ready(pod) && is_ready(node) && addresses.iter().any(|it| it["address"] == pod["status"]["podIP"])
+}
+
+pub fn draining_since(node: &Value) -> Option<Timestamp> {
+    annotation(node, DRAINING_ANNOTATION)?.parse().ok()
+}
+
+/// Whether a drain must move this pod of the tenant.
+pub fn is_evictable(pod: &Value) -> bool {
+    let from_daemon_set = items(&pod["metadata"]["ownerReferences"]).iter().any(|owner| owner["kind"] == "DaemonSet");
+    let finished = matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed");
+    !from_daemon_set && !finished && annotation(pod, "kubernetes.io/config.mirror").is_none()
+}
+
+/// The merge patch for [`Step::Cordon`].
+pub fn cordon(node: &Value, now: Timestamp) -> Value {
+    let own = (node["spec"]["unschedulable"] != true).then_some("true");
+    let annotations = json!({ DRAINING_ANNOTATION: now.to_string(), CORDONED_ANNOTATION: own });
+    json!({ "metadata": { "annotations": annotations }, "spec": { "unschedulable": true } })
+}
+
+/// The merge patch for [`Step::Uncordon`].
+pub fn uncordon(node: &Value) -> Value {
+    let mut patch = json!({ "metadata": { "annotations": { DRAINING_ANNOTATION: null, CORDONED_ANNOTATION: null } } });
+    if annotation(node, CORDONED_ANNOTATION).is_some() {
+        patch["spec"] = json!({ "unschedulable": null });
+    }
+    patch
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SERVING: Worker = Worker { pod: PodState::Running { outdated: false }, node: NodeState::Open, ready: true };
+
+    #[derive(Clone, Debug)]
+    enum Event {
+        Scale(i32),
+        Edit,
+        Kill(i32),
+        Pass,
+    }
+
+    /// One round of the operator, and then one of the StatefulSet controller and the kubelets.
+    fn round(wanted: i32, workers: &mut BTreeMap<i32, Worker>) -> Result<(), TestCaseError> {
+        let Next { replicas, steps } = next(wanted, workers);
+        let holds_pods = |worker: &Worker| worker.ready && worker.node != NodeState::Draining { done: true };
+        let replaced = steps.iter().filter(|(ordinal, step)| *ordinal < wanted && *step == Step::Cordon).count();
+        prop_assert!(replaced <= 1, "two workers were taken out for replacement at once");
+        for (ordinal, step) in steps {
+            let worker = workers.get_mut(&ordinal).unwrap();
+            match step {
+                Step::Cordon => worker.node = NodeState::Draining { done: false },
+                Step::Evict => worker.node = NodeState::Draining { done: true },
+                Step::Uncordon => worker.node = NodeState::Open,
+                Step::DeleteNode => {
+                    prop_assert_eq!(worker.pod, PodState::Missing);
+                    worker.node = NodeState::Missing;
+                }
+                Step::DeletePod => {
+                    prop_assert!(!holds_pods(worker), "a worker was replaced before it was drained");
+                    (worker.pod, worker.ready) = (PodState::Stopping, false);
+                }
+            }
+        }
+        for ordinal in 0..6 {
+            let worker = workers.entry(ordinal).or_insert(Worker { pod: PodState::Missing, node: NodeState::Missing, ready: false });
+            match worker.pod {
+                PodState::Stopping => worker.pod = PodState::Missing,
+                PodState::Missing if ordinal < replicas => worker.pod = SERVING.pod,
+                PodState::Missing => {}
+                PodState::Running { .. } if ordinal >= replicas => {
+                    prop_assert!(!holds_pods(worker), "a worker was removed before it was drained");
+                    (worker.pod, worker.ready) = (PodState::Stopping, false);
+                }
+                PodState::Running { .. } if worker.node == NodeState::Missing => worker.node = NodeState::Open,
+                PodState::Running { .. } => worker.ready = true,
+            }
+        }
+        workers.retain(|_, worker| (worker.pod, worker.node) != (PodState::Missing, NodeState::Missing));
+        Ok(())
+    }
+
+    fn event() -> impl Strategy<Value = Event> {
+        prop_oneof![1 => (0..6).prop_map(Event::Scale), 1 => Just(Event::Edit), 1 => (0..6).prop_map(Event::Kill), 4 => Just(Event::Pass)]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn drains_first_and_ends_with_exactly_the_wanted_workers(events in prop::collection::vec(event(), 0..60)) {
+            let (mut wanted, mut workers) = (3, BTreeMap::<i32, Worker>::new());
+            for event in events.into_iter().chain(vec![Event::Pass; 60]) {
+                match event {
+                    Event::Scale(replicas) => wanted = replicas,
+                    Event::Edit => workers.values_mut().filter(|it| it.pod == SERVING.pod).for_each(|it| it.pod = PodState::Running { outdated: true }),
+                    Event::Kill(ordinal) => workers.get_mut(&ordinal).into_iter().for_each(|it| (it.pod, it.ready) = (PodState::Missing, false)),
+                    Event::Pass => round(wanted, &mut workers)?,
+                }
+            }
+            prop_assert_eq!(workers, (0..wanted).map(|ordinal| (ordinal, SERVING)).collect::<BTreeMap<_, _>>());
+        }
+    }
+}

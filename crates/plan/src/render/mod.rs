@@ -1,0 +1,9 @@
+//! The pieces that many objects are made of.
+
+#[macro_use]
+pub mod flags;
+pub mod images;
+pub mod kubeconfig;
+pub(crate) mod pod;
+pub(crate) mod rbac;
+pub mod secret;

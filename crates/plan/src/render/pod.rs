@@ -1,0 +1,161 @@
+//! Containers and pod templates: Berth's defaults with the user's settings laid over them.
+
+use berth_api::names::digest;
+use berth_api::pod::{Container, PodSettings};
+use berth_api::roles::{CONFIG_VARIABLE, NODE_NAME_VARIABLE, POD_IP_VARIABLE, POD_NAME_VARIABLE};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::flags::literal;
+use super::images::ImageSource;
+use crate::objects::{Object, annotation, items, merge, merged};
+
+/// The user and group of every unprivileged container.
+const NOBODY: u32 = 65532;
+const IMAGE_ANNOTATION: &str = "berth.dev/image";
+const TEMPLATE_ANNOTATION: &str = "berth.dev/template";
+
+/// `defaults` is a container with at least a name and an image.
+pub fn container(defaults: Value, settings: &Container, images: &ImageSource) -> Value {
+    // A failed container's last words then show in its pod's status, where the operator can read them.
+    let common = json!({ "imagePullPolicy": images.pull_policy, "terminationMessagePolicy": "FallbackToLogsOnError" });
+    let mut container = merged(common, defaults);
+    if let Some(image) = &settings.image {
+        container["image"] = json!(image);
+    }
+    if let Some(resources) = &settings.resources {
+        container["resources"] = json!(resources);
+    }
+    let kept = items(&container["env"]).iter().filter(|own| !settings.env.iter().any(|it| own["name"] == it.name));
+    container["env"] = kept.cloned().chain(settings.env.iter().map(|variable| json!(variable))).collect();
+    container
+}
+
+/// What makes a container run `berth serve ROLE`.
+pub fn berth_role(role: &str, image: &str, config: &impl Serialize) -> Value {
+    json!({
+        "name": role,
+        "image": image,
+        "args": ["serve", role],
+        "env": [
+            variable(CONFIG_VARIABLE, &json!(config).to_string()),
+            field(POD_NAME_VARIABLE, "metadata.name"),
+            field(POD_IP_VARIABLE, "status.podIP"),
+            field(NODE_NAME_VARIABLE, "spec.nodeName"),
+        ],
+    })
+}
+
+pub fn variable(name: &str, value: &str) -> Value {
+    json!({ "name": name, "value": literal(value) })
+}
+
+pub fn field(name: &str, path: &str) -> Value {
+    json!({ "name": name, "valueFrom": { "fieldRef": { "apiVersion": "v1", "fieldPath": path } } })
+}
+
+pub fn requests(cpu: &str, memory: &str) -> Value {
+    json!({ "requests": { "cpu": cpu, "memory": memory } })
+}
+
+pub fn mount(volume: &str, path: &str) -> Value {
+    json!({ "name": volume, "mountPath": path })
+}
+
+pub fn read_only_mount(volume: &str, path: &str) -> Value {
+    json!({ "name": volume, "mountPath": path, "readOnly": true })
+}
+
+pub fn http(port: u16, path: &str) -> Value {
+    json!({ "httpGet": { "port": port, "path": path } })
+}
+
+pub fn https(port: u16, path: &str) -> Value {
+    json!({ "httpGet": { "port": port, "path": path, "scheme": "HTTPS" } })
+}
+
+/// Makes `check` every `period` seconds, and gives up after `failures`. A busy node gets time to answer.
+pub fn probe(check: Value, period: u32, failures: u32) -> Value {
+    merged(check, json!({ "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 10 }))
+}
+
+/// The container's part of the `restricted` Pod Security level.
+pub fn confined(capabilities: &[&str]) -> Value {
+    json!({
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": { "drop": ["ALL"], "add": capabilities },
+    })
+}
+
+/// The pod's part of it.
+pub fn unprivileged() -> Value {
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": NOBODY,
+        "runAsGroup": NOBODY,
+        "fsGroup": NOBODY,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": { "type": "RuntimeDefault" },
+    })
+}
+
+/// Prefers other zones, then other nodes, for pods with these labels.
+pub fn spread(labels: &Value) -> Value {
+    let over = |key: &str| {
+        json!({
+            "topologyKey": key,
+            "maxSkew": 1,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": { "matchLabels": labels },
+        })
+    };
+    json!([over("topology.kubernetes.io/zone"), over("kubernetes.io/hostname")])
+}
+
+pub fn secret_mounts(settings: &PodSettings) -> impl Iterator<Item = Value> {
+    let mounts = settings.secret_mounts.iter().enumerate();
+    mounts.map(|(index, secret)| read_only_mount(&format!("secret-{index}"), &secret.mount_path))
+}
+
+/// The template of a pod in the management cluster, which gets no token and no news of other Services.
+pub fn template(metadata: Value, spec: Value, settings: &PodSettings, images: &ImageSource) -> Value {
+    let mut spec = merged(
+        json!({
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "imagePullSecrets": images.pull_secrets(),
+            "nodeSelector": merged(json!({ "kubernetes.io/os": "linux" }), json!(settings.node_selector)),
+            "tolerations": settings.tolerations,
+            "affinity": settings.affinity,
+            "priorityClassName": settings.priority_class_name,
+        }),
+        spec,
+    );
+    if let Some(constraints) = &settings.topology_spread_constraints {
+        spec["topologySpreadConstraints"] = json!(constraints);
+    }
+    let secrets = settings.secret_mounts.iter().enumerate().map(|(index, mount)| {
+        json!({ "name": format!("secret-{index}"), "secret": { "secretName": mount.secret, "defaultMode": 0o440 } })
+    });
+    spec["volumes"] = items(&spec["volumes"]).iter().cloned().chain(secrets).collect();
+    let metadata = merged(json!({ "labels": settings.labels, "annotations": settings.annotations }), metadata);
+    json!({ "metadata": metadata, "spec": spec })
+}
+
+/// Renders a workload with the Berth image that it already runs, unless its pods must be replaced anyway.
+/// So a new Berth restarts nothing by itself.
+pub fn keeping_berth_image(newest: &str, found: Option<&Value>, render: impl Fn(&str) -> Object) -> Object {
+    let marked = |image: &str| {
+        let mut workload = render(image);
+        let template = digest(&workload.body["spec"]["template"].to_string(), 16);
+        let marks = json!({ IMAGE_ANNOTATION: image, TEMPLATE_ANNOTATION: template });
+        merge(&mut workload.body, json!({ "metadata": { "annotations": marks } }));
+        workload
+    };
+    let unchanged = found.and_then(|found| {
+        let kept = marked(annotation(found, IMAGE_ANNOTATION)?);
+        (annotation(&kept.body, TEMPLATE_ANNOTATION) == annotation(found, TEMPLATE_ANNOTATION)).then_some(kept)
+    });
+    unchanged.unwrap_or_else(|| marked(newest))
+}

@@ -1,0 +1,146 @@
+//! How upstream's programs are told to run: their default flags and configuration files.
+
+use berth_api::roles::port;
+use berth_api::tenant::TunnelProvider;
+use serde_json::json;
+
+use super::credentials::{FRONT_PROXY_USER, path};
+use super::{Tenant, etcd};
+use crate::inside::konnectivity;
+use crate::render::flags::comma_separated;
+use crate::render::kubeconfig::yaml;
+
+pub const SOCKET_DIRECTORY: &str = "/run/berth";
+pub const EGRESS_SOCKET: &str = "/run/berth/egress.sock";
+pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
+pub const SCHEDULER_PORT: u16 = 10259;
+pub const KONNECTIVITY_HEALTH_PORT: u16 = 8092;
+
+pub fn api_server(tenant: &Tenant) -> Vec<String> {
+    let issuer = format!("https://kubernetes.default.svc.{}", tenant.record.domain);
+    let provider = tenant.spec.tunnel.provider;
+    // Machines behind NAT can share an address, so Berth's tunnel is asked for nodes by name.
+    let node_addresses = match provider {
+        TunnelProvider::Builtin => "Hostname,InternalIP,ExternalIP",
+        TunnelProvider::Konnectivity | TunnelProvider::None => "InternalIP,ExternalIP,Hostname",
+    };
+    let mut flags = flags! {
+        "secure-port" => port::API,
+        "advertise-address" => tenant.local_api_ip(),
+        "endpoint-reconciler-type" => "none",
+        "service-cluster-ip-range" => comma_separated(&tenant.record.service_cidrs),
+        "allow-privileged" => true,
+        "authorization-mode" => "Node,RBAC",
+        "enable-admission-plugins" => "NodeRestriction",
+        "enable-bootstrap-token-auth" => true,
+        "profiling" => false,
+        "tls-min-version" => "VersionTLS12",
+        "tls-cert-file" => path("apiserver.crt"),
+        "tls-private-key-file" => path("apiserver.key"),
+        "client-ca-file" => path("ca.crt"),
+        "etcd-servers" => etcd::address(&tenant.home).https_url(),
+        "etcd-cafile" => path("etcd-ca.crt"),
+        "etcd-certfile" => path("etcd-client.crt"),
+        "etcd-keyfile" => path("etcd-client.key"),
+        "kubelet-certificate-authority" => path("ca.crt"),
+        "kubelet-client-certificate" => path("kubelet-client.crt"),
+        "kubelet-client-key" => path("kubelet-client.key"),
+        "kubelet-preferred-address-types" => node_addresses,
+        "enable-aggregator-routing" => true,
+        "proxy-client-cert-file" => path("front-proxy-client.crt"),
+        "proxy-client-key-file" => path("front-proxy-client.key"),
+        "requestheader-client-ca-file" => path("front-proxy-ca.crt"),
+        "requestheader-allowed-names" => FRONT_PROXY_USER,
+        "requestheader-username-headers" => "X-Remote-User",
+        "requestheader-group-headers" => "X-Remote-Group",
+        "requestheader-extra-headers-prefix" => "X-Remote-Extra-",
+        "service-account-issuer" => issuer,
+        "service-account-jwks-uri" => format!("{issuer}/openid/v1/jwks"),
+        "service-account-key-file" => path("sa.pub"),
+        "service-account-signing-key-file" => path("sa.key"),
+        // It serves on until the gateway and kube-proxy have heard, then sends clients elsewhere.
+        "shutdown-delay-duration" => "3s",
+        "shutdown-send-retry-after" => true,
+        "shutdown-watch-termination-grace-period" => "2s",
+    };
+    if provider != TunnelProvider::None {
+        flags.extend(flags! { "egress-selector-config-file" => path("egress.yaml") });
+    }
+    flags
+}
+
+/// Webhooks that are given by URL use the `controlplane` selection, which would otherwise dial from the pod.
+pub fn egress_selector(tenant: &Tenant) -> Option<String> {
+    let protocol = match tenant.spec.tunnel.provider {
+        TunnelProvider::Builtin => "HTTPConnect",
+        TunnelProvider::Konnectivity => "GRPC",
+        TunnelProvider::None => return None,
+    };
+    let connection = json!({ "proxyProtocol": protocol, "transport": { "uds": { "udsName": EGRESS_SOCKET } } });
+    Some(yaml(&json!({
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [
+            { "name": "cluster", "connection": connection },
+            { "name": "controlplane", "connection": connection },
+        ],
+    })))
+}
+
+pub fn controller_manager(tenant: &Tenant) -> Vec<String> {
+    let own = flags! {
+        "controllers" => "*,bootstrapsigner,tokencleaner",
+        "cluster-name" => tenant.home.name.short(),
+        "allocate-node-cidrs" => true,
+        "cluster-cidr" => comma_separated(&tenant.record.pod_cidrs),
+        "service-cluster-ip-range" => comma_separated(&tenant.record.service_cidrs),
+        "cluster-signing-cert-file" => path("signer.crt"),
+        "cluster-signing-key-file" => path("signer.key"),
+        "root-ca-file" => path("ca.crt"),
+        "service-account-private-key-file" => path("sa.key"),
+        "use-service-account-credentials" => true,
+        // At the default rate, making its controllers' accounts takes seconds.
+        "kube-api-qps" => 200,
+        "kube-api-burst" => 400,
+    };
+    [beside_api_server("controller-manager.conf", CONTROLLER_MANAGER_PORT), own].concat()
+}
+
+pub fn scheduler() -> Vec<String> {
+    beside_api_server("scheduler.conf", SCHEDULER_PORT)
+}
+
+fn beside_api_server(kubeconfig: &str, port: u16) -> Vec<String> {
+    flags! {
+        "kubeconfig" => path(kubeconfig),
+        "authentication-kubeconfig" => path(kubeconfig),
+        "authorization-kubeconfig" => path(kubeconfig),
+        "authentication-skip-lookup" => true,
+        "client-ca-file" => path("ca.crt"),
+        "requestheader-client-ca-file" => path("front-proxy-ca.crt"),
+        "secure-port" => port,
+        "tls-cert-file" => path("loopback.crt"),
+        "tls-private-key-file" => path("loopback.key"),
+        "leader-elect" => true,
+        "profiling" => false,
+    }
+}
+
+pub fn konnectivity_server(tenant: &Tenant) -> Vec<String> {
+    flags! {
+        "mode" => "grpc",
+        "uds-name" => EGRESS_SOCKET,
+        "delete-existing-uds-file" => true,
+        "server-port" => 0,
+        "agent-port" => port::TUNNEL,
+        "health-port" => KONNECTIVITY_HEALTH_PORT,
+        "cluster-cert" => path("tunnel.crt"),
+        "cluster-key" => path("tunnel.key"),
+        "kubeconfig" => path("tunnel-client.conf"),
+        "agent-namespace" => "kube-system",
+        "agent-service-account" => konnectivity::AGENT,
+        "authentication-audience" => konnectivity::AUDIENCE,
+        "server-count" => tenant.spec.replicas,
+        "proxy-strategies" => "destHost,default",
+    }
+}

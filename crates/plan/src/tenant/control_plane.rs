@@ -1,0 +1,167 @@
+//! The control-plane Deployment.
+//!
+//! ```text
+//! sidecar ─► [Konnectivity] ─► API server ─► controller manager, scheduler
+//! ```
+//!
+//! All but the last two are native sidecars, so each starts once the one before it works, and stops after those that
+//! need it. Nothing crash-loops while it waits.
+
+use berth_api::pod::Component;
+use berth_api::roles::{SidecarConfig, TunnelServerConfig, port};
+use berth_api::tenant::TunnelProvider;
+use serde_json::{Value, json};
+
+use super::address::Address;
+use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
+use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
+use super::{CONTROL_PLANE, Home, Tenant, etcd, services};
+use crate::objects::{Inventory, Key, Object, kind, merged};
+use crate::render::flags::{turns_off, with_extra};
+use crate::render::pod::{self, confined, http, https, probe, read_only_mount, requests};
+
+const API_SERVER: &str = "kube-apiserver";
+const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+const SCHEDULER: &str = "kube-scheduler";
+const TUNNEL: &str = "tunnel";
+const SOCKETS: &str = "sockets";
+
+pub fn key(home: &Home) -> Key {
+    home.key(kind::DEPLOYMENT, home.name.workload("api"))
+}
+
+pub fn objects(tenant: &Tenant, address: &Address, credentials: &Credentials, inventory: &Inventory) -> Vec<Object> {
+    let (home, replicas) = (&tenant.home, tenant.spec.replicas);
+    let selector = json!({ "matchLabels": home.labels(CONTROL_PLANE) });
+    let deployment = pod::keeping_berth_image(&tenant.settings.image, inventory.0.get(&key(home)), |berth| {
+        let spec = json!({
+            "replicas": replicas,
+            "selector": selector,
+            "revisionHistoryLimit": 2,
+            "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 1, "maxUnavailable": 0 } },
+            "template": template(tenant, address, credentials, berth),
+        });
+        home.object(kind::DEPLOYMENT, key(home).name, json!({ "spec": spec }))
+    });
+    // With one replica, a budget would only block the draining of its node.
+    let budget = (replicas > 1).then(|| disruption_budget(home, key(home).name, CONTROL_PLANE));
+    [deployment].into_iter().chain(budget).collect()
+}
+
+pub(super) fn disruption_budget(home: &Home, name: String, component: &str) -> Object {
+    let selector = json!({ "matchLabels": home.labels(component) });
+    let spec = json!({ "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector });
+    home.object(kind::DISRUPTION_BUDGET, name, json!({ "spec": spec }))
+}
+
+fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth: &str) -> Value {
+    let (home, settings) = (&tenant.home, &tenant.spec.control_plane);
+    let spec = json!({
+        "securityContext": pod::unprivileged(),
+        "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
+        "initContainers": [sidecar(tenant, address, berth), konnectivity(tenant), api_server(tenant)],
+        "containers": [
+            kubernetes(tenant, CONTROLLER_MANAGER, &settings.controller_manager, components::controller_manager(tenant), json!({
+                "resources": requests("50m", "64Mi"),
+                "livenessProbe": probe(https(components::CONTROLLER_MANAGER_PORT, "/healthz"), 20, 6),
+            })),
+            kubernetes(tenant, SCHEDULER, &settings.scheduler, components::scheduler(), json!({
+                "resources": requests("20m", "32Mi"),
+                "livenessProbe": probe(https(components::SCHEDULER_PORT, "/livez"), 20, 6),
+            })),
+        ],
+        "volumes": [
+            { "name": SOCKETS, "emptyDir": { "medium": "Memory", "sizeLimit": "1Mi" } },
+            credentials.volume(home, TUNNEL, Holder::Tunnel),
+            credentials.volume(home, API_SERVER, Holder::ApiServer),
+            credentials.volume(home, CONTROLLER_MANAGER, Holder::ControllerManager),
+            credentials.volume(home, SCHEDULER, Holder::Scheduler),
+        ],
+    });
+    let annotations = json!({
+        FILES_ANNOTATION: credentials.digest(Holder::ApiServer),
+        "kubectl.kubernetes.io/default-container": API_SERVER,
+    });
+    pod::template(home.pod_metadata(CONTROL_PLANE, &annotations), spec, &settings.pod, &tenant.images)
+}
+
+fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
+    let config = SidecarConfig {
+        datastore: etcd::address(&tenant.home),
+        certificate: path("tunnel.crt").into(),
+        key: path("tunnel.key").into(),
+        relay: address.route.is_some(),
+        tunnel: (tenant.spec.tunnel.provider == TunnelProvider::Builtin).then(|| TunnelServerConfig {
+            names: tenant.gateway_names.clone(),
+            socket: EGRESS_SOCKET.into(),
+            kubeconfig: path("tunnel-client.conf").into(),
+            replicas: address.route.is_none().then(|| services::replicas_name(&tenant.home)),
+        }),
+    };
+    let own = json!({
+        "resources": requests("10m", "8Mi"),
+        "startupProbe": probe(http(port::HEALTH, "/startupz"), 1, 100_000),
+        "readinessProbe": probe(http(port::HEALTH, "/readyz"), 1, 5),
+        "livenessProbe": probe(http(port::HEALTH, "/livez"), 20, 3),
+    });
+    let defaults = merged(merged(pod::berth_role("sidecar", image, &config), tunnel_server()), own);
+    pod::container(defaults, &tenant.spec.control_plane.sidecar, &tenant.images)
+}
+
+fn konnectivity(tenant: &Tenant) -> Option<Value> {
+    let tunnel = Some(&tenant.spec.tunnel).filter(|tunnel| tunnel.provider == TunnelProvider::Konnectivity)?;
+    let settings = &tunnel.konnectivity;
+    let own = json!({
+        "name": "konnectivity-server",
+        "image": tenant.images.konnectivity("proxy-server", settings.version.as_deref()),
+        "command": ["/proxy-server"],
+        "args": with_extra(components::konnectivity_server(tenant), &settings.server.extra_args),
+        "resources": requests("20m", "32Mi"),
+        "livenessProbe": probe(http(components::KONNECTIVITY_HEALTH_PORT, "/healthz"), 20, 3),
+    });
+    Some(pod::container(merged(tunnel_server(), own), &settings.server.container, &tenant.images))
+}
+
+fn tunnel_server() -> Value {
+    json!({
+        "restartPolicy": "Always",
+        "securityContext": confined(&[]),
+        "volumeMounts": [read_only_mount(TUNNEL, DIRECTORY), pod::mount(SOCKETS, SOCKET_DIRECTORY)],
+    })
+}
+
+fn api_server(tenant: &Tenant) -> Value {
+    let settings = &tenant.spec.control_plane.api_server;
+    // The kubelet's probes carry no credentials.
+    let check = |path| match turns_off(&settings.extra_args, "anonymous-auth") {
+        true => json!({ "tcpSocket": { "port": port::API } }),
+        false => https(port::API, path),
+    };
+    let own = json!({
+        "restartPolicy": "Always",
+        "resources": requests("100m", "256Mi"),
+        "ports": [{ "name": "api", "containerPort": port::API, "protocol": "TCP" }],
+        // Upstream's binary has this as a file capability, and cannot be run without it.
+        "securityContext": confined(&["NET_BIND_SERVICE"]),
+        "startupProbe": probe(check("/readyz"), 1, 600),
+        "readinessProbe": probe(check("/readyz"), 5, 3),
+        // A restart does not mend etcd.
+        "livenessProbe": probe(check("/livez?exclude=etcd"), 20, 6),
+    });
+    kubernetes(tenant, API_SERVER, settings, components::api_server(tenant), own)
+}
+
+fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: Vec<String>, own: Value) -> Value {
+    let mut mounts = vec![read_only_mount(program, DIRECTORY)];
+    mounts.extend((program == API_SERVER).then(|| pod::mount(SOCKETS, SOCKET_DIRECTORY)));
+    mounts.extend(pod::secret_mounts(&tenant.spec.control_plane.pod));
+    let common = json!({
+        "name": program,
+        "image": tenant.images.kubernetes(program, tenant.version),
+        "command": [program],
+        "args": with_extra(flags, &settings.extra_args),
+        "securityContext": confined(&[]),
+        "volumeMounts": mounts,
+    });
+    pod::container(merged(common, own), &settings.container, &tenant.images)
+}

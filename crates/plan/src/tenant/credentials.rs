@@ -1,0 +1,208 @@
+//! Every file that a tenant's pods and its admin are given: one table, and one way to issue from it.
+
+use berth_api::address::HostPort;
+use berth_api::names::digest;
+use berth_api::roles::port;
+use berth_pki::{KeyPair, Leaf};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::address::Address;
+use super::authorities::{Authorities, Signer, cluster_api_secret};
+use super::{Home, Tenant, components, etcd};
+use crate::objects::{Inventory, Key, Object, kind};
+use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
+use crate::render::secret::{self, Files};
+use crate::verdict::Cause;
+
+/// Where each container finds its own files. Not under `/etc/ssl`, so the image's trust roots stay visible.
+pub const DIRECTORY: &str = "/etc/berth";
+pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
+pub const FRONT_PROXY_USER: &str = "front-proxy-client";
+pub const TUNNEL_USER: &str = "berth:tunnel";
+/// On a pod template: a digest of its files, so that pods which read them only at their start are replaced.
+pub const FILES_ANNOTATION: &str = "berth.dev/files";
+const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
+
+/// A container that is given files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    ApiServer,
+    ControllerManager,
+    Scheduler,
+    Tunnel,
+    Etcd,
+}
+
+use Holder::{ApiServer, ControllerManager, Etcd, Scheduler, Tunnel};
+
+pub fn path(file: &str) -> String {
+    format!("{DIRECTORY}/{file}")
+}
+
+pub fn kubeconfig_key(home: &Home) -> Key {
+    home.key(kind::SECRET, home.name.data("kubeconfig"))
+}
+
+/// Names that only the API server and the tunnel may have a certificate for.
+pub fn reserved_names(tenant: &Tenant, address: &Address) -> Vec<String> {
+    [api_names(tenant, address), tunnel_names(tenant, address)].concat()
+}
+
+fn api_names(tenant: &Tenant, address: &Address) -> Vec<String> {
+    let (service, namespace) = (tenant.home.name.workload("api"), &tenant.home.namespace);
+    let fixed = ["localhost", "127.0.0.1", "kubernetes", "kubernetes.default", "kubernetes.default.svc"];
+    let mut names = Vec::from(fixed.map(str::to_owned));
+    names.extend([format!("kubernetes.default.svc.{}", tenant.record.domain), format!("{service}.{namespace}.svc")]);
+    names.extend([tenant.api_service_ip(), tenant.local_api_ip()].map(|ip| ip.to_string()));
+    names.extend(address.api_names());
+    names.extend(tenant.spec.endpoint.extra_names.iter().map(|name| name.0.clone()));
+    names
+}
+
+fn tunnel_names(tenant: &Tenant, address: &Address) -> Vec<String> {
+    vec![tenant.gateway_names.tunnel(), address.tunnel.host()]
+}
+
+/// The certificates, each with the name of its files, its CA and who gets it.
+fn leaves<'a>(
+    tenant: &Tenant,
+    address: &Address,
+    authorities: &'a Authorities,
+) -> Vec<(&'static str, &'a Signer, Leaf, &'static [Holder])> {
+    let Authorities { cluster, front_proxy, etcd, .. } = authorities;
+    let client = |user| Leaf::client(user, None);
+    let loopback = ["localhost".to_owned(), "127.0.0.1".to_owned()];
+    vec![
+        ("apiserver", cluster, Leaf::server("kube-apiserver", api_names(tenant, address)), &[ApiServer]),
+        ("kubelet-client", cluster, client(KUBELET_CLIENT_USER), &[ApiServer]),
+        ("front-proxy-client", front_proxy, client(FRONT_PROXY_USER), &[ApiServer]),
+        ("etcd-client", etcd, client("kube-apiserver-etcd-client"), &[ApiServer]),
+        ("controller-manager", cluster, client("system:kube-controller-manager"), &[ControllerManager]),
+        ("scheduler", cluster, client("system:kube-scheduler"), &[Scheduler]),
+        // Without it, each spends part of its start on making an RSA key.
+        ("loopback", cluster, Leaf::server("localhost", loopback), &[ControllerManager, Scheduler]),
+        ("tunnel", cluster, Leaf::server("berth-tunnel", tunnel_names(tenant, address)), &[Tunnel]),
+        ("tunnel-client", cluster, client(TUNNEL_USER), &[Tunnel]),
+        ("member", etcd, Leaf::server("etcd", etcd::names(&tenant.home)).also_client(), &[Etcd]),
+    ]
+}
+
+/// The other files.
+fn others(tenant: &Tenant, authorities: &Authorities) -> Vec<(&'static str, String, &'static [Holder])> {
+    let Authorities { cluster, front_proxy, etcd, service_accounts } = authorities;
+    let mut files: Vec<(_, _, &[Holder])> = vec![
+        ("ca.crt", cluster.bundle.clone(), &[ApiServer, ControllerManager, Scheduler, Tunnel]),
+        ("front-proxy-ca.crt", front_proxy.bundle.clone(), &[ApiServer, ControllerManager, Scheduler]),
+        ("etcd-ca.crt", etcd.bundle.clone(), &[ApiServer, Etcd]),
+        ("signer.crt", cluster.authority.pair().public.clone(), &[ControllerManager]),
+        ("signer.key", cluster.authority.pair().private.clone(), &[ControllerManager]),
+        ("sa.pub", service_accounts.public.clone(), &[ApiServer]),
+        ("sa.key", service_accounts.private.clone(), &[ApiServer, ControllerManager]),
+        ("controller-manager.conf", local_kubeconfig("controller-manager"), &[ControllerManager]),
+        ("scheduler.conf", local_kubeconfig("scheduler"), &[Scheduler]),
+        ("tunnel-client.conf", local_kubeconfig("tunnel-client"), &[Tunnel]),
+    ];
+    files.extend(components::egress_selector(tenant).map(|file| ("egress.yaml", file, &[ApiServer][..])));
+    files
+}
+
+fn local_kubeconfig(user: &str) -> String {
+    Kubeconfig {
+        name: "local",
+        user,
+        server: HostPort::from_ip([127, 0, 0, 1].into(), port::API).https_url(),
+        server_name: None,
+        trust: Trust::File(&path("ca.crt")),
+        proof: Proof::CertificateFiles { certificate: path(&format!("{user}.crt")), key: path(&format!("{user}.key")) },
+    }
+    .to_yaml()
+}
+
+pub struct Credentials {
+    files: Vec<(String, String, &'static [Holder])>,
+    admin: Object,
+    /// When the first certificate is due for renewal.
+    pub renew_at: Timestamp,
+}
+
+impl Credentials {
+    /// Keeps each certificate in `inventory` that is still right, and issues the rest.
+    pub fn ensure(
+        tenant: &Tenant,
+        address: &Address,
+        authorities: &Authorities,
+        inventory: &Inventory,
+        now: Timestamp,
+    ) -> Result<Self, Cause> {
+        let home = &tenant.home;
+        let mut renew_at = Timestamp::MAX;
+        let mut issue = |secret: &Key, name: &str, signer: &Signer, leaf: &Leaf| {
+            let read = |extension| secret::read(inventory.0.get(secret)?, &format!("{name}.{extension}"));
+            let existing = read("crt").zip(read("key")).map(|(public, private)| KeyPair { public, private });
+            let issued = signer.authority.ensure(leaf, existing, LIFETIME, now);
+            let (pair, due) = issued.map_err(|why| Cause::new("NotIssued", format!("certificate {name}: {why}")))?;
+            renew_at = renew_at.min(due);
+            Ok::<_, Cause>(pair)
+        };
+
+        let mut files = Vec::new();
+        for (name, signer, leaf, holders) in leaves(tenant, address, authorities) {
+            let pair = issue(&secret_key(home, holders[0]), name, signer, &leaf)?;
+            files.extend([(format!("{name}.crt"), pair.public, holders), (format!("{name}.key"), pair.private, holders)]);
+        }
+        files.extend(others(tenant, authorities).into_iter().map(|(name, file, to)| (name.to_owned(), file, to)));
+
+        let admin = Leaf::client("kubernetes-admin", Some("system:masters"));
+        let admin = issue(&kubeconfig_key(home), "tls", &authorities.cluster, &admin)?;
+        let bundle = &authorities.cluster.bundle;
+        let kubeconfig = user_kubeconfig(home, "admin", address, bundle, &admin);
+        let data = [("value", &kubeconfig), ("tls.crt", &admin.public), ("tls.key", &admin.private), ("ca.crt", bundle)];
+        Ok(Self { files, admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)), renew_at })
+    }
+
+    pub fn objects(&self, home: &Home) -> [Object; 3] {
+        let secret = |holder| {
+            Object::verbatim(secret_key(home, holder), json!({ "type": "Opaque", "data": secret::data(self.of_pod(holder)) }))
+        };
+        [secret(ApiServer), secret(Etcd), self.admin.clone()]
+    }
+
+    /// A volume with the files of `holder` and no others.
+    pub(super) fn volume(&self, home: &Home, name: &str, holder: Holder) -> Value {
+        let own = self.files.iter().filter(|(.., holders)| holders.contains(&holder));
+        let items: Vec<_> = own.map(|(file, ..)| json!({ "key": file, "path": file })).collect();
+        let secret = json!({ "secretName": secret_key(home, holder).name, "items": items, "defaultMode": 0o440 });
+        json!({ "name": name, "secret": secret })
+    }
+
+    /// For [`FILES_ANNOTATION`] on the pod of `holder`.
+    pub(super) fn digest(&self, holder: Holder) -> String {
+        digest(&json!(self.of_pod(holder)).to_string(), 16)
+    }
+
+    fn of_pod(&self, holder: Holder) -> Files {
+        let same_pod = |other: &Holder| (*other == Etcd) == (holder == Etcd);
+        let files = self.files.iter().filter(|(.., holders)| holders.iter().any(same_pod));
+        files.map(|(name, content, _)| (name.clone(), content.clone())).collect()
+    }
+}
+
+/// Each kind of pod has a Secret of its own.
+fn secret_key(home: &Home, holder: Holder) -> Key {
+    home.key(kind::SECRET, home.name.data(if holder == Etcd { "etcdcerts" } else { "certs" }))
+}
+
+/// The names in it hold the namespace, so that the kubeconfigs of any two tenants can be merged.
+pub fn user_kubeconfig(home: &Home, user: &str, address: &Address, bundle: &str, pair: &KeyPair) -> String {
+    let name = format!("{}/{}", home.namespace, home.name.as_str());
+    Kubeconfig {
+        user: &format!("{user}@{name}"),
+        name: &name,
+        server: address.users.https_url(),
+        server_name: address.server_name.as_deref(),
+        trust: Trust::Bundle(bundle),
+        proof: Proof::Certificate(pair),
+    }
+    .to_yaml()
+}

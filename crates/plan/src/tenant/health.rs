@@ -1,0 +1,107 @@
+//! Whether a tenant's parts work, from what was seen of them.
+
+use berth_api::condition::{ADDONS_APPLIED, CONTROL_PLANE_READY, CREDENTIALS_READY, ENDPOINT_READY, STORAGE_READY};
+use berth_api::names::COMPONENT_LABEL;
+use berth_api::tenant::TenantClusterSpec;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use super::{CONTROL_PLANE, ETCD, Home, control_plane, etcd};
+use crate::diagnosis::Evidence;
+use crate::objects::{Inventory, Key, count, is_ready, is_terminating, kind, name, text};
+use crate::render::flags::turns_off;
+use crate::verdict::{Cause, Verdict};
+
+/// What `Ready` sums up, each before those that depend on it.
+pub const READY_PARTS: [&str; 5] =
+    [CREDENTIALS_READY, ENDPOINT_READY, STORAGE_READY, CONTROL_PLANE_READY, ADDONS_APPLIED];
+
+/// A lease's duration, the time that a successor takes, and some difference between clocks.
+const LONGEST_LEADERLESS: SignedDuration = SignedDuration::from_secs(45);
+
+/// A tenant's workloads in the management cluster.
+pub struct Workloads<'a> {
+    pub storage: Evidence<'a>,
+    pub control_plane: Evidence<'a>,
+}
+
+impl<'a> Workloads<'a> {
+    pub fn new(home: &Home, inventory: &'a Inventory, pods: &'a [Value], events: &'a [Value]) -> Self {
+        let evidence = |what, key: Key, component: &str| Evidence {
+            what,
+            workload: inventory.0.get(&key),
+            pods: pods.iter().filter(|pod| pod["metadata"]["labels"][COMPONENT_LABEL] == component).collect(),
+            claims: inventory.0.iter().filter(|(key, _)| key.kind == kind::CLAIM && component == ETCD).map(|it| it.1).collect(),
+            events,
+        };
+        Self {
+            storage: evidence("etcd", etcd::key(home), ETCD),
+            control_plane: evidence("the control plane", control_plane::key(home), CONTROL_PLANE),
+        }
+    }
+
+    pub fn storage_ready(&self) -> Verdict {
+        let members = self.storage.workload.map_or(1, |workload| count(&workload["spec"]["replicas"]));
+        if ready_pods(&self.storage) * 2 > members { Ok(()) } else { Err(self.storage.cause()) }
+    }
+
+    pub fn api_server_ready(&self) -> Verdict {
+        if ready_pods(&self.control_plane) > 0 { Ok(()) } else { Err(self.control_plane.cause()) }
+    }
+
+    pub fn up_to_date(&self) -> Verdict {
+        rolled_out(&self.storage).and_then(|()| rolled_out(&self.control_plane))
+    }
+}
+
+pub fn ready_pods(evidence: &Evidence) -> i32 {
+    evidence.pods.iter().map(|pod| i32::from(is_ready(pod))).sum()
+}
+
+/// Whether the workload has all its pods, ready and of its newest template, and no others but those that are stopping.
+pub fn rolled_out(evidence: &Evidence) -> Verdict {
+    let done = evidence.workload.is_some_and(|workload| {
+        let (status, wanted) = (&workload["status"], count(&workload["spec"]["replicas"]));
+        status["observedGeneration"] == workload["metadata"]["generation"]
+            && [count(&status["updatedReplicas"]), count(&status["replicas"]), ready_pods(evidence)] == [wanted; 3]
+    });
+    if done {
+        return Ok(());
+    }
+    Err(evidence.fault().unwrap_or_else(|| Cause::new("RollingOut", format!("{} is rolling out", evidence.what))))
+}
+
+/// A StatefulSet waits for ever for a pod that is not ready, even when its template has been mended since.
+pub fn stuck_pods<'a>(evidence: &Evidence<'a>) -> Vec<&'a Value> {
+    let current = evidence.workload.filter(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
+    let Some(newest) = current.and_then(|workload| workload["status"]["updateRevision"].as_str()) else {
+        return Vec::new();
+    };
+    let outdated = |pod: &&Value| pod["metadata"]["labels"]["controller-revision-hash"] != newest;
+    evidence.pods.iter().copied().filter(|pod| !is_ready(pod) && !is_terminating(pod)).filter(outdated).collect()
+}
+
+/// The Leases in the tenant by which its controller manager and scheduler show that they work.
+pub fn leases(spec: &TenantClusterSpec) -> Vec<Key> {
+    let settings = &spec.control_plane;
+    [("kube-controller-manager", &settings.controller_manager), ("kube-scheduler", &settings.scheduler)]
+        .into_iter()
+        .filter(|(_, component)| !turns_off(&component.extra_args, "leader-elect"))
+        .map(|(name, _)| Key::new(kind::LEASE, "kube-system", name))
+        .collect()
+}
+
+/// Whether the pod that holds `lease` no longer exists, so that its successor need not wait for it to expire.
+pub fn is_abandoned(lease: &Value, pods: &[&Value]) -> bool {
+    // A host name, which may be cut short, then an underscore and a random id.
+    let holder = text(&lease["spec"]["holderIdentity"]).split_once('_');
+    holder.is_some_and(|(host, _)| !pods.iter().any(|pod| name(pod).starts_with(host)))
+}
+
+pub fn has_leader(key: &Key, lease: Option<&Value>, now: Timestamp) -> Verdict {
+    let renewed = lease.and_then(|lease| text(&lease["spec"]["renewTime"]).parse::<Timestamp>().ok());
+    match renewed {
+        Some(renewed) if now.duration_since(renewed) < LONGEST_LEADERLESS => Ok(()),
+        _ => Err(Cause::new("NoLeader", format!("{} has not taken the lead yet", key.name))),
+    }
+}

@@ -1,0 +1,157 @@
+//! What a TenantCluster becomes in the management cluster.
+//!
+//! ```text
+//! authorities ─► record ─► Tenant ─► services ─► address ─► credentials ─► etcd, control_plane
+//! ```
+//!
+//! Each stage needs the one before it, and the first two are made only once in a tenant's life.
+
+pub mod address;
+pub mod authorities;
+mod components;
+pub mod control_plane;
+pub mod credentials;
+pub mod etcd;
+pub mod gateway_names;
+pub mod health;
+pub mod record;
+pub mod services;
+
+use std::net::IpAddr;
+
+use berth_api::TenantCluster;
+use berth_api::gateway::GatewayNames;
+use berth_api::names::{COMPONENT_LABEL, Name, TENANT_LABEL};
+use berth_api::roles::{LOCAL_API_V4, LOCAL_API_V6};
+use berth_api::settings::Settings;
+use berth_api::tenant::{Record, TenantClusterSpec};
+use berth_api::version::Version;
+use ipnet::IpNet;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::objects::{Key, Kind, Object, Set, kind, merged};
+use crate::render::images::ImageSource;
+use crate::verdict::Cause;
+
+pub const CONTROL_PLANE: &str = "control-plane";
+pub const ETCD: &str = "etcd";
+
+const KINDS: &[Kind] = &[
+    kind::CLAIM,
+    kind::CONFIG_MAP,
+    kind::DEPLOYMENT,
+    kind::DISRUPTION_BUDGET,
+    kind::SECRET,
+    kind::SERVICE,
+    kind::STATEFUL_SET,
+];
+
+/// What can be said of a tenant before anything is known of its state.
+#[derive(Clone, Debug)]
+pub struct Home {
+    pub name: Name,
+    pub namespace: String,
+    pub set: Set,
+}
+
+impl Home {
+    pub fn of(resource: &TenantCluster) -> Self {
+        let name = Name::new(resource.name_any());
+        let set = Set::new("tenant", &name, KINDS)
+            .owned_by(resource)
+            .labelled(TENANT_LABEL, name.short())
+            .with_common(&resource.spec.common_metadata);
+        Self { name, namespace: resource.namespace().unwrap_or_default(), set }
+    }
+
+    pub fn key(&self, kind: Kind, name: impl Into<String>) -> Key {
+        Key::new(kind, &self.namespace, name)
+    }
+
+    pub(crate) fn object(&self, kind: Kind, name: impl Into<String>, body: Value) -> Object {
+        Object::new(kind, &self.namespace, name, body)
+    }
+
+    /// The labels that select one component's pods.
+    pub(crate) fn labels(&self, component: &str) -> Value {
+        json!({ TENANT_LABEL: self.name.short(), COMPONENT_LABEL: component })
+    }
+
+    pub fn selector(&self, component: &str) -> String {
+        format!("{TENANT_LABEL}={},{COMPONENT_LABEL}={component}", self.name.short())
+    }
+
+    pub(crate) fn pod_metadata(&self, component: &str, annotations: &Value) -> Value {
+        merged(self.set.metadata(), json!({ "labels": self.labels(component), "annotations": annotations }))
+    }
+
+    /// Whether `key` is part of what `deletion.data: Retain` keeps.
+    pub fn holds_data(&self, key: &Key) -> bool {
+        key.kind == kind::CLAIM || *key == record::key(self) || authorities::keys(self).contains(key)
+    }
+}
+
+/// All that rendering needs, already known to be sound.
+#[derive(Clone, Debug)]
+pub struct Tenant<'a> {
+    pub home: Home,
+    pub spec: &'a TenantClusterSpec,
+    pub settings: &'a Settings,
+    pub version: Version,
+    pub record: Record,
+    pub images: ImageSource,
+    pub gateway_names: GatewayNames,
+    /// The first of the record's service ranges.
+    services: IpNet,
+}
+
+impl<'a> Tenant<'a> {
+    pub fn new(resource: &'a TenantCluster, settings: &'a Settings, record: Record) -> Result<Self, Cause> {
+        let (home, spec) = (Home::of(resource), &resource.spec);
+        let no_range = || Cause::new("RecordDamaged", format!("{} names no service range", record::key(&home)));
+        Ok(Self {
+            version: spec.version.parse().map_err(|error| Cause::new("VersionRefused", format!("{error}")))?,
+            services: *record.service_cidrs.first().ok_or_else(no_range)?,
+            images: ImageSource::new(settings).overridden_by(&spec.images),
+            gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
+            home,
+            spec,
+            settings,
+            record,
+        })
+    }
+
+    /// The address of `kubernetes.default`.
+    pub fn api_service_ip(&self) -> IpAddr {
+        self.service_ip(1)
+    }
+
+    pub fn dns_service_ip(&self) -> IpAddr {
+        self.service_ip(10)
+    }
+
+    /// Where each node's agent answers for `kubernetes.default`.
+    pub fn local_api_ip(&self) -> IpAddr {
+        match self.services {
+            IpNet::V4(_) => LOCAL_API_V4.into(),
+            IpNet::V6(_) => LOCAL_API_V6.into(),
+        }
+    }
+
+    fn service_ip(&self, offset: u8) -> IpAddr {
+        match self.services.network() {
+            IpAddr::V4(first) => IpAddr::V4((first.to_bits() | u32::from(offset)).into()),
+            IpAddr::V6(first) => IpAddr::V6((first.to_bits() | u128::from(offset)).into()),
+        }
+    }
+}
+
+/// What is known of the management cluster's network.
+#[derive(Clone, Debug, Default)]
+pub struct Management {
+    /// Its nodes, pods and Services use these.
+    pub ranges: Vec<IpNet>,
+    /// Of its nodes, the best for clients first.
+    pub node_addresses: Vec<IpAddr>,
+}

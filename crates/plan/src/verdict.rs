@@ -1,0 +1,93 @@
+//! Why something is not so, and the conditions that say it.
+
+use berth_api::condition::{self, Condition};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+/// Messages quote logs and tenants' answers, which have no limit of their own.
+const LONGEST_MESSAGE: usize = 2048;
+
+/// A message must not change while its cause does not, or every look at it would write the status.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Cause {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Cause {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        if message.len() > LONGEST_MESSAGE {
+            message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+            message.push('…');
+        }
+        Self { reason, message }
+    }
+}
+
+pub type Verdict = Result<(), Cause>;
+
+/// A resource's conditions. Those that are not set again keep what they last said.
+pub struct Conditions {
+    list: Vec<Condition>,
+    previous: Vec<Condition>,
+    generation: Option<i64>,
+    now: Timestamp,
+}
+
+impl Conditions {
+    pub fn new(previous: &[Condition], generation: Option<i64>, now: Timestamp) -> Self {
+        Self { list: previous.to_vec(), previous: previous.to_vec(), generation, now }
+    }
+
+    pub fn set(&mut self, kind: &str, verdict: Verdict) {
+        match verdict {
+            Ok(()) => self.put(kind, true, kind, ""),
+            Err(cause) => self.put(kind, false, cause.reason, &cause.message),
+        }
+    }
+
+    /// Sets `kind` to the first of `parts` that is false, or to true if all are.
+    pub fn sum_up(&mut self, kind: &str, parts: &[&str]) {
+        let first_fault = parts.iter().find_map(|part| match condition::find(&self.list, part) {
+            Some(found) if found.status == "True" => None,
+            Some(found) => Some((found.reason.clone(), found.message.clone())),
+            None => Some(("Starting".to_owned(), format!("{part} has not been checked yet"))),
+        });
+        match first_fault {
+            Some((reason, message)) => self.put(kind, false, &reason, &message),
+            None => self.set(kind, Ok(())),
+        }
+    }
+
+    pub fn remove(&mut self, kind: &str) {
+        self.list.retain(|condition| condition.type_ != kind);
+    }
+
+    pub fn is_true(&self, kind: &str) -> bool {
+        condition::is_true(&self.list, kind)
+    }
+
+    pub fn to_list(&self) -> Vec<Condition> {
+        let mut list = self.list.clone();
+        list.sort_by_key(|condition| (condition.type_ != condition::READY, condition.type_.clone()));
+        list
+    }
+
+    fn put(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = condition::find(&self.previous, kind).filter(|previous| previous.status == status);
+        let whole_second = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
+        let last_transition_time = unchanged.map_or(Time(whole_second), |it| it.last_transition_time.clone());
+        self.remove(kind);
+        self.list.push(Condition {
+            type_: kind.to_owned(),
+            status: status.to_owned(),
+            reason: reason.to_owned(),
+            message: message.to_owned(),
+            observed_generation: self.generation,
+            last_transition_time,
+        });
+    }
+}
