@@ -1,1 +1,105 @@
-//! Berth's controllers: observe, plan, apply, report.
+//! Berth's controllers. Each one observes, asks `berth_plan` what should be, applies that, and reports.
+//!
+//! ```text
+//! watches ─► runtime::triggers ─► runtime::controller ─► tenant, pool, join_token ─► client
+//! ```
+//!
+//! Watches carry only metadata and only say when to look. Every round reads what it needs afresh, so no decision rests
+//! on a stale cache, and memory does not grow with the cluster.
+
+pub mod client;
+mod connections;
+mod error;
+mod join_token;
+mod management;
+mod pool;
+mod runtime;
+mod tenant;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use berth_api::roles::{POD_NAME_VARIABLE, port};
+use berth_api::settings::Settings;
+use berth_api::{JoinToken, TenantCluster, WorkerPool};
+use berth_net::health::Health;
+use berth_net::socket::{any_address, raise_descriptor_limit};
+use kube::runtime::events::{Recorder, Reporter};
+use prometheus_client::registry::Registry;
+use tokio::sync::Semaphore;
+
+use crate::client::Cluster;
+use crate::connections::Connections;
+pub use crate::error::{Error, Result};
+use crate::management::Network;
+use crate::runtime::controller::control;
+use crate::runtime::leader::Candidate;
+use crate::runtime::metrics::Metrics;
+use crate::runtime::triggers::Triggers;
+
+/// How many tenants are rendered at once. Time spent on a tenant's own API does not count, so a slow one blocks none.
+const TURNS: usize = 8;
+
+/// What the controllers share.
+struct Operator {
+    settings: Settings,
+    management: Cluster,
+    network: Network,
+    connections: Connections,
+    triggers: Arc<Triggers>,
+    turns: Semaphore,
+    metrics: Metrics,
+    recorder: Recorder,
+}
+
+/// Serves until SIGTERM, or until another replica takes the lead.
+pub fn run(settings: Settings) -> anyhow::Result<()> {
+    raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(settings));
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(settings: Settings) -> anyhow::Result<()> {
+    let name = std::env::var(POD_NAME_VARIABLE).with_context(|| format!("{POD_NAME_VARIABLE} must be set"))?;
+    let client = kube::Client::try_default().await.context("cannot make a client for the management cluster")?;
+    let (management, triggers, mut registry) = (Cluster::new(client.clone()), Arc::default(), Registry::default());
+    let candidate = Candidate::new(management.clone(), &settings.namespace, name.clone());
+    let operator = Arc::new(Operator {
+        settings,
+        management,
+        network: Network::default(),
+        connections: Connections::new(Arc::clone(&triggers)),
+        triggers,
+        turns: Semaphore::new(TURNS),
+        metrics: Metrics::new(&mut registry),
+        recorder: Recorder::new(client, Reporter { controller: "berth.dev/operator".into(), instance: Some(name) }),
+    });
+    let health = Health::new(registry);
+    health.set_started();
+
+    let lead = async {
+        candidate.win(|| health.set_ready(true)).await;
+        operator.metrics.leader.set(1);
+        let controllers = async {
+            tokio::join!(
+                control::<TenantCluster>(operator.clone()),
+                control::<WorkerPool>(operator.clone()),
+                control::<JoinToken>(operator.clone()),
+                operator.triggers.watch(&operator.management),
+            )
+        };
+        tokio::select! {
+            _ = controllers => anyhow::anyhow!("the controllers stopped"),
+            error = candidate.hold() => error,
+        }
+    };
+    tokio::select! {
+        error = lead => return Err(error),
+        result = health.clone().serve(any_address(port::HEALTH)) => result?,
+        () = berth_net::terminated() => {}
+    }
+    candidate.resign().await;
+    Ok(())
+}

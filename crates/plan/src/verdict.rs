@@ -48,6 +48,14 @@ impl Conditions {
         }
     }
 
+    /// `None` removes the condition.
+    pub fn set_if_relevant(&mut self, kind: &str, verdict: Option<Verdict>) {
+        match verdict {
+            Some(verdict) => self.set(kind, verdict),
+            None => self.remove(kind),
+        }
+    }
+
     /// Sets `kind` to the first of `parts` that is false, or to true if all are.
     pub fn sum_up(&mut self, kind: &str, parts: &[&str]) {
         let first_fault = parts.iter().find_map(|part| match condition::find(&self.list, part) {

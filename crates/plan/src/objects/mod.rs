@@ -14,7 +14,7 @@ pub use self::kind::Kind;
 pub use self::set::{Inventory, Set};
 
 /// Where an object is, or would be.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub kind: Kind,
     pub namespace: Option<String>,

@@ -3,6 +3,7 @@
 //! Workers are the pods of a StatefulSet, and each one's Node has its pod's name. So a worker that is killed comes back
 //! as the same Node, and leaves no ghost.
 
+pub mod health;
 pub mod steps;
 pub mod token;
 mod workers;
@@ -54,6 +55,10 @@ impl<'a> Pool<'a> {
 
     fn labels(&self) -> Value {
         json!({ POOL_LABEL: self.name.short(), COMPONENT_LABEL: WORKER })
+    }
+
+    pub fn worker_name(&self, ordinal: i32) -> String {
+        format!("{}-{ordinal}", self.workers_key().name)
     }
 
     /// The number of the worker whose pod or Node has this name.

@@ -46,7 +46,12 @@ impl Address {
 
     /// Stays in use while a new address is awaited.
     pub fn last_found(home: &Home, inventory: &Inventory) -> Option<Self> {
-        serde_json::from_str(text(&inventory.0.get(&key(home))?["data"][FILE])).ok()
+        Self::read(inventory.0.get(&key(home))?)
+    }
+
+    /// From the ConfigMap at [`key`].
+    pub fn read(found: &Value) -> Option<Self> {
+        serde_json::from_str(text(&found["data"][FILE])).ok()
     }
 
     pub fn object(&self, home: &Home) -> Object {
@@ -118,7 +123,7 @@ impl Address {
     }
 }
 
-fn key(home: &Home) -> Key {
+pub fn key(home: &Home) -> Key {
     home.key(kind::CONFIG_MAP, home.name.data("address"))
 }
 

@@ -49,11 +49,7 @@ pub fn cluster_key(home: &Home) -> Key {
     key(home, CLUSTER)
 }
 
-pub fn etcd_key(home: &Home) -> Key {
-    key(home, ETCD)
-}
-
-pub(super) fn keys(home: &Home) -> [Key; 4] {
+pub fn keys(home: &Home) -> [Key; 4] {
     [CLUSTER, FRONT_PROXY, ETCD, SERVICE_ACCOUNTS].map(|suffix| key(home, suffix))
 }
 

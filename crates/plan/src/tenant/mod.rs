@@ -14,6 +14,7 @@ pub mod credentials;
 pub mod etcd;
 pub mod gateway_names;
 pub mod health;
+mod management;
 pub mod record;
 pub mod services;
 
@@ -30,10 +31,12 @@ use ipnet::IpNet;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
+pub use self::management::Management;
 use crate::objects::{Key, Kind, Object, Set, kind, merged};
 use crate::render::images::ImageSource;
 use crate::verdict::Cause;
 
+pub const ROLE: &str = "tenant";
 pub const CONTROL_PLANE: &str = "control-plane";
 pub const ETCD: &str = "etcd";
 
@@ -58,7 +61,7 @@ pub struct Home {
 impl Home {
     pub fn of(resource: &TenantCluster) -> Self {
         let name = Name::new(resource.name_any());
-        let set = Set::new("tenant", &name, KINDS)
+        let set = Set::new(ROLE, &name, KINDS)
             .owned_by(resource)
             .labelled(TENANT_LABEL, name.short())
             .with_common(&resource.spec.common_metadata);
@@ -145,13 +148,4 @@ impl<'a> Tenant<'a> {
             IpAddr::V6(first) => IpAddr::V6((first.to_bits() | u128::from(offset)).into()),
         }
     }
-}
-
-/// What is known of the management cluster's network.
-#[derive(Clone, Debug, Default)]
-pub struct Management {
-    /// Its nodes, pods and Services use these.
-    pub ranges: Vec<IpNet>,
-    /// Of its nodes, the best for clients first.
-    pub node_addresses: Vec<IpAddr>,
 }

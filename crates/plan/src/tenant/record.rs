@@ -69,7 +69,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
     let given = if pods.is_empty() { &services } else { &pods };
     let mut families: Vec<bool> = given.iter().map(|range| range.addr().is_ipv6()).collect();
     if families.is_empty() {
-        families.push(management.node_addresses.first().is_some_and(|_| management.ranges.iter().all(|it| it.addr().is_ipv6())));
+        families.push(management.is_ipv6_only());
     }
     let taken = [&management.ranges[..], &pods, &services].concat();
     let fill = |given: Vec<IpNet>, candidates: &[&str], field: &str| {

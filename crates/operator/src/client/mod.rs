@@ -1,0 +1,256 @@
+//! Reads and writes objects of any kind, in any cluster, with a deadline on every request.
+
+mod chores;
+mod keeper;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use berth_api::names::BERTH;
+use berth_plan::objects::{Key, Kind, Object};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request};
+use kube::Client;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use url::Url;
+
+pub use self::keeper::Keeper;
+use crate::{Error, Result};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+const PAGE: &str = "100";
+const MOST_PAGES: usize = 200;
+const JSON: &str = "application/json";
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    /// By uid, the version at which an object was last left by an apply that does not look like it took.
+    settled: Arc<Mutex<HashMap<String, String>>>,
+}
+
+/// Which objects of a kind to list.
+#[derive(Clone, Copy, Default)]
+pub struct Query<'a> {
+    pub namespace: Option<&'a str>,
+    pub labels: &'a str,
+    pub fields: &'a str,
+}
+
+impl<'a> Query<'a> {
+    pub fn within(namespace: &'a str) -> Self {
+        Self { namespace: Some(namespace), ..Self::default() }
+    }
+
+    pub fn labels(self, labels: &'a str) -> Self {
+        Self { labels, ..self }
+    }
+
+    pub fn fields(self, fields: &'a str) -> Self {
+        Self { fields, ..self }
+    }
+}
+
+#[derive(Deserialize)]
+struct Page {
+    items: Option<Vec<Value>>,
+    metadata: Value,
+}
+
+impl Cluster {
+    pub fn new(client: Client) -> Self {
+        Self { client, settled: Arc::default() }
+    }
+
+    pub async fn get(&self, key: &Key) -> Result<Option<Value>> {
+        absent_if_missing(self.send(Call::on(key, Method::GET, "read")).await)
+    }
+
+    pub async fn get_as<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        self.get(key).await?.map(|found| parse(found, &key.to_string())).transpose()
+    }
+
+    pub async fn list(&self, kind: &Kind, query: Query<'_>) -> Result<Vec<Value>> {
+        let mut all = Vec::new();
+        self.each(kind, query, |item| all.push(item)).await?;
+        Ok(all)
+    }
+
+    pub async fn list_as<T: DeserializeOwned>(&self, kind: &Kind, query: Query<'_>) -> Result<Vec<T>> {
+        self.list(kind, query).await?.into_iter().map(|found| parse(found, &kind.plural)).collect()
+    }
+
+    /// Holds one page at a time.
+    pub async fn each(&self, kind: &Kind, query: Query<'_>, mut take: impl FnMut(Value)) -> Result<()> {
+        let (action, mut resume) = (format!("list {}", kind.plural), String::new());
+        for _ in 0..MOST_PAGES {
+            let call = Call::new(Method::GET, action.clone(), &collection(kind, query.namespace))
+                .query(&[("labelSelector", query.labels), ("fieldSelector", query.fields)])
+                .query(&[("limit", PAGE), ("continue", &resume)]);
+            let page: Page = parse(self.send(call).await?, &kind.plural)?;
+            page.items.into_iter().flatten().for_each(&mut take);
+            match page.metadata["continue"].as_str() {
+                None | Some("") => return Ok(()),
+                Some(token) => token.clone_into(&mut resume),
+            }
+        }
+        Err(Error::Unanswered { action, why: "there are too many".into() })
+    }
+
+    /// The kinds that the cluster serves under `api_version`.
+    pub async fn kinds(&self, api_version: &str) -> Result<Vec<Kind>> {
+        let call = Call::new(Method::GET, format!("find the kinds of {api_version}"), &api_root(api_version));
+        let list = absent_if_missing(self.send(call).await)?.unwrap_or_default();
+        let kind = |resource: &Value| {
+            Some(Kind {
+                api_version: api_version.to_owned().into(),
+                name: resource["kind"].as_str()?.to_owned().into(),
+                plural: resource["name"].as_str().filter(|name| !name.contains('/'))?.to_owned().into(),
+                namespaced: resource["namespaced"].as_bool()?,
+            })
+        };
+        Ok(list["resources"].as_array().into_iter().flatten().filter_map(kind).collect())
+    }
+
+    pub async fn apply(&self, object: &Object) -> Result<Value> {
+        self.send(Call::on(&object.key, Method::PATCH, "apply").applying(&object.body)).await
+    }
+
+    pub async fn apply_status(&self, object: &Object) -> Result<Value> {
+        self.send(Call::on(&object.key, Method::PATCH, "report on").part("status").applying(&object.body)).await
+    }
+
+    /// Fails with 409 if it exists.
+    pub async fn create(&self, object: &Object) -> Result<Value> {
+        let key = &object.key;
+        let call = Call::new(Method::POST, format!("create {key}"), &collection(&key.kind, key.namespace.as_deref()));
+        self.send(call.query(&[("fieldValidation", "Strict")]).body(JSON, &object.body)).await
+    }
+
+    /// A JSON merge patch. With a `resourceVersion` in it, it fails with 409 if the object has changed.
+    pub async fn patch(&self, key: &Key, patch: &Value) -> Result<Value> {
+        self.send(Call::on(key, Method::PATCH, "change").body("application/merge-patch+json", patch)).await
+    }
+
+    /// Sends `body` to a subresource.
+    pub async fn send_to(&self, key: &Key, method: Method, subresource: &str, body: &Value) -> Result<Value> {
+        self.send(Call::on(key, method, &format!("request the {subresource} of")).part(subresource).body(JSON, body)).await
+    }
+
+    /// Deletes the very object that was `found`, if it is still there.
+    pub async fn delete(&self, key: &Key, found: &Value) -> Result<()> {
+        self.delete_within(key, found, None).await
+    }
+
+    /// The same, with a grace period for a pod.
+    pub async fn delete_within(&self, key: &Key, found: &Value, seconds: Option<u32>) -> Result<()> {
+        let options = json!({
+            "preconditions": { "uid": found["metadata"]["uid"] },
+            "propagationPolicy": "Background",
+            "gracePeriodSeconds": seconds,
+        });
+        match self.send(Call::on(key, Method::DELETE, "delete").body(JSON, &options)).await {
+            Err(error) if !error.has_code(404) && !error.has_code(409) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn send(&self, call: Call) -> Result<Value> {
+        let Call { method, action, url, content_type, body } = call;
+        let unanswered = |why: String| Error::Unanswered { action: action.clone(), why };
+        let request = Request::builder().method(method).uri(&url[url::Position::BeforePath..]);
+        let request = request.header(CONTENT_TYPE, content_type).body(body).map_err(|why| unanswered(why.to_string()))?;
+        match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { action, status }),
+            Ok(Err(error)) => Err(unanswered(anyhow::Error::from(error).root_cause().to_string())),
+            Err(_) => Err(unanswered(format!("no answer in {} s", DEADLINE.as_secs()))),
+        }
+    }
+}
+
+/// One request. Its URL is built from segments and pairs, so any name stays a name.
+struct Call {
+    method: Method,
+    action: String,
+    url: Url,
+    content_type: &'static str,
+    body: Vec<u8>,
+}
+
+impl Call {
+    fn new(method: Method, action: String, segments: &[&str]) -> Self {
+        let url = Url::parse("https://cluster").expect("a constant URL");
+        let call = Self { method, action, url, content_type: JSON, body: Vec::new() };
+        segments.iter().fold(call, |call, segment| call.part(segment))
+    }
+
+    fn on(key: &Key, method: Method, verb: &str) -> Self {
+        // These would be dropped from the path, and the request would then be about every object of the kind.
+        let name = if matches!(&*key.name, "" | "." | "..") { "%" } else { &key.name };
+        Self::new(method, format!("{verb} {key}"), &collection(&key.kind, key.namespace.as_deref())).part(name)
+    }
+
+    fn part(mut self, segment: &str) -> Self {
+        if let Ok(mut path) = self.url.path_segments_mut() {
+            path.push(segment);
+        }
+        self
+    }
+
+    fn query(mut self, pairs: &[(&str, &str)]) -> Self {
+        self.url.query_pairs_mut().extend_pairs(pairs.iter().filter(|(_, value)| !value.is_empty()));
+        self
+    }
+
+    fn body(self, content_type: &'static str, body: &Value) -> Self {
+        Self { content_type, body: body.to_string().into_bytes(), ..self }.query(&[("fieldManager", BERTH)])
+    }
+
+    fn applying(self, body: &Value) -> Self {
+        self.body("application/apply-patch+yaml", body).query(&[("force", "true"), ("fieldValidation", "Strict")])
+    }
+}
+
+fn api_root(api_version: &str) -> Vec<&str> {
+    match api_version.split_once('/') {
+        Some((group, version)) => vec!["apis", group, version],
+        None => vec!["api", api_version],
+    }
+}
+
+fn collection<'a>(kind: &'a Kind, namespace: Option<&'a str>) -> Vec<&'a str> {
+    let mut path = api_root(&kind.api_version);
+    path.extend(namespace.filter(|_| kind.namespaced).into_iter().flat_map(|namespace| ["namespaces", namespace]));
+    path.push(&kind.plural);
+    path
+}
+
+fn absent_if_missing(answer: Result<Value>) -> Result<Option<Value>> {
+    match answer {
+        Err(error) if error.has_code(404) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+fn parse<T: DeserializeOwned>(found: Value, what: &str) -> Result<T> {
+    serde_json::from_value(found).map_err(|why| Error::Unanswered { action: format!("read {what}"), why: why.to_string() })
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_plan::objects::kind;
+
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_change_the_request() {
+        let path = |name| Call::on(&Key::new(kind::ROLE, "n", name), Method::GET, "read").url.path().to_owned();
+        let roles = "/apis/rbac.authorization.k8s.io/v1/namespaces/n/roles";
+        assert_eq!(path("a/../b?c#d"), format!("{roles}/a%2F..%2Fb%3Fc%23d"));
+        assert_eq!(path(".."), format!("{roles}/%25"));
+    }
+}

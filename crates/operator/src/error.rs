@@ -1,0 +1,44 @@
+//! Why a step failed.
+
+use berth_plan::objects::Key;
+use berth_plan::verdict::Cause;
+use kube::core::Status;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action}: {}", status.message)]
+    Refused { action: String, status: Box<Status> },
+    #[error("cannot {action}: {why}")]
+    Unanswered { action: String, why: String },
+    #[error("{0} exists and was not made by Berth for this purpose: delete it, or turn off or rename what needs its name")]
+    Foreign(Box<Key>),
+    #[error(transparent)]
+    Plan(#[from] Cause),
+}
+
+impl Error {
+    /// The API's own answer, if it gave one.
+    pub fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Refused { status, .. } => Some(status),
+            _ => None,
+        }
+    }
+
+    pub fn has_code(&self, code: u16) -> bool {
+        self.status().is_some_and(|status| status.code == code)
+    }
+
+    pub fn cause(&self) -> Cause {
+        let reason = match self {
+            Self::Refused { status, .. } if status.message.contains("exceeded quota") => "QuotaExceeded",
+            Self::Refused { .. } => "RequestRefused",
+            Self::Unanswered { .. } => "NoAnswer",
+            Self::Foreign(_) => "NameInUse",
+            Self::Plan(cause) => return cause.clone(),
+        };
+        Cause::new(reason, self.to_string())
+    }
+}

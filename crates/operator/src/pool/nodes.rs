@@ -1,0 +1,93 @@
+//! A pool's Nodes in the tenant, and the steps that are taken on them.
+
+use std::collections::BTreeMap;
+
+use berth_plan::bootstrap_token;
+use berth_plan::objects::{Key, is_terminating, kind, name, text};
+use berth_plan::pool::steps::{self, Step};
+use berth_plan::pool::{Pool, ROLE};
+use http::Method;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::client::{Cluster, Keeper, Query};
+
+/// Twice what a kubelet runs by default.
+const MOST_PODS: usize = 250;
+
+pub struct Nodes {
+    cluster: Cluster,
+    pub all: Vec<Value>,
+    /// The metadata of the pods that are left on each draining Node.
+    pub evictable: BTreeMap<String, Vec<Value>>,
+    pub tokens: Keeper,
+}
+
+impl Nodes {
+    pub async fn observe(cluster: &Cluster, pool: &Pool<'_>) -> Result<Self> {
+        let mut all = Vec::new();
+        let keep = |mut node: Value| {
+            node["status"]["images"].take();
+            node["metadata"]["managedFields"].take();
+            all.extend(pool.ordinal(name(&node)).map(|_| node));
+        };
+        cluster.each(&kind::NODE, Query::default().labels(&pool.selector()), keep).await?;
+        let mut evictable = BTreeMap::<_, Vec<_>>::new();
+        for node in all.iter().filter(|node| steps::draining_since(node).is_some()) {
+            let (fields, pods) = (format!("spec.nodeName={}", name(node)), evictable.entry(name(node).to_owned()).or_default());
+            let keep = |pod: Value| {
+                if steps::is_evictable(&pod) && pods.len() < MOST_PODS {
+                    pods.push(json!({ "metadata": pod["metadata"] }));
+                }
+            };
+            cluster.each(&kind::POD, Query::default().fields(&fields), keep).await?;
+        }
+        let tokens = Keeper::observe(cluster, bootstrap_token::set(ROLE, &pool.name)).await?;
+        Ok(Self { cluster: cluster.clone(), all, evictable, tokens })
+    }
+
+    /// Returns why a pod could not be evicted, if one could not.
+    pub async fn take(
+        &self,
+        steps: &[(i32, Step)],
+        pool: &Pool<'_>,
+        pods: &[Value],
+        management: &Cluster,
+        now: Timestamp,
+    ) -> Result<Option<String>> {
+        let mut blocker = None;
+        for &(ordinal, step) in steps {
+            let worker = pool.worker_name(ordinal);
+            let find = |list: &[Value]| list.iter().find(|it| name(it) == worker).cloned().unwrap_or_default();
+            let (key, node) = (Key::new(kind::NODE, "", &worker), find(&self.all));
+            match step {
+                Step::Cordon => drop(self.cluster.patch(&key, &steps::cordon(&node, now)).await?),
+                Step::Uncordon => drop(self.cluster.patch(&key, &steps::uncordon(&node)).await?),
+                Step::Evict => blocker = blocker.or(self.evict(&worker).await?),
+                Step::DeleteNode => self.cluster.delete(&key, &node).await?,
+                Step::DeletePod => management.delete(&Key::new(kind::POD, &pool.namespace, &worker), &find(pods)).await?,
+            }
+        }
+        Ok(blocker)
+    }
+
+    async fn evict(&self, worker: &str) -> Result<Option<String>> {
+        let mut blocker = None;
+        for pod in self.evictable.get(worker).into_iter().flatten().filter(|pod| !is_terminating(pod)) {
+            let key = Key::new(kind::POD, text(&pod["metadata"]["namespace"]), name(pod));
+            let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": key.name } });
+            let Err(error) = self.cluster.send_to(&key, Method::POST, "eviction", &eviction).await else { continue };
+            match error.status() {
+                Some(status) if status.code == 404 => {}
+                Some(status) => {
+                    // The cause names the budget.
+                    let cause = status.details.as_ref().and_then(|details| details.causes.first());
+                    blocker.get_or_insert(format!("{key}: {}", cause.map_or(&status.message, |cause| &cause.message)));
+                }
+                None => return Err(error),
+            }
+        }
+        Ok(blocker)
+    }
+}

@@ -1,0 +1,57 @@
+//! The operator's own metrics.
+
+use std::time::Duration;
+
+use berth_plan::objects::{Key, Kind};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+type OfKind = [(&'static str, String); 1];
+type OfResource = [(&'static str, String); 3];
+
+pub struct Metrics {
+    pub leader: Gauge,
+    ready: Family<OfResource, Gauge>,
+    rounds: Family<OfKind, Histogram>,
+    errors: Family<OfKind, Counter>,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        let metrics = Self {
+            leader: Gauge::default(),
+            ready: Family::default(),
+            rounds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 4.0, 7))),
+            errors: Family::default(),
+        };
+        let registry = registry.sub_registry_with_prefix("berth");
+        registry.register("operator_leader", "Whether this replica leads", metrics.leader.clone());
+        registry.register("ready", "Whether a resource's Ready condition is true", metrics.ready.clone());
+        registry.register("reconcile_seconds", "How long a round took", metrics.rounds.clone());
+        registry.register("reconcile_errors", "Rounds that failed", metrics.errors.clone());
+        metrics
+    }
+
+    pub fn count_round(&self, kind: &Kind, took: Duration, succeeded: bool) {
+        let labels = [("kind", kind.name.to_string())];
+        self.rounds.get_or_create(&labels).observe(took.as_secs_f64());
+        self.errors.get_or_create(&labels).inc_by(u64::from(!succeeded));
+    }
+
+    pub fn set_ready(&self, resource: &Key, ready: bool) {
+        self.ready.get_or_create(&labels(resource)).set(ready.into());
+    }
+
+    pub fn forget(&self, resource: &Key) {
+        self.ready.remove(&labels(resource));
+    }
+}
+
+/// Not `namespace`, which Prometheus uses for the operator's own.
+fn labels(resource: &Key) -> OfResource {
+    let namespace = resource.namespace.clone().unwrap_or_default();
+    [("kind", resource.kind.name.to_string()), ("resource_namespace", namespace), ("name", resource.name.clone())]
+}

@@ -1,0 +1,6 @@
+//! What every controller needs, whatever its kind.
+
+pub mod controller;
+pub mod leader;
+pub mod metrics;
+pub mod triggers;

@@ -1,0 +1,111 @@
+//! The part of a round that talks to the tenant's own API. What goes wrong here is the tenant's state, not an error.
+
+use berth_api::TenantCluster;
+use berth_api::condition::{ADDONS_APPLIED, CONTROL_PLANE_READY, MANIFESTS_APPLIED, TUNNEL_READY};
+use berth_plan::inside::serving_requests::{SIGNER, ServingRequest};
+use berth_plan::inside::{self, Inside};
+use berth_plan::objects::{Inventory, Key, kind, name};
+use berth_plan::tenant::health::{self, Workloads};
+use berth_plan::tenant::{credentials, services};
+use berth_plan::verdict::Cause;
+use http::Method;
+use serde_json::json;
+
+use super::outside::Built;
+use super::{Report, manifests};
+use crate::client::{Cluster, Keeper, Query};
+use crate::runtime::controller::Controlled;
+use crate::{Error, Operator, Result};
+
+const MOST_APPROVALS: usize = 100;
+
+pub async fn keep(
+    resource: &TenantCluster,
+    operator: &Operator,
+    built: &Built<'_>,
+    outside: &Inventory,
+    workloads: &Workloads<'_>,
+    report: &mut Report,
+) {
+    let (key, tenant) = (resource.key(), &built.tenant);
+    let reach = async {
+        let service = outside.0.get(&services::api_key(&tenant.home)).cloned().unwrap_or_default();
+        let connection = operator.connections.open(&key, &built.authorities.cluster, &service)?;
+        let keeper = Keeper::observe(&connection.cluster, inside::set()).await?;
+        Ok::<_, Error>((connection, keeper))
+    };
+    let (connection, mut keeper) = match reach.await {
+        Ok(reached) => reached,
+        Err(error) => {
+            // A Service takes a moment to learn of the first pod.
+            let reason = if report.conditions.is_true(ADDONS_APPLIED) { "ApiNotAnswering" } else { "Starting" };
+            let cause = Cause::new(reason, format!("the tenant's API does not answer: {error}"));
+            return report.conditions.set(CONTROL_PLANE_READY, Err(cause));
+        }
+    };
+    let cluster = &connection.cluster;
+
+    let version = report.status.version.as_deref().and_then(|it| it.parse().ok()).unwrap_or(tenant.version);
+    let bundle = &built.authorities.cluster.bundle;
+    let objects = Inside { tenant, address: &built.address, bundle, version, inventory: &keeper.inventory }.objects();
+    let addons = keeper.apply(objects).await;
+    let addons = addons.and(keeper.prune(|_| false).await).and(approve_serving_requests(cluster, built).await);
+    report.conditions.set(ADDONS_APPLIED, addons.map_err(|error| error.cause()));
+    operator.connections.watch(&key, &connection);
+
+    let controllers = check_controllers(cluster, built, workloads, report).await;
+    report.conditions.set(CONTROL_PLANE_READY, controllers.map_err(|error| error.cause()));
+
+    let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, &keeper.inventory).unzip();
+    report.status.tunnel = status;
+    report.conditions.set_if_relevant(TUNNEL_READY, verdict);
+
+    let manifests = manifests::keep(&operator.management, cluster, tenant).await;
+    report.conditions.set_if_relevant(MANIFESTS_APPLIED, manifests.map_err(|error| error.cause()).transpose().map(|it| it.map(drop)));
+}
+
+async fn check_controllers(cluster: &Cluster, built: &Built<'_>, workloads: &Workloads<'_>, report: &Report) -> Result<()> {
+    let mut verdict = Ok(());
+    for key in health::leases(built.tenant.spec) {
+        let lease = cluster.get(&key).await?;
+        if let Some(lease) = lease.as_ref().filter(|lease| health::is_abandoned(lease, &workloads.control_plane.pods)) {
+            let unchanged = json!({ "resourceVersion": lease["metadata"]["resourceVersion"] });
+            let freed = cluster.patch(&key, &json!({ "metadata": unchanged, "spec": { "holderIdentity": "" } })).await;
+            freed.map(drop).or_else(|error| if error.has_code(409) { Ok(()) } else { Err(error) })?;
+        }
+        verdict = verdict.and(health::has_leader(&key, lease.as_ref(), report.now));
+    }
+    verdict?;
+    // No pod can be made before the controller manager has made this.
+    match cluster.get(&Key::new(kind::SERVICE_ACCOUNT, "default", "default")).await? {
+        Some(_) => Ok(()),
+        None => Err(Cause::new("Starting", "the controller manager is starting its controllers").into()),
+    }
+}
+
+/// Requests that do not qualify are left for others to answer.
+async fn approve_serving_requests(cluster: &Cluster, built: &Built<'_>) -> Result<()> {
+    let mut pending = Vec::new();
+    let fields = format!("spec.signerName={SIGNER}");
+    let keep = |object| pending.extend(ServingRequest::pending(&object).filter(|_| pending.len() < MOST_APPROVALS).map(|it| (object, it)));
+    cluster.each(&kind::SIGNING_REQUEST, Query::default().fields(&fields), keep).await?;
+
+    let reserved = credentials::reserved_names(&built.tenant, &built.address);
+    let node = async |name: &str| cluster.get(&Key::new(kind::NODE, "", name)).await;
+    for (mut object, request) in pending {
+        let mut qualifies = node(&request.node).await?.is_some_and(|own| request.asks_only_for_own_names(&own, &reserved));
+        for other in request.other_host_names() {
+            qualifies = qualifies && node(other).await?.is_none();
+        }
+        if qualifies {
+            let message = "it asks only for the node's own names";
+            object["status"]["conditions"] = json!([{ "type": "Approved", "status": "True", "reason": "BerthApproved", "message": message }]);
+            let key = Key::new(kind::SIGNING_REQUEST, "", name(&object));
+            match cluster.send_to(&key, Method::PUT, "approval", &object).await {
+                Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! The controller of TenantClusters.
+
+mod inside;
+mod manifests;
+mod outside;
+mod teardown;
+
+use berth_api::TenantCluster;
+use berth_api::condition::{CONTROL_PLANE_READY, MANIFESTS_APPLIED, PAUSED, READY, STORAGE_READY, UP_TO_DATE};
+use berth_api::tenant::TenantClusterStatus;
+use berth_plan::objects::{Kind, count, kind, name};
+use berth_plan::tenant::health::{self, READY_PARTS, Workloads};
+use berth_plan::tenant::{CONTROL_PLANE, Home};
+
+use crate::client::{Keeper, Query};
+use crate::runtime::controller::{Controlled, Outcome};
+use crate::{Operator, Result};
+
+type Report = crate::runtime::controller::Report<TenantClusterStatus>;
+
+impl Controlled for TenantCluster {
+    const KIND: Kind = kind::TENANT_CLUSTER;
+
+    async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+        if self.spec.paused {
+            report.conditions.set(PAUSED, Ok(()));
+            return Ok(Outcome::SETTLED);
+        }
+        report.conditions.remove(PAUSED);
+        if self.is_deleted() {
+            return teardown::run(self, operator, report).await;
+        }
+        let outcome = keep_alive(self, operator, report).await;
+        report.conditions.sum_up(READY, &READY_PARTS);
+        outcome
+    }
+}
+
+async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+    let (home, management) = (Home::of(resource), &operator.management);
+    operator.triggers.follow(&resource.key(), outside::references(resource, &operator.settings));
+    let turn = operator.turns.acquire().await;
+    let mut keeper = Keeper::observe(management, home.set.clone()).await?;
+    let built = outside::build(resource, operator, &mut keeper, report).await;
+
+    let pods = management.list(&kind::POD, Query::within(&home.namespace).labels(&home.set.selector())).await?;
+    let is_rolled_out = Workloads::new(&home, &keeper.inventory, &pods, &[]).up_to_date().is_ok();
+    let events = if is_rolled_out { Vec::new() } else { management.warnings(&home.namespace).await };
+    let workloads = Workloads::new(&home, &keeper.inventory, &pods, &events);
+    for pod in health::stuck_pods(&workloads.storage) {
+        management.delete(&home.key(kind::POD, name(pod)), pod).await?;
+    }
+    drop(turn);
+
+    let api_server = workloads.api_server_ready();
+    report.conditions.set(STORAGE_READY, workloads.storage_ready());
+    report.conditions.set(UP_TO_DATE, workloads.up_to_date());
+    report.status.selector = Some(home.selector(CONTROL_PLANE));
+    report.status.replicas = workloads.control_plane.workload.map(|it| count(&it["status"]["replicas"]));
+    report.status.ready_replicas = Some(health::ready_pods(&workloads.control_plane));
+    if api_server.is_err() {
+        report.conditions.set(CONTROL_PLANE_READY, api_server.clone());
+    }
+    let built = built?;
+    if api_server.is_err() {
+        return built.applied.map(|()| Outcome::WATCHING);
+    }
+    let is_first_start = report.status.version.is_none();
+    if is_first_start || (built.applied.is_ok() && health::rolled_out(&workloads.control_plane).is_ok()) {
+        report.status.version = Some(built.tenant.version.to_string());
+    }
+    inside::keep(resource, operator, &built, &keeper.inventory, &workloads, report).await;
+    built.applied?;
+
+    let holds = |kind| report.conditions.is_true(kind);
+    Ok(if !READY_PARTS.into_iter().all(holds) {
+        Outcome::POLLING
+    } else if is_rolled_out && (resource.spec.addons.manifests.is_empty() || holds(MANIFESTS_APPLIED)) {
+        Outcome::Settled(built.renew_at)
+    } else {
+        Outcome::WATCHING
+    })
+}

@@ -1,0 +1,137 @@
+//! A tenant's objects in the management cluster, stage by stage. A stage that fails leaves the later ones as they are.
+
+use berth_api::TenantCluster;
+use berth_api::condition::{CREDENTIALS_READY, ENDPOINT_READY};
+use berth_api::settings::Settings;
+use berth_api::tenant::{Exposure, Record};
+use berth_plan::install::gateway_service_key;
+use berth_plan::objects::{Inventory, Key, kind};
+use berth_plan::tenant::address::{Address, Surroundings};
+use berth_plan::tenant::authorities::{self, Authorities};
+use berth_plan::tenant::credentials::{self, Credentials};
+use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, record, services};
+use berth_plan::verdict::{Cause, Verdict};
+use jiff::Timestamp;
+
+use super::{Report, manifests};
+use crate::client::{Keeper, Query};
+use crate::{Operator, Result};
+
+pub struct Built<'a> {
+    pub tenant: Tenant<'a>,
+    pub authorities: Authorities,
+    pub address: Address,
+    pub renew_at: Timestamp,
+    /// If the management cluster refused an object, what ran before still does.
+    pub applied: Result<()>,
+}
+
+/// The objects that are not the tenant's own, and that a round reads.
+pub fn references(resource: &TenantCluster, settings: &Settings) -> Vec<Key> {
+    let home = Home::of(resource);
+    let mut keys = manifests::sources(&home, &resource.spec);
+    keys.push(gateway_service_key(settings));
+    if !gateway_names::asked(resource).is_empty() {
+        keys.push(Key::new(kind::NAMESPACE, "", home.namespace));
+    }
+    keys
+}
+
+pub async fn build<'a>(
+    resource: &'a TenantCluster,
+    operator: &'a Operator,
+    keeper: &mut Keeper,
+    report: &mut Report,
+) -> Result<Built<'a>> {
+    let founded = found(resource, operator, keeper, report.now).await;
+    if !matches!(founded, Err(crate::Error::Unanswered { .. })) {
+        report.conditions.set(CREDENTIALS_READY, founded.as_ref().map(drop).map_err(crate::Error::cause));
+    }
+    let (authorities, record) = founded?;
+    report.status.record = Some(record.clone());
+    let tenant = Tenant::new(resource, &operator.settings, record)?;
+    let home = &tenant.home;
+
+    let exposed = keeper.apply(services::objects(&tenant)).await;
+    let (found, mut verdict) = find_address(resource, &tenant, operator, &keeper.inventory).await?;
+    if let Err(error) = &exposed {
+        verdict = Err(error.cause());
+    }
+    report.conditions.set(ENDPOINT_READY, verdict.clone());
+    let is_new_address = found.is_some() && exposed.is_ok();
+    let address = found.filter(|_| is_new_address).or_else(|| Address::last_found(home, &keeper.inventory));
+    let address = address.ok_or_else(|| verdict.err().unwrap_or_else(|| Cause::new("AddressPending", "")))?;
+
+    let credentials = Credentials::ensure(&tenant, &address, &authorities, &keeper.inventory, report.now)
+        .inspect_err(|cause| report.conditions.set(CREDENTIALS_READY, Err(cause.clone())))?;
+    let mut workloads = etcd::objects(&tenant, &credentials, &keeper.inventory);
+    workloads.extend(control_plane::objects(&tenant, &address, &credentials, &keeper.inventory));
+    // Pods must not be rolled for files that were never stored.
+    keeper.apply(credentials.objects(home).into_iter().chain([address.object(home)])).await?;
+    report.status.endpoint = Some(address.users.https_url());
+    report.status.nodes = Some(address.node_access());
+    report.status.gateway.clone_from(&address.route);
+    report.status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
+
+    let applied = async {
+        keeper.apply(workloads).await?;
+        // The old address stays reachable until there is a new one.
+        keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
+    };
+    let applied = applied.await.and(exposed);
+    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, applied })
+}
+
+/// The keys are stored before the record, so a tenant that has a record has had them all.
+async fn found(
+    resource: &TenantCluster,
+    operator: &Operator,
+    keeper: &mut Keeper,
+    now: Timestamp,
+) -> Result<(Authorities, Record)> {
+    let home = Home::of(resource);
+    keeper.look_for(authorities::keys(&home).into_iter().chain([record::key(&home)])).await?;
+    let existing = record::existing(resource, &keeper.inventory)?;
+    let is_new = existing.is_none() && keeper.inventory.0.keys().all(|key| key.kind == kind::SECRET);
+    let authorities = Authorities::ensure(&home, &keeper.inventory, is_new, now)?;
+    let record = match existing {
+        Some(record) => record,
+        None if is_new => record::choose(resource, &operator.settings, &*operator.network.get(&operator.management).await?)?,
+        None => return Err(Cause::new("RecordMissing", format!("{} is gone: restore it", record::key(&home))).into()),
+    };
+    keeper.apply(authorities.objects(&home)).await?;
+    keeper.apply([record::object(&home, &record)]).await?;
+    Ok((authorities, record))
+}
+
+async fn find_address(
+    resource: &TenantCluster,
+    tenant: &Tenant<'_>,
+    operator: &Operator,
+    inventory: &Inventory,
+) -> Result<(Option<Address>, Verdict)> {
+    let cluster = &operator.management;
+    let gateway_service = match tenant.spec.endpoint.exposure {
+        Exposure::Gateway => cluster.get(&gateway_service_key(tenant.settings)).await?,
+        _ => None,
+    };
+    let (custom_names, granted) = if gateway_names::asked(resource).is_empty() {
+        (Vec::new(), Ok(()))
+    } else {
+        let namespace = cluster.get(&Key::new(kind::NAMESPACE, "", &tenant.home.namespace)).await?.unwrap_or_default();
+        let mut holders = Vec::new();
+        let keep = |other: serde_json::Value| {
+            if other["status"]["gateway"]["customNames"].is_array() {
+                holders.extend(serde_json::from_value::<TenantCluster>(other));
+            }
+        };
+        cluster.each(&kind::TENANT_CLUSTER, Query::default(), keep).await?;
+        gateway_names::owned(resource, &namespace, &holders, tenant.settings)
+    };
+    let management = operator.network.get(cluster).await?;
+    let surroundings = Surroundings { inventory, gateway_service: gateway_service.as_ref(), management: &management, custom_names };
+    Ok(match Address::find(tenant, surroundings) {
+        Ok(address) => (Some(address), granted),
+        Err(cause) => (None, Err(cause)),
+    })
+}

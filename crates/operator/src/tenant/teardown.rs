@@ -1,0 +1,55 @@
+//! Removes all that belongs to a deleted tenant, except what it retains.
+
+use berth_api::TenantCluster;
+use berth_api::condition::READY;
+use berth_api::tenant::DataPolicy;
+use berth_plan::objects::{Key, is_terminating, kind, name};
+use berth_plan::tenant::Home;
+use berth_plan::verdict::Cause;
+
+use super::Report;
+use crate::client::{Keeper, Query};
+use crate::runtime::controller::{Controlled, Outcome};
+use crate::{Operator, Result};
+
+pub async fn run(resource: &TenantCluster, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+    if resource.spec.deletion.protected {
+        let cause = Cause::new("Protected", "the tenant is deleted as soon as spec.deletion.protected is false");
+        report.conditions.set(READY, Err(cause));
+        return Ok(Outcome::SETTLED);
+    }
+    let left = remove(resource, operator).await?;
+    let Some(first) = left.first() else { return Ok(Outcome::Released) };
+    report.conditions.set(READY, Err(Cause::new("Deleting", format!("waiting for {first} to go"))));
+    operator.triggers.follow(&resource.key(), left);
+    Ok(Outcome::WATCHING)
+}
+
+/// Returns what was still there.
+async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key>> {
+    let (home, management) = (Home::of(resource), &operator.management);
+    let mut left = Vec::new();
+    for kind in [kind::JOIN_TOKEN, kind::WORKER_POOL] {
+        let all = management.list(&kind, Query::within(&home.namespace)).await?;
+        for dependent in all.iter().filter(|it| it["spec"]["cluster"] == home.name.as_str()) {
+            let key = home.key(kind.clone(), name(dependent));
+            if !is_terminating(dependent) {
+                management.delete(&key, dependent).await?;
+            }
+            left.push(key);
+        }
+    }
+    let retains = resource.spec.deletion.data == DataPolicy::Retain;
+    // Tokens are revoked through the API, and must not be kept with the data.
+    if retains && left.iter().any(|key| key.kind == kind::JOIN_TOKEN) {
+        return Ok(left);
+    }
+    operator.connections.close(&resource.key());
+
+    let spared = |key: &Key| retains && home.holds_data(key);
+    let mut keeper = Keeper::observe(management, home.set.clone()).await?;
+    keeper.prune(spared).await?;
+    left.extend(keeper.unwanted().map(|(key, _)| key.clone()).filter(|key| !spared(key)));
+    left.extend(management.hurry_pods(&home.namespace, &home.set.selector()).await?);
+    Ok(left)
+}

@@ -1,0 +1,51 @@
+//! Whether a pool does its job.
+
+use std::collections::BTreeMap;
+
+use berth_api::TenantCluster;
+use berth_api::condition::{self, Conditioned, READY};
+
+use super::steps::{NodeState, PodState, Worker};
+use crate::diagnosis::Evidence;
+use crate::verdict::{Cause, Verdict};
+
+pub struct Verdicts {
+    pub ready_workers: i32,
+    pub ready: Verdict,
+    pub up_to_date: Verdict,
+}
+
+/// `blocker` says why a pod could not be evicted.
+pub fn judge(wanted: i32, workers: &BTreeMap<i32, Worker>, evidence: &Evidence, blocker: Option<&str>) -> Verdicts {
+    let ready_workers = workers.range(..wanted).map(|(_, worker)| i32::from(worker.ready)).sum();
+    let draining = |what: &str| match blocker {
+        Some(blocker) => Cause::new("DrainBlocked", format!("{what} until drainTimeout for {blocker}")),
+        None => Cause::new("Draining", format!("{what} for their pods to move")),
+    };
+    let ready = if ready_workers < wanted {
+        let joining = || Cause::new("Joining", format!("{ready_workers} of {wanted} workers are ready Nodes"));
+        Err(evidence.fault().unwrap_or_else(joining))
+    } else if workers.range(wanted..).next().is_some() {
+        Err(draining("workers that are to be removed wait"))
+    } else {
+        Ok(())
+    };
+    let is_seen = evidence.workload.is_some_and(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
+    let is_done = |worker: &Worker| worker.pod == PodState::Running { outdated: false } && worker.node == NodeState::Open;
+    let up_to_date = match (is_seen && workers.values().all(is_done), blocker) {
+        (true, _) => Ok(()),
+        (false, Some(_)) => Err(draining("workers wait")),
+        (false, None) => Err(Cause::new("RollingOut", "workers are being brought up to date")),
+    };
+    Verdicts { ready_workers, ready, up_to_date }
+}
+
+/// For a resource that can do nothing until its tenant works.
+pub fn waiting_for(tenant: &TenantCluster) -> Cause {
+    let why = match condition::find(tenant.conditions(), READY) {
+        _ if tenant.spec.paused => "it is paused",
+        Some(ready) if ready.status != "True" => &ready.message,
+        _ => "it is starting",
+    };
+    Cause::new("WaitingForTenant", format!("the tenant is not ready: {why}"))
+}
