@@ -37,6 +37,19 @@ macro_rules! checked_string {
     };
 }
 
+/// The CEL for the field at `path` below `root`, or `default` where it is unset. CEL's own `?.` would hide the
+/// field's size limit from the API server, which would then refuse the rule as too costly.
+pub(crate) fn field_or(root: &str, path: &str, default: &str) -> String {
+    let ends = path.match_indices('.').map(|(end, _)| end).chain([path.len()]);
+    let present: Vec<_> = ends.map(|end| format!("has({root}.{})", &path[..end])).collect();
+    format!("({} ? {root}.{path} : {default})", present.join(" && "))
+}
+
+/// The CEL that refuses a change of a field, also by setting or removing it.
+pub(crate) fn unchanged(path: &str, default: &str) -> String {
+    format!("{} == {}", field_or("self", path, default), field_or("oldSelf", path, default))
+}
+
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
     [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd()]

@@ -1,22 +1,124 @@
-//! Berth's commands and their output.
+//! Berth's commands and their output. Data goes to stdout, and everything else to stderr.
 
+mod access;
+mod commands;
+mod output;
 mod sandbox;
+mod serve;
+mod target;
+mod wait;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::commands::{
+    connect, create, delete, describe, image, install, join_command, kubeconfig, list, scale, uninstall,
+};
+use crate::target::Global;
+
+/// Turns one Kubernetes cluster into many
 #[derive(Parser)]
+#[command(name = "berth", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Subcommand)]
 enum Command {
-    /// A management cluster on this computer
+    #[command(flatten)]
+    Cluster(ClusterCommand),
+    /// Run a management cluster on this computer
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Print a script that completes Berth's commands in a shell
+    Completion { shell: clap_complete::Shell },
+    /// Run one of Berth's servers, as its pods do
+    Serve { role: serve::Role },
+}
+
+#[derive(Subcommand)]
+enum ClusterCommand {
+    /// Create a tenant, and wait until it is ready
+    Create(create::Options),
+    /// List tenants
+    List(list::Options),
+    /// Show a tenant's state, and the cause if it is not ready
+    Describe(describe::Options),
+    /// Delete a tenant with its workers, and wait until it is gone
+    Delete(delete::Options),
+    /// Change how many workers or control-plane pods a tenant has
+    Scale(scale::Options),
+    /// Print a tenant's kubeconfig
+    Kubeconfig(kubeconfig::Options),
+    /// Run a command, or a shell, with KUBECONFIG set to a tenant
+    Connect(connect::Options),
+    /// Print the commands that make a machine a worker of a tenant
+    JoinCommand(join_command::Options),
+    /// Install or upgrade Berth in the management cluster
+    Install(Box<install::Options>),
+    /// Remove Berth from a management cluster that has no tenants
+    Uninstall,
+    /// List the images that Berth uses, or push its own
+    #[command(subcommand)]
+    Image(image::Command),
+}
+
+/// The whole command line, for its reference.
+pub fn definition() -> clap::Command {
+    Arguments::command()
 }
 
 pub fn main() -> ExitCode {
-    let Command::Sandbox(command) = Command::parse();
-    sandbox::run(command).unwrap_or_else(|error| {
+    let matches = definition().bin_name(output::program_name()).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    run(arguments).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// The sandbox and a worker change namespaces, which only a process with one thread can, so no runtime starts first.
+fn run(Arguments { command, global }: Arguments) -> Result<ExitCode> {
+    // It fails only if there is one already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    match command {
+        Command::Sandbox(command) => return sandbox::run(command),
+        Command::Serve { role } => serve::run(role)?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "berth", &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
+        }
+        Command::Cluster(command) => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let outcome = runtime.block_on(command.run(&global));
+            runtime.shutdown_background();
+            return outcome;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl ClusterCommand {
+    async fn run(self, global: &Global) -> Result<ExitCode> {
+        match self {
+            Self::Connect(options) => return options.run(global).await,
+            Self::Create(options) => options.run(global).await?,
+            Self::List(options) => options.run(global).await?,
+            Self::Describe(options) => options.run(global).await?,
+            Self::Delete(options) => options.run(global).await?,
+            Self::Scale(options) => options.run(global).await?,
+            Self::Kubeconfig(options) => options.run(global).await?,
+            Self::JoinCommand(options) => options.run(global).await?,
+            Self::Install(options) => options.run(global).await?,
+            Self::Uninstall => uninstall::run(global).await?,
+            Self::Image(command) => command.run(global).await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
 }

@@ -69,9 +69,11 @@ impl Connections {
         if let Some(connection) = open.get(tenant).filter(|it| it.origin == origin && now < it.renew_at) {
             return Ok(connection.clone());
         }
-        let client = client(host, signer, now).map_err(|why| Cause::new("NoClient", format!("cannot make a client: {why}")))?;
+        let client =
+            client(host, signer, now).map_err(|why| Cause::new("NoClient", format!("cannot make a client: {why}")))?;
         let renew_at = now + CERTIFICATE_LIFETIME / 2;
-        let connection = Arc::new(Connection { cluster: Cluster::new(client), origin, renew_at, watches: OnceLock::new() });
+        let connection =
+            Arc::new(Connection { cluster: Cluster::new(client), origin, renew_at, watches: OnceLock::new() });
         open.insert(tenant.clone(), connection.clone());
         Ok(connection)
     }
@@ -93,7 +95,11 @@ impl Connections {
                     let mut paid_until = Instant::now();
                     while let Some(batch) = events.next().await {
                         if batch.iter().any(Result::is_ok) {
-                            if kind == kind::NODE { triggers.changed(&nodes_of(&tenant)) } else { triggers.wake(&tenant) }
+                            if kind == kind::NODE {
+                                triggers.changed(&nodes_of(&tenant));
+                            } else {
+                                triggers.wake(&tenant);
+                            }
                         }
                         paid_until = paid_until.max(Instant::now()) + ROUND_INTERVAL;
                         sleep_until(paid_until.checked_sub(BURST).unwrap_or(paid_until)).await;
@@ -114,7 +120,8 @@ impl Connections {
 }
 
 fn client(host: &str, signer: &Signer, now: Timestamp) -> anyhow::Result<kube::Client> {
-    let pair = signer.authority.issue(&Leaf::client("berth:operator", Some("system:masters")), CERTIFICATE_LIFETIME, now)?;
+    let pair =
+        signer.authority.issue(&Leaf::client("berth:operator", Some("system:masters")), CERTIFICATE_LIFETIME, now)?;
     let mut config = kube::Config::new(HostPort::from_ip(host.parse()?, port::API).https_url().parse()?);
     config.tls_server_name = Some("kubernetes".into());
     config.root_cert = Some(der_blocks(&signer.bundle));
@@ -123,7 +130,8 @@ fn client(host: &str, signer: &Signer, now: Timestamp) -> anyhow::Result<kube::C
     config.connect_timeout = Some(Duration::from_secs(3));
     // A refused eviction is an answer, and the next round is the retry.
     config.default_retry = false;
-    let limit = MapResponseLayer::new(|answer: http::Response<_>| answer.map(|body| Limited::new(body, LONGEST_ANSWER)));
+    let limit =
+        MapResponseLayer::new(|answer: http::Response<_>| answer.map(|body| Limited::new(body, LONGEST_ANSWER)));
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }
 

@@ -12,7 +12,9 @@ pub enum Error {
     Refused { action: String, status: Box<Status> },
     #[error("cannot {action}: {why}")]
     Unanswered { action: String, why: String },
-    #[error("{0} exists and was not made by Berth for this purpose: delete it, or turn off or rename what needs its name")]
+    #[error(
+        "{0} exists and was not made by Berth for this purpose: delete it, or turn off or rename what needs its name"
+    )]
     Foreign(Box<Key>),
     #[error(transparent)]
     Plan(#[from] Cause),

@@ -59,7 +59,8 @@ impl Controlled for JoinToken {
             return Ok(Outcome::Settled(expires));
         };
         let (secret, cluster) = (join_token::secret_key(self), &reach.connection.cluster);
-        let token = bootstrap_token::kept_in(keeper.inventory.0.get(&secret)).map_or_else(bootstrap_token::generate, Ok)?;
+        let token =
+            bootstrap_token::kept_in(keeper.inventory.0.get(&secret)).map_or_else(bootstrap_token::generate, Ok)?;
         let authority = reach.signer.authority.certificate();
         keeper.apply([join_token::secret(self, &token, &reach.address.node_access(), authority)]).await?;
         report.status.secret = Some(secret.name);

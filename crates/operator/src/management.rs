@@ -30,7 +30,7 @@ impl Network {
         }
         // Some networks leave Nodes without pod ranges, and these two addresses hint at what is in use.
         for variable in [berth_api::roles::POD_IP_VARIABLE, "KUBERNETES_SERVICE_HOST"] {
-            std::env::var(variable).into_iter().for_each(|address| management.add_address(&address));
+            management.add_address(&std::env::var(variable).unwrap_or_default());
         }
         Ok(known.insert((Instant::now(), Arc::new(management))).1.clone())
     }

@@ -92,7 +92,7 @@ impl Authority {
         let end = now.checked_add(lifetime).unwrap_or(Timestamp::MAX).min(self.certificate.not_after);
         let mut params = params(&leaf.common_name, now, end)?;
         params.subject_alt_names =
-            CertificateParams::new(Vec::from_iter(leaf.names.iter().cloned()))?.subject_alt_names;
+            CertificateParams::new(leaf.names.iter().cloned().collect::<Vec<_>>())?.subject_alt_names;
         for group in &leaf.groups {
             params.distinguished_name.push(DnType::OrganizationName, group.as_str());
         }

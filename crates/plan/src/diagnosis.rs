@@ -44,8 +44,10 @@ impl Evidence<'_> {
         }
         let never_ran = statuses.all(|status| status["containerID"].is_null());
         let warning = self.warning(pod).filter(|_| never_ran)?;
-        let blocks = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"].contains(&text(&warning["reason"]));
-        blocks.then(|| Cause::new("PodBlocked", format!("pod {} cannot start: {}", name(pod), text(&warning["message"]))))
+        let blocks =
+            ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"].contains(&text(&warning["reason"]));
+        blocks
+            .then(|| Cause::new("PodBlocked", format!("pod {} cannot start: {}", name(pod), text(&warning["message"]))))
     }
 
     fn pending_claim(&self) -> Option<Cause> {
@@ -113,7 +115,8 @@ fn complaint(log: &str) -> Option<String> {
     {
         return Some(format!("{message} {}", text(&entry["error"])).trim_end().to_owned());
     }
-    let is_klog = line.starts_with(['I', 'W', 'E', 'F']) && line.get(1..5).is_some_and(|day| day.parse::<u16>().is_ok());
+    let is_klog =
+        line.starts_with(['I', 'W', 'E', 'F']) && line.get(1..5).is_some_and(|day| day.parse::<u16>().is_ok());
     let line = line.split_once("] ").filter(|_| is_klog).map_or(line, |(_, rest)| rest);
     Some(line.trim_start_matches("Error: ").trim_start_matches("\"command failed\" err=").to_owned())
 }
@@ -126,8 +129,14 @@ mod tests {
     fn finds_the_complaint_among_other_lines() {
         for (log, expected) in [
             ("Error: unknown flag: --nope\n\nUsage:\n  --v Level\n", "unknown flag: --nope"),
-            ("I0101 1 a.go:1] hello\nE0101 10:00:00.1 1 run.go:72] \"command failed\" err=\"bad mode\"\n", "\"bad mode\""),
-            (r#"{"level":"fatal","ts":"now","msg":"discovery failed","error":"no space"}"#, "discovery failed no space"),
+            (
+                "I0101 1 a.go:1] hello\nE0101 10:00:00.1 1 run.go:72] \"command failed\" err=\"bad mode\"\n",
+                "\"bad mode\"",
+            ),
+            (
+                r#"{"level":"fatal","ts":"now","msg":"discovery failed","error":"no space"}"#,
+                "discovery failed no space",
+            ),
             ("one\ntwo [a] b\n", "two [a] b"),
         ] {
             assert_eq!(complaint(log).as_deref(), Some(expected));

@@ -12,6 +12,7 @@ use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 
+const NAME_LABEL: &str = "app.kubernetes.io/name";
 const KINDS: &[Kind] = &[
     kind::ADMISSION_BINDING,
     kind::ADMISSION_POLICY,
@@ -44,7 +45,8 @@ pub fn namespace(settings: &Settings) -> Object {
 pub fn objects(settings: &Settings) -> Vec<Object> {
     let namespace = &settings.namespace;
     let account = |name| [rbac::service_account(namespace, name)];
-    let mut objects: Vec<_> = crds().into_iter().map(|crd| Object::global(kind::CRD, name(&crd).to_owned(), crd)).collect();
+    let mut objects: Vec<_> =
+        crds().into_iter().map(|crd| Object::global(kind::CRD, name(&crd).to_owned(), crd)).collect();
     objects.extend(rbac::grant(OPERATOR, &operator_rules(), &account(OPERATOR)));
     let leases = rule("coordination.k8s.io", &["leases"], &["get", "create", "patch"]);
     objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases], &account(OPERATOR)));
@@ -77,8 +79,13 @@ fn operator_rules() -> Vec<Value> {
     ]
 }
 
+/// Selects the pods of `operator` or `gateway`.
+pub fn selector(role: &str) -> String {
+    format!("{NAME_LABEL}=berth,{COMPONENT_LABEL}={role}")
+}
+
 fn labels(role: &str) -> Value {
-    json!({ "app.kubernetes.io/name": "berth", COMPONENT_LABEL: role })
+    json!({ NAME_LABEL: "berth", COMPONENT_LABEL: role })
 }
 
 fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> Vec<Object> {

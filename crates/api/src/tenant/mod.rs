@@ -16,6 +16,7 @@ pub use self::network::*;
 pub use self::status::*;
 pub use self::storage::*;
 use crate::pod::{Component, Container, Images, Metadata, PodSettings};
+use crate::schema::{field_or, unchanged};
 use crate::version::{DEFAULT_VERSION, VersionText};
 
 /// What the tenant should be. An empty spec is a working cluster.
@@ -43,15 +44,15 @@ use crate::version::{DEFAULT_VERSION, VersionText};
 )]
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules![
-    "self.?network.?podCIDRs.orValue([]) == oldSelf.?network.?podCIDRs.orValue([])"
+    unchanged("network.podCIDRs", "[]")
         => "cannot be changed, since nodes and pods have addresses from it: create a new tenant", at ".network.podCIDRs";
-    "self.?network.?serviceCIDRs.orValue([]) == oldSelf.?network.?serviceCIDRs.orValue([])"
+    unchanged("network.serviceCIDRs", "[]")
         => "cannot be changed, since Services have addresses from it: create a new tenant", at ".network.serviceCIDRs";
-    "self.?network.?domain.orValue('cluster.local') == oldSelf.?network.?domain.orValue('cluster.local')"
+    unchanged("network.domain", "'cluster.local'")
         => "cannot be changed, since tokens and pods carry it: create a new tenant", at ".network.domain";
-    "self.?storage.?etcd.?volume.?claim.?storageClassName == oldSelf.?storage.?etcd.?volume.?claim.?storageClassName"
+    unchanged("storage.etcd.volume.claim.storageClassName", "''")
         => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.storageClassName";
-    "!quantity(self.?storage.?etcd.?volume.?claim.?size.orValue('2Gi')).isLessThan(quantity(oldSelf.?storage.?etcd.?volume.?claim.?size.orValue('2Gi')))"
+    format!("!quantity({}).isLessThan(quantity({}))", claim_size("self"), claim_size("oldSelf"))
         => "a claim can grow but not shrink", at ".storage.etcd.volume.claim.size";
 ]))]
 pub struct TenantClusterSpec {
@@ -81,6 +82,10 @@ pub struct TenantClusterSpec {
     pub tunnel: Tunnel,
     /// What Berth runs and keeps inside the tenant.
     pub addons: Addons,
+}
+
+fn claim_size(root: &str) -> String {
+    field_or(root, "storage.etcd.volume.claim.size", "'2Gi'")
 }
 
 impl Default for TenantClusterSpec {

@@ -78,7 +78,8 @@ impl Keeper {
 
     /// Deletes the members that this round has not applied, except those to `spare`.
     pub async fn prune(&mut self, spare: impl Fn(&Key) -> bool) -> Result<()> {
-        let mut unwanted: Vec<_> = self.unwanted().filter(|(key, found)| !spare(key) && !is_terminating(found)).collect();
+        let mut unwanted: Vec<_> =
+            self.unwanted().filter(|(key, found)| !spare(key) && !is_terminating(found)).collect();
         unwanted.sort_by_key(|(key, _)| std::cmp::Reverse(key.kind.wave()));
         for (key, found) in unwanted {
             tracing::info!("deleting {key}");
@@ -110,7 +111,8 @@ impl Keeper {
         }
         tracing::info!("applying {}", object.key);
         if let Some(managers) = drift::take_over_edits(&found) {
-            let metadata = json!({ "managedFields": managers, "resourceVersion": found["metadata"]["resourceVersion"] });
+            let metadata =
+                json!({ "managedFields": managers, "resourceVersion": found["metadata"]["resourceVersion"] });
             self.cluster.patch(&object.key, &json!({ "metadata": metadata })).await?;
         }
         match self.cluster.apply(object).await {
@@ -157,7 +159,8 @@ fn version(found: &Value) -> &str {
 
 /// Only for kinds that hold nothing of their own.
 fn needs_replacing(object: &Object, error: &Error) -> bool {
-    let fixed = |message: &str| ["may not change once set", "cannot change roleRef"].iter().any(|it| message.contains(it));
+    let fixed =
+        |message: &str| ["may not change once set", "cannot change roleRef"].iter().any(|it| message.contains(it));
     [kind::SERVICE, kind::ROLE_BINDING, kind::CLUSTER_ROLE_BINDING].contains(&object.key.kind)
         && error.status().is_some_and(|status| status.code == 422 && fixed(&status.message))
 }

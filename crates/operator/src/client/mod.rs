@@ -137,7 +137,8 @@ impl Cluster {
 
     /// Sends `body` to a subresource.
     pub async fn send_to(&self, key: &Key, method: Method, subresource: &str, body: &Value) -> Result<Value> {
-        self.send(Call::on(key, method, &format!("request the {subresource} of")).part(subresource).body(JSON, body)).await
+        self.send(Call::on(key, method, &format!("request the {subresource} of")).part(subresource).body(JSON, body))
+            .await
     }
 
     /// Deletes the very object that was `found`, if it is still there.
@@ -162,7 +163,8 @@ impl Cluster {
         let Call { method, action, url, content_type, body } = call;
         let unanswered = |why: String| Error::Unanswered { action: action.clone(), why };
         let request = Request::builder().method(method).uri(&url[url::Position::BeforePath..]);
-        let request = request.header(CONTENT_TYPE, content_type).body(body).map_err(|why| unanswered(why.to_string()))?;
+        let request =
+            request.header(CONTENT_TYPE, content_type).body(body).map_err(|why| unanswered(why.to_string()))?;
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { action, status }),
@@ -237,7 +239,8 @@ fn absent_if_missing(answer: Result<Value>) -> Result<Option<Value>> {
 }
 
 fn parse<T: DeserializeOwned>(found: Value, what: &str) -> Result<T> {
-    serde_json::from_value(found).map_err(|why| Error::Unanswered { action: format!("read {what}"), why: why.to_string() })
+    serde_json::from_value(found)
+        .map_err(|why| Error::Unanswered { action: format!("read {what}"), why: why.to_string() })
 }
 
 #[cfg(test)]

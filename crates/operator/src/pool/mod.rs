@@ -85,12 +85,12 @@ async fn keep(pool: &Pool<'_>, resource: &TenantCluster, operator: &Operator, re
         nodes: nodes.as_ref().map_or(&[], |nodes| &nodes.all),
         evictable: nodes.as_ref().map_or(&no_pods, |nodes| &nodes.evictable),
     };
-    let states = seen.workers(pool, pool.resource.spec.drain_timeout.duration(), report.now);
-    let next = steps::next(wanted, &states);
+    let by_ordinal = seen.workers(pool, pool.resource.spec.drain_timeout.duration(), report.now);
+    let next = steps::next(wanted, &by_ordinal);
     // Workers can start while the tenant does, but none is removed without it.
     let replicas = if is_up { next.replicas } else { wanted.max(seen.replicas()) };
 
-    let joining = !is_up || (0..wanted).any(|ordinal| !states.get(&ordinal).is_some_and(|worker| worker.ready));
+    let joining = !is_up || (0..wanted).any(|ordinal| !by_ordinal.get(&ordinal).is_some_and(|worker| worker.ready));
     let registered = nodes.as_ref().map_or(&none, |nodes| &nodes.tokens.inventory);
     let token = PoolToken::ensure(pool, &keeper.inventory, registered, joining, report.now)?;
     let objects = [token.secret(pool, &reach.signer.bundle), workers.object(replicas, &keeper.inventory)];
@@ -102,14 +102,15 @@ async fn keep(pool: &Pool<'_>, resource: &TenantCluster, operator: &Operator, re
     nodes.tokens.apply(token.registration()).await?;
     nodes.tokens.prune(|_| false).await?;
     let blocker = nodes.take(&next.steps, pool, &pods, management, report.now).await?;
-    if pool.resource.is_deleted() && states.is_empty() {
+    if pool.resource.is_deleted() && by_ordinal.is_empty() {
         return remove(pool, operator).await;
     }
 
     let events: Vec<Value> = if joining { management.warnings(&pool.namespace).await } else { Vec::new() };
     let workload = keeper.inventory.0.get(&pool.workers_key());
-    let evidence = Evidence { what: "the pool", workload, pods: pods.iter().collect(), claims: Vec::new(), events: &events };
-    let verdicts = health::judge(wanted, &states, &evidence, blocker.as_deref());
+    let evidence =
+        Evidence { what: "the pool", workload, pods: pods.iter().collect(), claims: Vec::new(), events: &events };
+    let verdicts = health::judge(wanted, &by_ordinal, &evidence, blocker.as_deref());
     let is_settled = verdicts.ready.is_ok() && verdicts.up_to_date.is_ok();
     report.status.ready_replicas = Some(verdicts.ready_workers);
     report.conditions.set(READY, verdicts.ready);

@@ -35,7 +35,8 @@ impl Nodes {
         cluster.each(&kind::NODE, Query::default().labels(&pool.selector()), keep).await?;
         let mut evictable = BTreeMap::<_, Vec<_>>::new();
         for node in all.iter().filter(|node| steps::draining_since(node).is_some()) {
-            let (fields, pods) = (format!("spec.nodeName={}", name(node)), evictable.entry(name(node).to_owned()).or_default());
+            let (fields, pods) =
+                (format!("spec.nodeName={}", name(node)), evictable.entry(name(node).to_owned()).or_default());
             let keep = |pod: Value| {
                 if steps::is_evictable(&pod) && pods.len() < MOST_PODS {
                     pods.push(json!({ "metadata": pod["metadata"] }));
@@ -66,7 +67,9 @@ impl Nodes {
                 Step::Uncordon => drop(self.cluster.patch(&key, &steps::uncordon(&node)).await?),
                 Step::Evict => blocker = blocker.or(self.evict(&worker).await?),
                 Step::DeleteNode => self.cluster.delete(&key, &node).await?,
-                Step::DeletePod => management.delete(&Key::new(kind::POD, &pool.namespace, &worker), &find(pods)).await?,
+                Step::DeletePod => {
+                    management.delete(&Key::new(kind::POD, &pool.namespace, &worker), &find(pods)).await?;
+                }
             }
         }
         Ok(blocker)

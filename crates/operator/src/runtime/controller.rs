@@ -27,7 +27,7 @@ use super::triggers::{self, Stub};
 use crate::{Operator, Result};
 
 /// Repairs what no watch covers.
-const RESYNC: Duration = Duration::from_secs(60);
+const RESYNC: Duration = Duration::from_mins(1);
 const LONGEST_POLL: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(500);
 const DEBOUNCE: Duration = Duration::from_millis(25);
@@ -44,7 +44,11 @@ pub trait Controlled:
     const KIND: Kind;
 
     /// Moves the world toward the spec, or toward nothing if the resource is being deleted.
-    fn converge(&self, operator: &Operator, report: &mut Report<Self::Status>) -> impl Future<Output = Result<Outcome>> + Send;
+    fn converge(
+        &self,
+        operator: &Operator,
+        report: &mut Report<Self::Status>,
+    ) -> impl Future<Output = Result<Outcome>> + Send;
 
     fn key(&self) -> Key {
         Key::new(Self::KIND, &self.namespace().unwrap_or_default(), self.name_any())
@@ -96,7 +100,8 @@ pub async fn control<K: Controlled>(operator: Arc<Operator>) {
         }
     });
     let shared = operator.clone();
-    let changes = changes.touched_objects().inspect_ok(move |it| shared.triggers.changed(&triggers::key_of(&K::KIND, it)));
+    let changes =
+        changes.touched_objects().inspect_ok(move |it| shared.triggers.changed(&triggers::key_of(&K::KIND, it)));
     let reference_to = api_resource.clone();
     let woken = operator.triggers.subscribe(K::KIND).map(move |key| {
         ObjectRef::new_with(&key.name, reference_to.clone()).within(&key.namespace.unwrap_or_default())
@@ -205,7 +210,11 @@ fn news(before: &[Condition], after: &[Condition]) -> Vec<Event> {
         it.type_ == READY || (it.type_ == UP_TO_DATE && it.status != "True" && condition::is_true(after, READY))
     };
     let event = |it: &Condition| Event {
-        type_: if it.status == "True" || PROGRESS.contains(&&*it.reason) { EventType::Normal } else { EventType::Warning },
+        type_: if it.status == "True" || PROGRESS.contains(&&*it.reason) {
+            EventType::Normal
+        } else {
+            EventType::Warning
+        },
         reason: it.reason.clone(),
         note: Some(it.message[..it.message.floor_char_boundary(LONGEST_NOTE)].to_owned()),
         action: "Reconcile".into(),

@@ -53,7 +53,11 @@ impl Triggers {
 
     pub fn changed(&self, object: &Key) {
         let state = self.lock();
-        state.followed.iter().filter(|(_, objects)| objects.contains(object)).for_each(|(resource, _)| state.wake(resource));
+        state
+            .followed
+            .iter()
+            .filter(|(_, objects)| objects.contains(object))
+            .for_each(|(resource, _)| state.wake(resource));
     }
 
     pub fn wake(&self, resource: &Key) {
@@ -93,14 +97,18 @@ pub fn made_by_berth() -> watcher::Config {
 }
 
 /// Starts again after any failure, with growing pauses.
-pub fn stubs(cluster: &Cluster, kind: &Kind, config: watcher::Config) -> BoxStream<'static, watcher::Result<watcher::Event<Stub>>> {
+pub fn stubs(
+    cluster: &Cluster,
+    kind: &Kind,
+    config: watcher::Config,
+) -> BoxStream<'static, watcher::Result<watcher::Event<Stub>>> {
     let (api, plural) = (Api::<Stub>::all_with(cluster.client.clone(), &api_resource(kind)), kind.plural.clone());
     let slim = |stub: &mut Stub| {
         stub.metadata.managed_fields = None;
         stub.annotations_mut().retain(|name, _| name == OWNER_ANNOTATION);
     };
     let events = watcher(api, config.page_size(100)).default_backoff().modify(slim);
-    events.inspect_err(move |error| tracing::debug!(%error, "cannot watch {plural}")).boxed()
+    events.inspect_err(move |error| tracing::info!(%error, "cannot watch {plural}")).boxed()
 }
 
 pub fn api_resource(kind: &Kind) -> ApiResource {

@@ -61,10 +61,18 @@ pub async fn keep(
     report.conditions.set_if_relevant(TUNNEL_READY, verdict);
 
     let manifests = manifests::keep(&operator.management, cluster, tenant).await;
-    report.conditions.set_if_relevant(MANIFESTS_APPLIED, manifests.map_err(|error| error.cause()).transpose().map(|it| it.map(drop)));
+    report.conditions.set_if_relevant(
+        MANIFESTS_APPLIED,
+        manifests.map_err(|error| error.cause()).transpose().map(|it| it.map(drop)),
+    );
 }
 
-async fn check_controllers(cluster: &Cluster, built: &Built<'_>, workloads: &Workloads<'_>, report: &Report) -> Result<()> {
+async fn check_controllers(
+    cluster: &Cluster,
+    built: &Built<'_>,
+    workloads: &Workloads<'_>,
+    report: &Report,
+) -> Result<()> {
     let mut verdict = Ok(());
     for key in health::leases(built.tenant.spec) {
         let lease = cluster.get(&key).await?;
@@ -87,19 +95,24 @@ async fn check_controllers(cluster: &Cluster, built: &Built<'_>, workloads: &Wor
 async fn approve_serving_requests(cluster: &Cluster, built: &Built<'_>) -> Result<()> {
     let mut pending = Vec::new();
     let fields = format!("spec.signerName={SIGNER}");
-    let keep = |object| pending.extend(ServingRequest::pending(&object).filter(|_| pending.len() < MOST_APPROVALS).map(|it| (object, it)));
+    let keep = |object| {
+        let request = ServingRequest::pending(&object).filter(|_| pending.len() < MOST_APPROVALS);
+        pending.extend(request.map(|request| (object, request)));
+    };
     cluster.each(&kind::SIGNING_REQUEST, Query::default().fields(&fields), keep).await?;
 
     let reserved = credentials::reserved_names(&built.tenant, &built.address);
     let node = async |name: &str| cluster.get(&Key::new(kind::NODE, "", name)).await;
     for (mut object, request) in pending {
-        let mut qualifies = node(&request.node).await?.is_some_and(|own| request.asks_only_for_own_names(&own, &reserved));
+        let mut qualifies =
+            node(&request.node).await?.is_some_and(|own| request.asks_only_for_own_names(&own, &reserved));
         for other in request.other_host_names() {
             qualifies = qualifies && node(other).await?.is_none();
         }
         if qualifies {
             let message = "it asks only for the node's own names";
-            object["status"]["conditions"] = json!([{ "type": "Approved", "status": "True", "reason": "BerthApproved", "message": message }]);
+            object["status"]["conditions"] =
+                json!([{ "type": "Approved", "status": "True", "reason": "BerthApproved", "message": message }]);
             let key = Key::new(kind::SIGNING_REQUEST, "", name(&object));
             match cluster.send_to(&key, Method::PUT, "approval", &object).await {
                 Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),

@@ -82,7 +82,8 @@ impl Round<'_> {
                 served.insert(api_version, self.cluster.kinds(api_version).await);
             }
             let kinds = served[api_version].as_ref();
-            let Some(kind) = kinds.ok().and_then(|kinds| kinds.iter().find(|kind| kind.name == document.kind_name())) else {
+            let Some(kind) = kinds.ok().and_then(|kinds| kinds.iter().find(|kind| kind.name == document.kind_name()))
+            else {
                 let unknown = || format!("the tenant has no kind {} in {api_version}", document.kind_name());
                 self.faults.push(format!("{position}: {}", kinds.err().map_or_else(unknown, ToString::to_string)));
                 self.is_complete = false;

@@ -96,7 +96,9 @@ async fn found(
     let authorities = Authorities::ensure(&home, &keeper.inventory, is_new, now)?;
     let record = match existing {
         Some(record) => record,
-        None if is_new => record::choose(resource, &operator.settings, &*operator.network.get(&operator.management).await?)?,
+        None if is_new => {
+            record::choose(resource, &operator.settings, &*operator.network.get(&operator.management).await?)?
+        }
         None => return Err(Cause::new("RecordMissing", format!("{} is gone: restore it", record::key(&home))).into()),
     };
     keeper.apply(authorities.objects(&home)).await?;
@@ -129,7 +131,8 @@ async fn find_address(
         gateway_names::owned(resource, &namespace, &holders, tenant.settings)
     };
     let management = operator.network.get(cluster).await?;
-    let surroundings = Surroundings { inventory, gateway_service: gateway_service.as_ref(), management: &management, custom_names };
+    let surroundings =
+        Surroundings { inventory, gateway_service: gateway_service.as_ref(), management: &management, custom_names };
     Ok(match Address::find(tenant, surroundings) {
         Ok(address) => (Some(address), granted),
         Err(cause) => (None, Err(cause)),

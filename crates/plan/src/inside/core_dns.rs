@@ -33,7 +33,8 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
         workload(kind::DAEMON_SET, NAME, &template, json!({ "updateStrategy": surging }))
     };
 
-    let port = |name, port: u16, protocol| json!({ "name": name, "port": port, "targetPort": port, "protocol": protocol });
+    let port =
+        |name, port: u16, protocol| json!({ "name": name, "port": port, "targetPort": port, "protocol": protocol });
     let service = json!({
         "metadata": { "labels": { APP_LABEL: SERVICE, "kubernetes.io/cluster-service": "true", "kubernetes.io/name": "CoreDNS" } },
         "spec": {

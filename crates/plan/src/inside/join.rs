@@ -39,8 +39,18 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
         bind("berth:kubelet-api", "system:kubelet-api-admin", &[user(KUBELET_CLIENT_USER)]),
     ];
     objects.extend(rbac::grant("berth:get-nodes", &[rule("", &["nodes"], &["get"])], &joining));
-    objects.extend(rbac::grant_in(SYSTEM, "berth:join", &reading(&["kubeadm-config", "kubelet-config", "kube-proxy"]), &both));
-    objects.extend(rbac::grant_in("kube-public", "berth:join", &reading(&["cluster-info"]), &[user("system:anonymous")]));
+    objects.extend(rbac::grant_in(
+        SYSTEM,
+        "berth:join",
+        &reading(&["kubeadm-config", "kubelet-config", "kube-proxy"]),
+        &both,
+    ));
+    objects.extend(rbac::grant_in(
+        "kube-public",
+        "berth:join",
+        &reading(&["cluster-info"]),
+        &[user("system:anonymous")],
+    ));
     objects
 }
 

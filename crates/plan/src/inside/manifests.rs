@@ -122,7 +122,11 @@ impl Manifests {
         if text(&body["kind"]).ends_with("List") && (body["kind"] == "List" || body["items"].is_array()) {
             return items(&body["items"]).iter().for_each(|item| self.add(position, item.clone()));
         }
-        let needed = [("apiVersion", &body["apiVersion"]), ("kind", &body["kind"]), ("metadata.name", &body["metadata"]["name"])];
+        let needed = [
+            ("apiVersion", &body["apiVersion"]),
+            ("kind", &body["kind"]),
+            ("metadata.name", &body["metadata"]["name"]),
+        ];
         if let Some((field, _)) = needed.iter().find(|(_, value)| text(value).is_empty()) {
             self.faults.push(format!("{position}: it has no {field}"));
         } else if self.documents.len() < MOST_OBJECTS {
@@ -188,7 +192,8 @@ mod tests {
 
     #[test]
     fn reads_files_as_people_save_them() {
-        let list = r#"{"apiVersion":"v1","kind":"List","items":[{"apiVersion":"v1","kind":"A","metadata":{"name":"c"}}]}"#;
+        let list =
+            r#"{"apiVersion":"v1","kind":"List","items":[{"apiVersion":"v1","kind":"A","metadata":{"name":"c"}}]}"#;
         let file = format!("\u{feff}---\n# one\n{}--- # two\n\n---\n{}...\n--- {list}", document("a"), document("b"));
         let manifests = read(&file.replace('\n', "\r\n"));
         assert_eq!((names(&manifests), &manifests.faults), (vec!["a", "b", "c"], &vec![]));

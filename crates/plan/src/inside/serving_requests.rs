@@ -67,7 +67,8 @@ mod tests {
         let node = json!({ "status": { "addresses": claimed.map(|address| json!({ "address": address })) } });
         let reserved = ["kubernetes".to_owned(), "fd00:0::1".to_owned()];
         let allowed = |name: &str| {
-            ServingRequest { node: "a".into(), names: vec!["a".into(), name.into()] }.asks_only_for_own_names(&node, &reserved)
+            ServingRequest { node: "a".into(), names: vec!["a".into(), name.into()] }
+                .asks_only_for_own_names(&node, &reserved)
         };
         assert!(allowed("10.0.0.5"));
         for name in ["10.0.0.6", "b", "kubernetes", "*.example.com", "fd00::1"] {

@@ -19,7 +19,8 @@ fn contains(found: &Value, wanted: &Value) -> bool {
             fields.iter().all(|(name, field)| contains(&found[name], field))
         }
         (Value::Array(_) | Value::Null, Value::Array(wanted)) => {
-            items(found).len() == wanted.len() && items(found).iter().zip(wanted).all(|(one, other)| contains(one, other))
+            items(found).len() == wanted.len()
+                && items(found).iter().zip(wanted).all(|(one, other)| contains(one, other))
         }
         (Value::Null, _) => wanted.is_null() || wanted == false || wanted == 0 || wanted == "",
         _ => found == wanted,
@@ -72,9 +73,7 @@ mod tests {
 
     #[test]
     fn only_edits_beyond_metadata_are_taken_over() {
-        let entry = |manager: &str, field: &str| {
-            json!({ "manager": manager, "operation": "Apply", "fieldsV1": { field: { manager: {} } } })
-        };
+        let entry = |manager: &str, field: &str| json!({ "manager": manager, "operation": "Apply", "fieldsV1": { field: { manager: {} } } });
         let mut entries =
             vec![entry("berth", "f:spec"), entry("kubectl-label", "f:metadata"), entry("kubectl-rollout", "f:spec")];
         assert_eq!(take_over_edits(&json!({ "metadata": { "managedFields": entries } })), None);

@@ -30,8 +30,10 @@ pub fn judge(wanted: i32, workers: &BTreeMap<i32, Worker>, evidence: &Evidence, 
     } else {
         Ok(())
     };
-    let is_seen = evidence.workload.is_some_and(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
-    let is_done = |worker: &Worker| worker.pod == PodState::Running { outdated: false } && worker.node == NodeState::Open;
+    let is_seen =
+        evidence.workload.is_some_and(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
+    let is_done =
+        |worker: &Worker| worker.pod == PodState::Running { outdated: false } && worker.node == NodeState::Open;
     let up_to_date = match (is_seen && workers.values().all(is_done), blocker) {
         (true, _) => Ok(()),
         (false, Some(_)) => Err(draining("workers wait")),

@@ -33,7 +33,9 @@ pub enum NodeState {
     Missing,
     Open,
     /// `done` once it has no pods left to evict, or the deadline has passed.
-    Draining { done: bool },
+    Draining {
+        done: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +64,8 @@ pub struct Next {
 
 pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
     let is_outdated = |worker: &Worker| worker.pod == PodState::Running { outdated: true };
-    let is_calm = (0..wanted).all(|ordinal| workers.get(&ordinal).is_some_and(|it| it.ready && it.node == NodeState::Open))
+    let is_calm = (0..wanted)
+        .all(|ordinal| workers.get(&ordinal).is_some_and(|it| it.ready && it.node == NodeState::Open))
         && workers.keys().all(|ordinal| *ordinal < wanted);
     // One at a time, and only while all the others can take its pods.
     let next_to_replace = workers.iter().rfind(|(_, worker)| is_outdated(worker)).filter(|_| is_calm).map(|it| *it.0);
@@ -72,7 +75,7 @@ pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
         let leaving = ordinal >= wanted;
         let step = match (worker.pod, worker.node) {
             (PodState::Missing, NodeState::Open | NodeState::Draining { .. }) if leaving => Some(Step::DeleteNode),
-            (PodState::Missing | PodState::Stopping, _) => None,
+
             (PodState::Running { outdated }, node) if leaving || outdated => match node {
                 NodeState::Open if worker.ready && (leaving || next_to_replace == Some(ordinal)) => Some(Step::Cordon),
                 NodeState::Open if worker.ready => None,
@@ -81,7 +84,7 @@ pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
                 _ => (!leaving).then_some(Step::DeletePod),
             },
             (PodState::Running { .. }, NodeState::Draining { .. }) => worker.ready.then_some(Step::Uncordon),
-            (PodState::Running { .. }, _) => None,
+            _ => None,
         };
         if matches!(step, Some(Step::Cordon | Step::Evict)) {
             next.replicas = next.replicas.max(ordinal + 1);
@@ -107,7 +110,8 @@ impl Seen<'_> {
         let worker = |worker_name: &str| {
             let pod = self.pods.iter().find(|pod| name(pod) == worker_name);
             let node = self.nodes.iter().find(|node| name(node) == worker_name);
-            let revision = |pod: &Value| newest.is_some_and(|it| pod["metadata"]["labels"]["controller-revision-hash"] != it);
+            let revision =
+                |pod: &Value| newest.is_some_and(|it| pod["metadata"]["labels"]["controller-revision-hash"] != it);
             let is_empty = self.evictable.get(worker_name).is_none_or(Vec::is_empty);
             Worker {
                 pod: match pod {
@@ -118,7 +122,9 @@ impl Seen<'_> {
                 node: match node.map(draining_since) {
                     None => NodeState::Missing,
                     Some(None) => NodeState::Open,
-                    Some(Some(since)) => NodeState::Draining { done: is_empty || now.duration_since(since) >= drain_timeout },
+                    Some(Some(since)) => {
+                        NodeState::Draining { done: is_empty || now.duration_since(since) >= drain_timeout }
+                    }
                 },
                 ready: pod.zip(node).is_some_and(|(pod, node)| serves_as(pod, node)),
             }
@@ -205,7 +211,11 @@ mod tests {
             }
         }
         for ordinal in 0..6 {
-            let worker = workers.entry(ordinal).or_insert(Worker { pod: PodState::Missing, node: NodeState::Missing, ready: false });
+            let worker = workers.entry(ordinal).or_insert(Worker {
+                pod: PodState::Missing,
+                node: NodeState::Missing,
+                ready: false,
+            });
             match worker.pod {
                 PodState::Stopping => worker.pod = PodState::Missing,
                 PodState::Missing if ordinal < replicas => worker.pod = SERVING.pod,

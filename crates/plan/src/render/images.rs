@@ -75,7 +75,8 @@ pub fn node_image(berth: &str, version: Version) -> String {
 pub fn all(settings: &Settings, version: Version) -> Vec<String> {
     let source = ImageSource::new(settings);
     let kubernetes = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
-    let mut images = vec![settings.image.clone(), node_image(&settings.image, version)];
+    let own = [settings.image.clone(), node_image(&settings.image, version)];
+    let mut images = if settings.image.is_empty() { Vec::new() } else { own.into() };
     images.extend(kubernetes.map(|program| source.kubernetes(program, version)));
     images.extend([source.etcd(&settings.etcd_version), source.core_dns(&settings.core_dns_version), source.pause()]);
     images.extend(["proxy-server", "proxy-agent"].map(|program| source.konnectivity(program, None)));

@@ -38,7 +38,9 @@ impl Kubeconfig<'_> {
             Proof::Certificate(pair) => {
                 json!({ "client-certificate-data": encode(&pair.public), "client-key-data": encode(&pair.private) })
             }
-            Proof::CertificateFiles { certificate, key } => json!({ "client-certificate": certificate, "client-key": key }),
+            Proof::CertificateFiles { certificate, key } => {
+                json!({ "client-certificate": certificate, "client-key": key })
+            }
             Proof::TokenFile(path) => json!({ "tokenFile": path }),
         };
         yaml(&without_empty_fields(json!({

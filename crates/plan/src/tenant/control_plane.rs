@@ -8,7 +8,7 @@
 //! need it. Nothing crash-loops while it waits.
 
 use berth_api::pod::Component;
-use berth_api::roles::{SidecarConfig, TunnelServerConfig, port};
+use berth_api::roles::{SidecarConfig, TUNNEL_HOSTS_FILE, TunnelServerConfig, port};
 use berth_api::tenant::TunnelProvider;
 use serde_json::{Value, json};
 
@@ -133,10 +133,9 @@ fn tunnel_server() -> Value {
 fn api_server(tenant: &Tenant) -> Value {
     let settings = &tenant.spec.control_plane.api_server;
     // The kubelet's probes carry no credentials.
-    let check = |path| match turns_off(&settings.extra_args, "anonymous-auth") {
-        true => json!({ "tcpSocket": { "port": port::API } }),
-        false => https(port::API, path),
-    };
+    let refuses_probes = turns_off(&settings.extra_args, "anonymous-auth");
+    let check =
+        |path| if refuses_probes { json!({ "tcpSocket": { "port": port::API } }) } else { https(port::API, path) };
     let own = json!({
         "restartPolicy": "Always",
         "resources": requests("100m", "256Mi"),
@@ -153,7 +152,12 @@ fn api_server(tenant: &Tenant) -> Value {
 
 fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: Vec<String>, own: Value) -> Value {
     let mut mounts = vec![read_only_mount(program, DIRECTORY)];
-    mounts.extend((program == API_SERVER).then(|| pod::mount(SOCKETS, SOCKET_DIRECTORY)));
+    if program == API_SERVER {
+        mounts.push(pod::mount(SOCKETS, SOCKET_DIRECTORY));
+        if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
+            mounts.push(merged(read_only_mount(SOCKETS, "/etc/hosts"), json!({ "subPath": TUNNEL_HOSTS_FILE })));
+        }
+    }
     mounts.extend(pod::secret_mounts(&tenant.spec.control_plane.pod));
     let common = json!({
         "name": program,

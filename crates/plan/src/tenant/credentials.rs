@@ -149,21 +149,36 @@ impl Credentials {
         let mut files = Vec::new();
         for (name, signer, leaf, holders) in leaves(tenant, address, authorities) {
             let pair = issue(&secret_key(home, holders[0]), name, signer, &leaf)?;
-            files.extend([(format!("{name}.crt"), pair.public, holders), (format!("{name}.key"), pair.private, holders)]);
+            files.extend([
+                (format!("{name}.crt"), pair.public, holders),
+                (format!("{name}.key"), pair.private, holders),
+            ]);
         }
         files.extend(others(tenant, authorities).into_iter().map(|(name, file, to)| (name.to_owned(), file, to)));
 
         let admin = Leaf::client("kubernetes-admin", Some("system:masters"));
         let admin = issue(&kubeconfig_key(home), "tls", &authorities.cluster, &admin)?;
         let bundle = &authorities.cluster.bundle;
-        let kubeconfig = user_kubeconfig(home, "admin", address, bundle, &admin);
-        let data = [("value", &kubeconfig), ("tls.crt", &admin.public), ("tls.key", &admin.private), ("ca.crt", bundle)];
+        let kubeconfig = UserAccess {
+            home: home.clone(),
+            user: "admin".into(),
+            server: address.users.https_url(),
+            server_name: address.server_name.clone(),
+            bundle: bundle.clone(),
+            pair: admin.clone(),
+        }
+        .to_kubeconfig();
+        let data =
+            [("value", &kubeconfig), ("tls.crt", &admin.public), ("tls.key", &admin.private), ("ca.crt", bundle)];
         Ok(Self { files, admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)), renew_at })
     }
 
     pub fn objects(&self, home: &Home) -> [Object; 3] {
         let secret = |holder| {
-            Object::verbatim(secret_key(home, holder), json!({ "type": "Opaque", "data": secret::data(self.of_pod(holder)) }))
+            Object::verbatim(
+                secret_key(home, holder),
+                json!({ "type": "Opaque", "data": secret::data(self.of_pod(holder)) }),
+            )
         };
         [secret(ApiServer), secret(Etcd), self.admin.clone()]
     }
@@ -193,16 +208,28 @@ fn secret_key(home: &Home, holder: Holder) -> Key {
     home.key(kind::SECRET, home.name.data(if holder == Etcd { "etcdcerts" } else { "certs" }))
 }
 
-/// The names in it hold the namespace, so that the kubeconfigs of any two tenants can be merged.
-pub fn user_kubeconfig(home: &Home, user: &str, address: &Address, bundle: &str, pair: &KeyPair) -> String {
-    let name = format!("{}/{}", home.namespace, home.name.as_str());
-    Kubeconfig {
-        user: &format!("{user}@{name}"),
-        name: &name,
-        server: address.users.https_url(),
-        server_name: address.server_name.as_deref(),
-        trust: Trust::Bundle(bundle),
-        proof: Proof::Certificate(pair),
+/// What a user's kubeconfig is made of.
+pub struct UserAccess {
+    pub home: Home,
+    pub user: String,
+    pub server: String,
+    pub server_name: Option<String>,
+    pub bundle: String,
+    pub pair: KeyPair,
+}
+
+impl UserAccess {
+    /// The names in it hold the namespace, so that the kubeconfigs of any two tenants can be merged.
+    pub fn to_kubeconfig(&self) -> String {
+        let name = format!("{}/{}", self.home.namespace, self.home.name.as_str());
+        Kubeconfig {
+            user: &format!("{}@{name}", self.user),
+            name: &name,
+            server: self.server.clone(),
+            server_name: self.server_name.as_deref(),
+            trust: Trust::Bundle(&self.bundle),
+            proof: Proof::Certificate(&self.pair),
+        }
+        .to_yaml()
     }
-    .to_yaml()
 }

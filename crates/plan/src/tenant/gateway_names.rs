@@ -36,7 +36,8 @@ pub fn owned(
             return Err(Cause::new("NameReserved", format!("{name} has the form of the names that Berth gives out")));
         }
         if !grants.split(',').any(|grant| covers(grant.trim(), name)) {
-            let advice = format!("the platform's admin adds it to the namespace's {GATEWAY_NAMES_ANNOTATION} annotation");
+            let advice =
+                format!("the platform's admin adds it to the namespace's {GATEWAY_NAMES_ANNOTATION} annotation");
             return Err(Cause::new("NameNotGranted", format!("the gateway name {name} is not granted: {advice}")));
         }
         // Two may have taken a name at once, and then the older keeps it.

@@ -31,7 +31,12 @@ impl<'a> Workloads<'a> {
             what,
             workload: inventory.0.get(&key),
             pods: pods.iter().filter(|pod| pod["metadata"]["labels"][COMPONENT_LABEL] == component).collect(),
-            claims: inventory.0.iter().filter(|(key, _)| key.kind == kind::CLAIM && component == ETCD).map(|it| it.1).collect(),
+            claims: inventory
+                .0
+                .iter()
+                .filter(|(key, _)| key.kind == kind::CLAIM && component == ETCD)
+                .map(|it| it.1)
+                .collect(),
             events,
         };
         Self {

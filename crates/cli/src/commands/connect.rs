@@ -1,0 +1,70 @@
+//! `berth connect`.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::process::{Child, Command};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::access;
+use crate::target::Global;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Go through the management cluster's API even if the tenant's endpoint is in reach
+    #[arg(long)]
+    port_forward: bool,
+    /// What to run [default: your shell]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<ExitCode> {
+        let target = global.target().await?;
+        let mut access = access::of_admin(&target, &target.tenant(&self.name).await?).await?;
+        if self.port_forward || !access::is_in_reach(&access).await {
+            access = access::forwarded(&target, access).await?;
+        }
+        // In a directory of its own, because kubectl writes a lock file beside it.
+        let directory = tempfile::Builder::new().prefix("berth-").tempdir()?;
+        let mut kubeconfig = tempfile::NamedTempFile::new_in(&directory)?;
+        kubeconfig.write_all(access.to_kubeconfig().as_bytes())?;
+
+        let mut words = self.command.into_iter();
+        let program = words.next().unwrap_or_else(|| {
+            eprintln!("KUBECONFIG now leads to tenant {}. Leave with `exit`.", self.name);
+            std::env::var_os("SHELL").unwrap_or_else(|| "sh".into())
+        });
+        let mut command = Command::new(&program);
+        command.args(words).env("KUBECONFIG", kubeconfig.path());
+        if let Some(sandbox) = target.sandbox {
+            let own = std::env::var_os("PATH").unwrap_or_default();
+            command.env("PATH", std::env::join_paths(std::env::split_paths(&own).chain([sandbox.kubectl_directory]))?);
+        }
+        finish(command.spawn().with_context(|| format!("cannot run {}", program.display()))?).await
+    }
+}
+
+/// Outlives the child, whose forwarded connections and kubeconfig end with this process.
+async fn finish(mut child: Child) -> Result<ExitCode> {
+    let pid = Pid::from_raw(child.id().context("the command has no process")?.try_into()?);
+    // The terminal sends this one to the child as well.
+    let _interrupts = signal(SignalKind::interrupt())?;
+    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let status = loop {
+        tokio::select! {
+            status = child.wait() => break status?,
+            _ = terminate.recv() => kill(pid, Signal::SIGTERM)?,
+            _ = hang_up.recv() => kill(pid, Signal::SIGHUP)?,
+        }
+    };
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}

@@ -1,0 +1,64 @@
+//! `berth delete`.
+
+use std::io::IsTerminal;
+
+use anyhow::{Result, ensure};
+use berth_api::TenantCluster;
+use berth_api::condition::{self, Conditioned, READY};
+use berth_api::tenant::DataPolicy;
+use berth_plan::objects::kind;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::target::Global;
+use crate::wait::Check;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Do not ask on a terminal
+    #[arg(short, long)]
+    yes: bool,
+    /// Return once the deletion has begun
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let (target, name) = (global.target().await?, &self.name);
+        let (tenant, key) = (target.tenant(name).await?, target.key(kind::TENANT_CLUSTER, name));
+        ensure!(
+            !tenant.spec.deletion.protected,
+            "tenant {name} is protected: set spec.deletion.protected to false first"
+        );
+        ensure!(
+            !tenant.spec.paused,
+            "tenant {name} is paused, which holds back its deletion: set spec.paused to false first"
+        );
+        let retains = tenant.spec.deletion.data == DataPolicy::Retain;
+        if !self.yes && std::io::stdin().is_terminal() {
+            let data = if retains { "Its data and keys are kept." } else { "All its data is lost." };
+            eprint!("Delete tenant {name} of namespace {}? {data} [y/N] ", target.namespace);
+            let mut answer = String::new();
+            std::io::stdin().read_line(&mut answer)?;
+            ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was deleted");
+        }
+        target.cluster.delete(&key, &json!(tenant)).await?;
+        if self.no_wait {
+            return Ok(());
+        }
+        let gone = async || {
+            let left = target.cluster.get_as::<TenantCluster>(&key).await?.filter(|left| left.uid() == tenant.uid());
+            let Some(left) = left else { return Ok(Check::Done(())) };
+            let reason = condition::find(left.conditions(), READY)
+                .filter(|it| it.observed_generation == left.metadata.generation);
+            Ok(Check::NotYet(reason.map_or("the operator has not begun; is it running?", |it| &it.message).to_owned()))
+        };
+        target.wait_for(&format!("the deletion of {name}"), gone).await?;
+        let kept =
+            if retains { " A new tenant of that name in this namespace will adopt its data and keys." } else { "" };
+        eprintln!("Tenant {name} is deleted.{kept}");
+        Ok(())
+    }
+}

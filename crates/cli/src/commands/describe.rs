@@ -1,0 +1,105 @@
+//! `berth describe`.
+
+use anyhow::Result;
+use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::{TenantCluster, WorkerPool};
+use berth_operator::client::Query;
+use berth_plan::objects::{kind, text};
+use berth_plan::render::flags::comma_separated;
+use kube::ResourceExt;
+use serde_json::Value;
+
+use crate::output::{self, Data, age, row, table};
+use crate::target::Global;
+
+const MOST_EVENTS: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Print the TenantCluster as data
+    #[arg(short, long)]
+    output: Option<Data>,
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        let tenant = target.tenant(&self.name).await?;
+        if let Some(format) = self.output {
+            return format.print_resource(&tenant);
+        }
+        let pools = target.pools_of(&self.name).await?;
+        let about = format!("involvedObject.uid={}", tenant.uid().unwrap_or_default());
+        // Not everybody who may read a tenant may read Events.
+        let events = target.cluster.list(&kind::EVENT, Query::within(&target.namespace).fields(&about)).await;
+        let sections = [
+            Some(table(summary(&tenant))),
+            section(&["CONDITION", "STATUS", "REASON", "SINCE", "MESSAGE"], conditions(&tenant)),
+            section(&["POOL", "WORKERS", "STATUS", "MESSAGE"], pools.iter().map(pool).collect()),
+            section(&["EVENT", "TYPE", "AGE", "MESSAGE"], latest(events.unwrap_or_default())),
+        ];
+        output::print(&sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+    }
+}
+
+fn section(header: &[&str], rows: Vec<Vec<String>>) -> Option<String> {
+    (!rows.is_empty()).then(|| table([row(header)].into_iter().chain(rows)))
+}
+
+fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
+    let (spec, status) = (&tenant.spec, tenant.status.clone().unwrap_or_default());
+    let state = match condition::find(tenant.conditions(), READY) {
+        None => "the operator has not looked at it yet; is it running?".to_owned(),
+        Some(ready) if ready.status == "True" => "Ready".to_owned(),
+        Some(ready) => format!("Not ready: {}", ready.message),
+    };
+    let version = match status.version {
+        Some(running) if !running.ends_with(&*spec.version) => format!("{running}, changing to {}", &*spec.version),
+        running => running.unwrap_or_else(|| spec.version.0.clone()),
+    };
+    let record = status.record.as_ref();
+    let lines = [
+        ("Name:", Some(tenant.name_any())),
+        ("Namespace:", tenant.namespace()),
+        ("Status:", Some(state)),
+        ("Version:", Some(version)),
+        ("Endpoint:", status.endpoint.map(|url| format!("{url} ({:?})", spec.endpoint.exposure))),
+        ("Nodes dial:", status.nodes.map(|nodes| nodes.address)),
+        ("Replicas:", Some(format!("{} of {} ready", status.ready_replicas.unwrap_or_default(), spec.replicas))),
+        (
+            "Tunnel:",
+            status
+                .tunnel
+                .map(|it| format!("{:?}, {} of {} agents ready", spec.tunnel.provider, it.ready_agents, it.agents)),
+        ),
+        ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
+        ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
+        ("Age:", Some(age(tenant.creation_timestamp().map(|time| time.0)))),
+    ];
+    lines.into_iter().filter_map(|(label, value)| Some(vec![label.to_owned(), value?])).collect()
+}
+
+fn conditions(tenant: &TenantCluster) -> Vec<Vec<String>> {
+    let rows = tenant.conditions().iter().map(|it| {
+        let reason = if it.reason == it.type_ { "-" } else { &it.reason };
+        row(&[&it.type_, &it.status, reason, &age(Some(it.last_transition_time.0)), &it.message])
+    });
+    rows.collect()
+}
+
+fn pool(pool: &WorkerPool) -> Vec<String> {
+    let ready = pool.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or_default();
+    let mut found = [READY, UP_TO_DATE].into_iter().filter_map(|kind| condition::find(pool.conditions(), kind));
+    let telling = found.clone().find(|it| it.status != "True").or_else(|| found.next());
+    let (reason, message) = telling.map_or(("New", ""), |it| (&it.reason, &it.message));
+    row(&[&pool.name_any(), &format!("{ready}/{}", pool.spec.replicas), reason, message])
+}
+
+fn latest(mut events: Vec<Value>) -> Vec<Vec<String>> {
+    let time =
+        |event: &Value| event["series"]["lastObservedTime"].as_str().or(event["eventTime"].as_str())?.parse().ok();
+    events.sort_by_key(time);
+    let shown = events.iter().skip(events.len().saturating_sub(MOST_EVENTS));
+    shown.map(|it| row(&[text(&it["reason"]), text(&it["type"]), &age(time(it)), text(&it["message"])])).collect()
+}

@@ -1,0 +1,108 @@
+//! `berth kubeconfig`.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use berth_plan::objects::{items, text};
+use berth_plan::render::kubeconfig::yaml;
+use serde_json::Value;
+
+use crate::target::Global;
+use crate::{access, output};
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Add it to your kubeconfig file as a context, and print nothing
+    #[arg(long)]
+    merge: bool,
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        let kubeconfig = access::of_admin(&target, &target.tenant(&self.name).await?).await?.to_kubeconfig();
+        if !self.merge {
+            return output::print(&kubeconfig);
+        }
+        let (path, addition) = (own_file(global)?, serde_saphyr::from_str(&kubeconfig)?);
+        merge_into(&path, &addition)
+            .with_context(|| format!("cannot merge into {}, which is unchanged", path.display()))?;
+        let context = text(&addition["current-context"]);
+        eprintln!("Added context {context} to {}. Switch with `kubectl config use-context {context}`.", path.display());
+        Ok(())
+    }
+}
+
+/// The file that kubectl would write.
+fn own_file(global: &Global) -> Result<PathBuf> {
+    let variable = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let listed: Vec<_> = std::env::split_paths(&variable).filter(|path| !path.as_os_str().is_empty()).collect();
+    let chosen = global.kubeconfig.as_ref().or_else(|| listed.iter().find(|path| path.exists())).or(listed.last());
+    let usual = || Some(std::env::home_dir()?.join(".kube").join("config"));
+    chosen.cloned().or_else(usual).context("there is no home directory: set KUBECONFIG")
+}
+
+fn merge_into(path: &Path, addition: &Value) -> Result<()> {
+    // A link stays a link.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let existing = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Value::Null,
+        // The parser would quote the file, which holds keys.
+        content => serde_saphyr::from_str(&content?).ok().context("it is not valid YAML")?,
+    };
+    let directory = path.parent().context("it is not a file")?;
+    fs::create_dir_all(directory)?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(yaml(&merged(existing, addition)?).as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
+
+/// The current context stays, since it is how Berth finds the management cluster.
+fn merged(mut config: Value, addition: &Value) -> Result<Value> {
+    if config.is_null() {
+        return Ok(addition.clone());
+    }
+    ensure!(config.is_object(), "it is not a kubeconfig");
+    for list in ["clusters", "users", "contexts"] {
+        let new = items(&addition[list]);
+        let kept = items(&config[list]).iter().filter(|old| !new.iter().any(|new| new["name"] == old["name"]));
+        config[list] = kept.chain(new).cloned().collect();
+    }
+    Ok(config)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn merging_replaces_its_own_entries_and_keeps_all_else() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("config");
+        let own = "current-context: work\nunknown: 1\nusers:\n- {name: work, user: {token: '0123'}}\n- {name: demo, user: old}\n";
+        fs::write(&path, format!("\u{feff}{}", own.replace('\n', "\r\n"))).unwrap();
+        merge_into(&path, &json!({ "current-context": "demo", "users": [{ "name": "demo", "user": "new" }] })).unwrap();
+
+        let result: Value = serde_saphyr::from_str(&fs::read_to_string(&path).unwrap()).unwrap();
+        assert_eq!((&result["current-context"], &result["unknown"]), (&json!("work"), &json!(1)));
+        assert_eq!(
+            result["users"],
+            json!([{ "name": "work", "user": { "token": "0123" } }, { "name": "demo", "user": "new" }])
+        );
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_left_alone() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "users: [").unwrap();
+        assert!(merge_into(file.path(), &json!({})).is_err());
+        assert_eq!(fs::read_to_string(&file).unwrap(), "users: [");
+    }
+}

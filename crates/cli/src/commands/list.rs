@@ -1,0 +1,79 @@
+//! `berth list`.
+
+use anyhow::Result;
+use berth_api::condition::{self, Conditioned, READY};
+use berth_api::{TenantCluster, WorkerPool};
+use berth_operator::client::Query;
+use berth_plan::objects::kind;
+use kube::ResourceExt;
+
+use crate::output::{self, Data, age, row};
+use crate::target::Global;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// List the tenants of every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// List only the tenants with these labels
+    #[arg(short = 'l', long, default_value = "", hide_default_value = true)]
+    selector: String,
+    /// Print data, or more columns
+    #[arg(short, long)]
+    output: Option<Format>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Json,
+    Yaml,
+    Wide,
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        target.require_berth().await?;
+        let place = if self.all_namespaces { Query::default() } else { Query::within(&target.namespace) };
+        let query = place.labels(&self.selector);
+        if let Some(format @ (Format::Json | Format::Yaml)) = self.output {
+            let mut tenants = target.cluster.list(&kind::TENANT_CLUSTER, query).await?;
+            tenants
+                .iter_mut()
+                .filter_map(|it| it["metadata"].as_object_mut())
+                .for_each(|it| drop(it.remove("managedFields")));
+            return if format == Format::Json { Data::Json } else { Data::Yaml }.print(&output::list(tenants));
+        }
+        let tenants: Vec<TenantCluster> = target.cluster.list_as(&kind::TENANT_CLUSTER, query).await?;
+        if tenants.is_empty() {
+            let place = if self.all_namespaces { String::new() } else { format!(" in namespace {}", target.namespace) };
+            eprintln!("No tenants{place}. Create one with `{} create NAME`.", global.invocation());
+            return Ok(());
+        }
+        let pools: Vec<WorkerPool> = target.cluster.list_as(&kind::WORKER_POOL, place).await?;
+        let header =
+            row(&["NAMESPACE", "NAME", "STATUS", "VERSION", "REPLICAS", "WORKERS", "AGE", "ENDPOINT", "MESSAGE"]);
+        let shown = usize::from(!self.all_namespaces)..if self.output == Some(Format::Wide) { 9 } else { 7 };
+        let rows = [header].into_iter().chain(tenants.iter().map(|tenant| cells(tenant, &pools)));
+        output::print(&output::table(rows.map(|row| row[shown.clone()].to_vec())))
+    }
+}
+
+fn cells(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<String> {
+    let status = tenant.status.clone().unwrap_or_default();
+    let ready = condition::find(tenant.conditions(), READY);
+    let own =
+        pools.iter().filter(|pool| pool.namespace() == tenant.namespace() && *pool.spec.cluster == tenant.name_any());
+    let ready_workers: i32 = own.clone().filter_map(|pool| pool.status.as_ref()?.ready_replicas).sum();
+    vec![
+        tenant.namespace().unwrap_or_default(),
+        tenant.name_any(),
+        if tenant.spec.paused { "Paused" } else { ready.map_or("New", |it| &it.reason) }.to_owned(),
+        status.version.unwrap_or_else(|| tenant.spec.version.0.clone()),
+        format!("{}/{}", status.ready_replicas.unwrap_or_default(), tenant.spec.replicas),
+        format!("{ready_workers}/{}", own.map(|pool| pool.spec.replicas).sum::<i32>()),
+        age(tenant.creation_timestamp().map(|time| time.0)),
+        status.endpoint.unwrap_or_else(|| "-".into()),
+        ready.map(|it| it.message.clone()).unwrap_or_default(),
+    ]
+}

@@ -1,0 +1,13 @@
+//! One module for each command that works on a management cluster.
+
+pub mod connect;
+pub mod create;
+pub mod delete;
+pub mod describe;
+pub mod image;
+pub mod install;
+pub mod join_command;
+pub mod kubeconfig;
+pub mod list;
+pub mod scale;
+pub mod uninstall;

@@ -1,0 +1,48 @@
+//! `berth uninstall`.
+
+use anyhow::{Result, ensure};
+use berth_operator::client::{Keeper, Query};
+use berth_plan::install;
+use berth_plan::objects::{Key, Kind, kind, name, text};
+use serde_json::{Value, json};
+
+use crate::target::{Global, Target};
+use crate::wait::Check;
+
+const MOST_NAMED: usize = 10;
+
+pub async fn run(global: &Global) -> Result<()> {
+    let target = global.bare_target().await?;
+    let tenants = everywhere(&target, kind::TENANT_CLUSTER).await?;
+    let names: Vec<_> = tenants.iter().take(MOST_NAMED).map(|(key, _)| key.to_string()).collect();
+    ensure!(tenants.is_empty(), "tenants still exist ({}): delete them first, with `berth delete`", names.join(", "));
+    // With no tenant these have made nothing, and once the operator is gone nobody would release them.
+    for kind in [kind::WORKER_POOL, kind::JOIN_TOKEN] {
+        for (key, found) in everywhere(&target, kind).await? {
+            target.cluster.delete(&key, &found).await?;
+            let released = target.cluster.patch(&key, &json!({ "metadata": { "finalizers": null } })).await;
+            released.map(drop).or_else(|error| if error.has_code(404) { Ok(()) } else { Err(error) })?;
+        }
+    }
+    let remove = async || {
+        let mut keeper = Keeper::observe(&target.cluster, install::set()).await?;
+        keeper.prune(|_| false).await?;
+        Ok(keeper
+            .inventory
+            .0
+            .keys()
+            .next()
+            .map_or(Check::Done(()), |key| Check::NotYet(format!("{key} is still there"))))
+    };
+    target.wait_for("the removal of Berth", remove).await?;
+    eprintln!("Berth is removed. Data that tenants retained is kept.");
+    Ok(())
+}
+
+async fn everywhere(target: &Target, kind: Kind) -> Result<Vec<(Key, Value)>> {
+    let all = match target.cluster.list(&kind, Query::default()).await {
+        Err(error) if error.has_code(404) => Vec::new(),
+        all => all?,
+    };
+    Ok(all.into_iter().map(|it| (Key::new(kind.clone(), text(&it["metadata"]["namespace"]), name(&it)), it)).collect())
+}

@@ -1,0 +1,88 @@
+//! What goes to stdout.
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use berth_api::without_empty_fields;
+use berth_plan::render::kubeconfig::yaml;
+use comfy_table::Table;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Data {
+    Json,
+    #[default]
+    Yaml,
+}
+
+impl Data {
+    pub fn print(self, value: &Value) -> Result<()> {
+        print(&if self == Self::Json { format!("{value:#}") } else { yaml(value) })
+    }
+
+    pub fn print_resource(self, resource: &impl Serialize) -> Result<()> {
+        let mut resource = json!(resource);
+        resource["metadata"]["managedFields"].take();
+        self.print(&without_empty_fields(resource))
+    }
+
+    /// As `kubectl apply` takes them.
+    pub fn print_documents(self, documents: Vec<Value>) -> Result<()> {
+        match self {
+            Self::Json => print(&format!("{:#}", list(documents))),
+            Self::Yaml => print(&documents.iter().map(yaml).collect::<Vec<_>>().join("---\n")),
+        }
+    }
+}
+
+pub fn list(items: Vec<Value>) -> Value {
+    json!({ "apiVersion": "v1", "kind": "List", "items": Value::Array(items) })
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write to stdout"),
+    }
+}
+
+/// Columns as kubectl prints them.
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(comfy_table::presets::NOTHING)
+        .add_rows(rows.into_iter().map(|row| row.into_iter().map(|it| harmless(&it))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt()
+}
+
+pub fn row(cells: &[&str]) -> Vec<String> {
+    cells.iter().map(|&cell| cell.to_owned()).collect()
+}
+
+/// Messages can quote a tenant, which must not steer the terminal.
+pub fn harmless(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn age(since: Option<Timestamp>) -> String {
+    match since.map(|since| Timestamp::now().duration_since(since).as_secs().max(0)) {
+        None => "-".to_owned(),
+        Some(seconds @ ..120) => format!("{seconds}s"),
+        Some(seconds @ ..7200) => format!("{}m", seconds / 60),
+        Some(seconds @ ..172_800) => format!("{}h", seconds / 3600),
+        Some(seconds) => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// What the user typed to run this, so that hints can be pasted.
+pub fn program_name() -> String {
+    let path = std::env::args_os().next().unwrap_or_else(|| "berth".into());
+    let path = path.to_string_lossy();
+    if path.ends_with("kubectl-berth") { "kubectl berth".to_owned() } else { path.into_owned() }
+}

@@ -1,0 +1,49 @@
+//! `berth serve`: the roles that run in pods.
+
+use anyhow::{Context, Result};
+use berth_api::roles::CONFIG_VARIABLE;
+use serde::de::DeserializeOwned;
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+const LEVEL_VARIABLE: &str = "BERTH_LOG";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Role {
+    /// Keeps tenants, pools and tokens as their specs say
+    Operator,
+    /// Routes one port to all tenants
+    Gateway,
+    /// Serves the tunnel beside a tenant's API server
+    Sidecar,
+    /// Serves the tunnel, the API's address and the pod network on a tenant's node
+    Agent,
+    /// Runs containerd and a kubelet as a virtual worker
+    Worker,
+}
+
+pub fn run(role: Role) -> Result<()> {
+    let level = match std::env::var(LEVEL_VARIABLE) {
+        Ok(level) => level.parse().with_context(|| format!("{LEVEL_VARIABLE} must be error, warn, info or debug"))?,
+        Err(_) => Level::INFO,
+    };
+    // kube logs every retry, of which a starting tenant causes many. Berth logs what comes of them.
+    let of_kube = if level >= Level::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    let filter = Targets::new().with_default(Level::WARN).with_target("berth", level).with_target("kube", of_kube);
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+    match role {
+        Role::Operator => berth_operator::run(config()?),
+        Role::Gateway => berth_gateway::run(),
+        Role::Sidecar => berth_sidecar::run(config()?),
+        Role::Agent => berth_agent::run_agent(config()?),
+        Role::Worker => berth_agent::run_worker(config()?),
+    }
+}
+
+fn config<T: DeserializeOwned>() -> Result<T> {
+    let text = std::env::var(CONFIG_VARIABLE)
+        .with_context(|| format!("{CONFIG_VARIABLE} is not set: this role is meant for the pods that Berth makes"))?;
+    serde_json::from_str(&text).with_context(|| format!("{CONFIG_VARIABLE} cannot be read"))
+}

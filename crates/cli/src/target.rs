@@ -1,0 +1,119 @@
+//! The management cluster that a command is aimed at.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use berth_api::TenantCluster;
+use berth_api::pool::WorkerPool;
+use berth_operator::client::{Cluster, Query};
+use berth_plan::objects::{Key, Kind, kind};
+use berth_sandbox::Sandbox;
+use jiff::SignedDuration;
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::commands::install;
+use crate::output::program_name;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Where and how long")]
+pub struct Global {
+    /// The namespace, if not that of the context
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// The kubeconfig's context, if not the current one
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The management cluster's kubeconfig, if not that of KUBECONFIG or ~/.kube/config
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Aim at the sandbox on this computer, and start it if need be
+    #[arg(long, global = true, conflicts_with_all = ["context", "kubeconfig"])]
+    pub sandbox: bool,
+    /// How long to wait for the result
+    #[arg(long, global = true, default_value = "10m", value_parser = parse_duration, value_name = "DURATION")]
+    pub timeout: Duration,
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let duration = text.parse::<SignedDuration>().ok().and_then(|duration| Duration::try_from(duration).ok());
+    duration.filter(|it| it.as_secs() > 0).context("expected a length of time in h, m and s, such as 90s or 1h30m")
+}
+
+pub struct Target {
+    pub cluster: Cluster,
+    pub namespace: String,
+    pub timeout: Duration,
+    pub sandbox: Option<berth_sandbox::Access>,
+}
+
+impl Global {
+    /// In the sandbox, this also installs Berth, or upgrades it to this executable.
+    pub async fn target(&self) -> Result<Target> {
+        let target = self.bare_target().await?;
+        if target.sandbox.is_some() {
+            install::ensure_in_sandbox(&target).await?;
+        }
+        Ok(target)
+    }
+
+    pub async fn bare_target(&self) -> Result<Target> {
+        let sandbox = self.sandbox.then(|| Sandbox::locate()?.ensure_up()).transpose()?;
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = match sandbox.as_ref().map(|access| &access.kubeconfig).or(self.kubeconfig.as_ref()) {
+            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+            None if self.context.is_some() => Config::from_kubeconfig(&options).await?,
+            None => Config::infer().await.context("there is no cluster to aim at: set KUBECONFIG, or add --sandbox")?,
+        };
+        if sandbox.is_some() {
+            config.proxy_url = None;
+        }
+        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        Ok(Target { cluster: Cluster::new(config.try_into()?), namespace, timeout: self.timeout, sandbox })
+    }
+
+    /// `berth` with the flags that aim another command at the same place, for hints.
+    pub fn invocation(&self) -> String {
+        let quoted = |word: &str| shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into);
+        let mut words = vec![program_name()];
+        words.extend(self.sandbox.then(|| "--sandbox".to_owned()));
+        words.extend(self.kubeconfig.iter().map(|path| format!("--kubeconfig {}", quoted(&path.to_string_lossy()))));
+        words.extend(self.context.iter().map(|context| format!("--context {}", quoted(context))));
+        words.extend(self.namespace.iter().map(|namespace| format!("-n {}", quoted(namespace))));
+        words.join(" ")
+    }
+}
+
+impl Target {
+    pub fn key(&self, kind: Kind, name: &str) -> Key {
+        Key::new(kind, &self.namespace, name)
+    }
+
+    pub async fn tenant(&self, name: &str) -> Result<TenantCluster> {
+        if let Some(tenant) = self.cluster.get_as(&self.key(kind::TENANT_CLUSTER, name)).await? {
+            return Ok(tenant);
+        }
+        self.require_berth().await?;
+        bail!("there is no tenant {name} in namespace {}; `berth list -A` shows all", self.namespace)
+    }
+
+    pub async fn pools_of(&self, tenant: &str) -> Result<Vec<WorkerPool>> {
+        let mut pools: Vec<WorkerPool> =
+            self.cluster.list_as(&kind::WORKER_POOL, Query::within(&self.namespace)).await?;
+        pools.retain(|pool| *pool.spec.cluster == *tenant);
+        Ok(pools)
+    }
+
+    pub async fn has_berth(&self) -> Result<bool> {
+        Ok(!self.cluster.kinds(&kind::TENANT_CLUSTER.api_version).await?.is_empty())
+    }
+
+    pub async fn require_berth(&self) -> Result<()> {
+        anyhow::ensure!(
+            self.has_berth().await?,
+            "Berth is not installed in this cluster: run `berth install`, or add --sandbox"
+        );
+        Ok(())
+    }
+}
