@@ -110,6 +110,7 @@ async fn certificate_lost(config: &WorkerConfig) {
 
 async fn may_request_certificates(worker: &WorkerConfig, identity: AuthInfo) -> anyhow::Result<bool> {
     let mut config = Config::new(worker.server.parse()?);
+    config.root_cert = Some(Vec::new());
     config.root_cert_file = Some(worker.ca.clone());
     config.auth_info = identity;
     config.default_retry = false;

@@ -30,7 +30,7 @@ impl Keeper {
         let lists = try_join_all(set.kinds.iter().map(|kind| cluster.list(kind, query))).await?;
         let mut inventory = Inventory::default();
         for (kind, list) in set.kinds.iter().zip(lists) {
-            for mut found in list {
+            for mut found in list.into_iter().filter(|found| set.recognises(found)) {
                 // Items of a list come without these.
                 found["apiVersion"] = json!(kind.api_version);
                 found["kind"] = json!(kind.name);

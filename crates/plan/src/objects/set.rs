@@ -84,15 +84,14 @@ impl Set {
         object
     }
 
-    /// Whether `found`, which has the name of a member, is one that may have lost its label.
+    /// Whether `found` is a member. The label alone does not tell: people remove it, and Kubernetes copies it from a
+    /// Service to its endpoints.
     pub fn recognises(&self, found: &Value) -> bool {
-        if let Some(id) = found["metadata"]["labels"][SET_LABEL].as_str() {
-            return id == self.id;
-        }
         let applied_by_berth = items(&found["metadata"]["managedFields"])
             .iter()
             .any(|entry| entry["manager"] == BERTH && entry["operation"] == "Apply");
-        annotation(found, OWNER_ANNOTATION).map_or(applied_by_berth, |owner| owner == self.owner.as_str())
+        found["metadata"]["labels"][SET_LABEL].as_str().is_none_or(|id| id == self.id)
+            && annotation(found, OWNER_ANNOTATION).map_or(applied_by_berth, |owner| owner == self.owner.as_str())
     }
 }
 

@@ -63,6 +63,8 @@ impl Member {
 /// Uses the node-local address, since `kubernetes.default` waits for kube-proxy.
 pub fn client(local_api: SocketAddr, ca: &Path) -> anyhow::Result<Client> {
     let mut config = Config::new(HostPort::from_ip(local_api.ip(), local_api.port()).https_url().parse()?);
+    // Without a list, kube wants the system's roots, which the image does not have.
+    config.root_cert = Some(Vec::new());
     config.root_cert_file = Some(ca.to_owned());
     config.read_timeout = Some(READ_DEADLINE);
     config.auth_info.token_file = Some(TOKEN.to_owned());
