@@ -1,3 +1,23 @@
-//! End-to-end tests against real Kubernetes in the sandbox.
+//! What end-to-end tests are written with. They drive `berth` and `kubectl` as a user would, in the sandbox.
+//!
+//! ```text
+//! Lab ──► Space (a namespace for one test) ──► Tenant ──► Kubectl
+//! ```
 
+mod kubectl;
+mod lab;
+mod process;
+mod space;
+mod tenant;
 pub mod tools;
+mod wait;
+
+pub use kubectl::Kubectl;
+pub use lab::{Lab, berth_executable};
+pub use process::{Background, Run, refusal};
+pub use space::Space;
+pub use tenant::Tenant;
+pub use wait::{PATIENCE, eventually, eventually_within};
+
+/// Every sandbox node can pull it.
+pub const BUSYBOX: &str = "sandbox.local/busybox:latest";

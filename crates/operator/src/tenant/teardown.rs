@@ -4,7 +4,7 @@ use berth_api::TenantCluster;
 use berth_api::condition::READY;
 use berth_api::tenant::DataPolicy;
 use berth_plan::objects::{Key, is_terminating, kind, name};
-use berth_plan::tenant::Home;
+use berth_plan::tenant::{CONTROL_PLANE, Home};
 use berth_plan::verdict::Cause;
 
 use super::Report;
@@ -48,6 +48,12 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
 
     let spared = |key: &Key| retains && home.holds_data(key);
     let mut keeper = Keeper::observe(management, home.set.clone()).await?;
+    // An API server that has lost its datastore takes its whole grace period to stop.
+    keeper.prune(|key| key.kind != kind::DEPLOYMENT).await?;
+    let api_servers = management.hurry_pods(&home.namespace, &home.selector(CONTROL_PLANE)).await?;
+    if !api_servers.is_empty() {
+        return Ok([api_servers, left].concat());
+    }
     keeper.prune(spared).await?;
     left.extend(keeper.unwanted().map(|(key, _)| key.clone()).filter(|key| !spared(key)));
     left.extend(management.hurry_pods(&home.namespace, &home.set.selector()).await?);

@@ -1,0 +1,110 @@
+//! kubectl, aimed at one cluster and one namespace.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use berth_plan::objects::{condition, items, text};
+use serde_json::Value;
+
+use crate::{Run, eventually};
+
+#[derive(Clone)]
+pub struct Kubectl {
+    pub(crate) program: PathBuf,
+    pub kubeconfig: PathBuf,
+    pub namespace: String,
+}
+
+impl Kubectl {
+    pub fn within(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.to_owned(), ..self.clone() }
+    }
+
+    pub fn with_kubeconfig(&self, kubeconfig: impl Into<PathBuf>) -> Self {
+        Self { kubeconfig: kubeconfig.into(), namespace: "default".into(), ..self.clone() }
+    }
+
+    /// `words` is split at spaces. Add words that hold spaces to the result.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        command.env("KUBECONFIG", &self.kubeconfig).env("NO_PROXY", "*");
+        command.arg("--cache-dir").arg(self.kubeconfig_cache()).args(["--namespace", &self.namespace]);
+        command.args(words.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, words: &str) -> Result<String> {
+        self.command(words).run()
+    }
+
+    /// Runs a shell script in a pod, such as `web-0` or `deploy/web`.
+    pub fn shell(&self, pod: &str, script: &str) -> Result<String> {
+        self.command("exec").args([pod, "--", "sh", "-c", script]).run()
+    }
+
+    /// `what` names one object, such as `tc demo`.
+    pub fn get(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.command("get --output=json").args(what.split_whitespace()).run()?)?)
+    }
+
+    /// `what` names kinds and perhaps a selector, such as `pods -l app=web`.
+    pub fn list(&self, what: &str) -> Result<Vec<Value>> {
+        Ok(items(&self.get(what)?["items"]).to_vec())
+    }
+
+    pub fn apply(&self, object: &Value) -> Result<()> {
+        self.apply_yaml(&object.to_string())
+    }
+
+    pub fn apply_yaml(&self, yaml: &str) -> Result<()> {
+        self.command("apply --filename=-").run_with(yaml).map(drop)
+    }
+
+    /// A JSON merge patch.
+    pub fn patch(&self, what: &str, patch: &Value) -> Result<()> {
+        self.command(&format!("patch {what} --type=merge --patch")).arg(patch.to_string()).run().map(drop)
+    }
+
+    /// Waits until the conditions are all true of the object's present spec, and returns the object.
+    pub fn wait_until(&self, what: &str, conditions: &[&str]) -> Result<Value> {
+        eventually(|| {
+            let object = self.get(what)?;
+            for kind in conditions {
+                let found = current(&object, kind);
+                ensure!(found["status"] == "True", "{kind} of {what} is {found}");
+            }
+            Ok(object)
+        })
+    }
+
+    /// Waits until the condition is false for `reason`, and returns its message.
+    pub fn wait_for_fault(&self, what: &str, kind: &str, reason: &str) -> Result<String> {
+        eventually(|| {
+            let object = self.get(what)?;
+            let found = current(&object, kind);
+            ensure!(found["status"] == "False" && found["reason"] == reason, "{kind} of {what} is {found}");
+            Ok(text(&found["message"]).to_owned())
+        })
+    }
+
+    pub fn wait_until_gone(&self, what: &str) -> Result<()> {
+        eventually(|| {
+            let left = self.run(&format!("get {what} --ignore-not-found --output=name"))?;
+            ensure!(left.is_empty(), "these are left: {left}");
+            Ok(())
+        })
+    }
+
+    /// kubectl keeps what it discovers by address, which all tenants behind the gateway share.
+    fn kubeconfig_cache(&self) -> PathBuf {
+        let place = berth_api::names::digest(&self.kubeconfig.to_string_lossy(), 12);
+        std::env::temp_dir().join("berth-e2e-cache").join(place)
+    }
+}
+
+fn current<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let is_current =
+        |it: &&Value| it.get("observedGeneration").is_none_or(|seen| *seen == object["metadata"]["generation"]);
+    condition(object, kind).filter(is_current).unwrap_or(&Value::Null)
+}

@@ -1,0 +1,74 @@
+//! The sandbox that tests share, with this build of Berth installed.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_sandbox::{Access, Sandbox};
+
+use crate::{Kubectl, PATIENCE, Run};
+
+pub struct Lab {
+    pub access: Access,
+    /// The management cluster.
+    pub kubectl: Kubectl,
+    berth: PathBuf,
+}
+
+/// The `berth` of the same build as the running program.
+pub fn berth_executable() -> Result<PathBuf> {
+    let own = std::env::current_exe()?;
+    let found = own.ancestors().skip(1).take(2).map(|directory| directory.join("berth")).find(|path| path.is_file());
+    found.context("berth is not built: run the tests with `cargo xtask test`")
+}
+
+impl Lab {
+    /// Starts the sandbox that `BERTH_SANDBOX` names, if need be.
+    pub fn get() -> Result<&'static Self> {
+        static LAB: OnceLock<Result<Lab>> = OnceLock::new();
+        LAB.get_or_init(|| Self::start(berth_executable()?)).as_ref().map_err(|error| anyhow!("no sandbox: {error:#}"))
+    }
+
+    pub fn start(berth: PathBuf) -> Result<Self> {
+        let access = Sandbox::locate()?.with_executable(&berth).ensure_up()?;
+        ensure!(!access.uplink, "tests need a sandbox with no way out: run `berth sandbox up --no-uplink`");
+        let program = access.kubectl_directory.join("kubectl");
+        let kubectl = Kubectl { program, kubeconfig: access.kubeconfig.clone(), namespace: "default".into() };
+        let lab = Self { access, kubectl, berth };
+        lab.berth("install").run()?;
+        Ok(lab)
+    }
+
+    /// `berth --sandbox`, then `words` split at spaces.
+    pub fn berth(&self, words: &str) -> Command {
+        let mut command = self.bare_berth("--sandbox");
+        command.arg(format!("--timeout={}s", PATIENCE.as_secs())).args(words.split_whitespace());
+        command
+    }
+
+    /// `berth` with no flag that aims it, and with the sandbox's kubectl first on its path.
+    pub fn bare_berth(&self, words: &str) -> Command {
+        let mut command = Command::new(&self.berth);
+        let own = std::env::var_os("PATH").unwrap_or_default();
+        let path = [self.access.kubectl_directory.clone()].into_iter().chain(std::env::split_paths(&own));
+        command.env("PATH", std::env::join_paths(path).unwrap_or_default()).env("NO_PROXY", "*");
+        command.args(words.split_whitespace());
+        command
+    }
+
+    /// Runs a shell script as root in one of the sandbox's machines.
+    pub fn shell(&self, machine: &str, script: &str) -> Result<String> {
+        self.bare_berth("sandbox exec").args([machine, "--", "sh", "-ec", script]).run()
+    }
+
+    /// With SIGKILL, so that it finishes nothing. The kubelet starts it again.
+    pub fn kill(&self, namespace: &str, pod: &str, container: &str) -> Result<()> {
+        let status = self.kubectl.within(namespace).get(&format!("pod {pod}"))?["status"].take();
+        let statuses = ["initContainerStatuses", "containerStatuses"].map(|list| status[list].as_array());
+        let found = statuses.into_iter().flatten().flatten().find(|status| status["name"] == container);
+        let id = found.and_then(|status| status["containerID"].as_str()?.strip_prefix("containerd://"));
+        let id = id.with_context(|| format!("{container} of {pod} does not run"))?;
+        self.bare_berth("sandbox exec management -- ctr -n k8s.io tasks kill --signal=KILL").arg(id).run().map(drop)
+    }
+}

@@ -1,0 +1,128 @@
+//! One test's own namespace of the management cluster.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Kubectl, Lab, Run, Tenant};
+
+/// Set it to leave a failed test's namespace as it is.
+const KEEP_VARIABLE: &str = "BERTH_KEEP_FAILED";
+
+static COMPANY: RwLock<()> = RwLock::new(());
+
+/// Held only to be dropped.
+type Turn = (Option<RwLockReadGuard<'static, ()>>, Option<RwLockWriteGuard<'static, ()>>);
+
+pub struct Space {
+    pub lab: &'static Lab,
+    /// The management cluster, in this namespace.
+    pub kubectl: Kubectl,
+    files: TempDir,
+}
+
+impl Space {
+    /// Runs `test` in a new namespace, which is removed afterwards. If it fails, prints what the namespace held.
+    pub fn test(name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        Self::enter(name, (Some(COMPANY.read().unwrap_or_else(PoisonError::into_inner)), None), test)
+    }
+
+    /// The same while no other such test runs, for a test that changes or stops Berth itself.
+    pub fn test_alone(name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        Self::enter(name, (None, Some(COMPANY.write().unwrap_or_else(PoisonError::into_inner))), test)
+    }
+
+    fn enter(name: &str, _turn: Turn, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let (lab, began) = (Lab::get()?, std::time::Instant::now());
+        let space = Self { lab, kubectl: lab.kubectl.within(name), files: tempfile::tempdir()? };
+        if space.kubectl.run(&format!("get namespace {name}")).is_ok() {
+            space.clear()?;
+            lab.kubectl.wait_until_gone(&format!("namespace {name}"))?;
+        }
+        space.kubectl.run(&format!("create namespace {name}"))?;
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(&space)));
+        let passed = matches!(outcome, Ok(Ok(())));
+        if !passed {
+            space.show();
+        }
+        let cleared = if passed || std::env::var_os(KEEP_VARIABLE).is_none() { space.clear() } else { Ok(()) };
+        eprintln!("{name} took {:.0?}", began.elapsed());
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(cleared)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.kubectl.namespace
+    }
+
+    /// `berth --sandbox` in this namespace, then `words` split at spaces.
+    pub fn berth(&self, words: &str) -> Command {
+        let mut command = self.lab.berth("--namespace");
+        command.arg(self.name()).args(words.split_whitespace());
+        command
+    }
+
+    /// Writes a file that lasts as long as the test.
+    pub fn file(&self, name: &str, content: &str) -> Result<PathBuf> {
+        let path = self.files.path().join(name);
+        std::fs::write(&path, content)?;
+        Ok(path)
+    }
+
+    /// Applies one of Berth's resources.
+    pub fn apply(&self, kind: &str, name: &str, spec: &Value) -> Result<()> {
+        self.kubectl.apply(
+            &json!({ "apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": { "name": name }, "spec": spec }),
+        )
+    }
+
+    /// Creates a tenant, with a pool of the same name if it has workers, and waits until all is ready.
+    pub fn create(&self, name: &str, spec: &Value, workers: u32) -> Result<Tenant<'_>> {
+        self.apply("TenantCluster", name, spec)?;
+        if workers > 0 {
+            self.apply("WorkerPool", name, &json!({ "cluster": name, "replicas": workers }))?;
+            self.kubectl.wait_until(&format!("workerpool {name}"), &["Ready"])?;
+        }
+        self.tenant(name)
+    }
+
+    /// Waits until a tenant is ready, and fetches its kubeconfig.
+    pub fn tenant(&self, name: &str) -> Result<Tenant<'_>> {
+        self.kubectl.wait_until(&format!("tc {name}"), &["Ready"])?;
+        let kubeconfig = self.berth("kubeconfig").arg(name).run()?;
+        let file = self.file(&berth_api::names::digest(&kubeconfig, 12), &kubeconfig)?;
+        Ok(Tenant { space: self, name: name.to_owned(), kubectl: self.kubectl.with_kubeconfig(file) })
+    }
+
+    /// Waits for the tenants, whose pods would slow the next test, but not for the namespace.
+    fn clear(&self) -> Result<()> {
+        for tenant in self.kubectl.run("get tc --output=name")?.lines() {
+            self.kubectl.patch(tenant, &json!({ "spec": { "paused": false, "deletion": null } }))?;
+        }
+        self.kubectl.run("delete tc --all --timeout=4m")?;
+        self.kubectl.run(&format!("delete namespace {} --wait=false", self.name())).map(drop)
+    }
+
+    fn show(&self) {
+        let print = |outcome: Result<String>| eprintln!("{}\n", outcome.unwrap_or_else(|error| format!("{error:#}")));
+        print(self.kubectl.run("get pods,pvc --output=wide"));
+        for name in self
+            .kubectl
+            .run("get tc --output=jsonpath={.items[*].metadata.name}")
+            .unwrap_or_default()
+            .split_whitespace()
+        {
+            print(self.berth("describe").arg(name).run());
+            print(
+                self.berth("connect")
+                    .arg(name)
+                    .args("-- kubectl get nodes,pods -A -o wide --request-timeout=10s".split(' '))
+                    .run(),
+            );
+        }
+        print(self.kubectl.within("berth-system").run("logs deploy/berth-operator --tail=25"));
+    }
+}

@@ -1,0 +1,62 @@
+//! A tenant that is not ready says what really stands in its way.
+
+use anyhow::{Result, ensure};
+use berth_e2e::{Run, Space, eventually, refusal};
+use serde_json::json;
+
+fn assert_cause(space: &Space, name: &str, reason: &str, words: &str) -> Result<()> {
+    eventually(|| {
+        let message = space.kubectl.wait_for_fault(&format!("tc {name}"), "Ready", reason)?;
+        ensure!(message.contains(words), "{message}");
+        let described = space.berth("describe").arg(name).run()?;
+        ensure!(described.lines().any(|line| line.starts_with("Status:") && line.contains(words)), "{described}");
+        Ok(())
+    })
+}
+
+#[test]
+fn images_and_flags_that_do_not_work_are_named_and_can_be_mended() -> Result<()> {
+    Space::test("causes", |space| {
+        let edit = |spec| space.kubectl.patch("tc sick", &json!({ "spec": spec }));
+        space.apply(
+            "TenantCluster",
+            "sick",
+            &json!({ "storage": { "etcd": { "image": "sandbox.local/etcd:nonesuch" } } }),
+        )?;
+        assert_cause(space, "sick", "ImageNotPulled", "sandbox.local/etcd:nonesuch")?;
+        refusal(space.lab.bare_berth("--sandbox --timeout=1s -n causes create sick").run(), "cannot be pulled");
+
+        let flags = |api: &[&str], scheduler: &[&str]| json!({ "controlPlane": { "apiServer": { "extraArgs": api }, "scheduler": { "extraArgs": scheduler } } });
+        edit(flags(&["--no-such-flag=1"], &[]))?;
+        edit(json!({ "storage": null }))?;
+        assert_cause(space, "sick", "ContainerFailed", "kube-apiserver failed: unknown flag: --no-such-flag")?;
+
+        edit(flags(&[], &["--nor-this"]))?;
+        assert_cause(space, "sick", "ContainerFailed", "kube-scheduler failed: unknown flag: --nor-this")?;
+        edit(flags(&[], &[]))?;
+        space.kubectl.wait_until("tc sick", &["Ready", "UpToDate"])?;
+
+        let warnings = space.kubectl.run("events --for=tc/sick --types=Warning")?;
+        assert!(warnings.contains("ImageNotPulled") && warnings.contains("ContainerFailed"), "{warnings}");
+        Ok(())
+    })
+}
+
+#[test]
+fn claims_pods_and_names_that_the_namespace_refuses_are_named() -> Result<()> {
+    Space::test("refusals", |space| {
+        let claim = json!({ "storage": { "etcd": { "volume": { "claim": { "storageClassName": "nonesuch" } } } } });
+        space.apply("TenantCluster", "unbound", &claim)?;
+        let priority = json!({ "storage": { "etcd": { "pod": { "priorityClassName": "nonesuch" } } } });
+        space.apply("TenantCluster", "refused", &priority)?;
+        space.kubectl.run("create secret generic clash-ca --from-literal=mine=1")?;
+        space.apply("TenantCluster", "clash", &json!({}))?;
+
+        assert_cause(space, "unbound", "ClaimPending", "\"nonesuch\"")?;
+        assert_cause(space, "refused", "PodRefused", "no PriorityClass with name nonesuch")?;
+        assert_cause(space, "clash", "NameInUse", "Secret refusals/clash-ca exists")?;
+        space.berth("delete clash").run()?;
+        assert_eq!(space.kubectl.get("secret clash-ca")?["data"], json!({ "mine": "MQ==" }));
+        Ok(())
+    })
+}

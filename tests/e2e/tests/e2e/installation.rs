@@ -1,0 +1,88 @@
+//! Berth itself: killed, installed again with other settings, and removed.
+
+use anyhow::{Result, ensure};
+use berth_e2e::{Run, Space, eventually, refusal};
+use berth_plan::objects::{name, text};
+use serde_json::json;
+
+fn kill_operator(space: &Space) -> Result<()> {
+    let system = space.kubectl.within("berth-system");
+    eventually(|| {
+        space.lab.kill("berth-system", text(&system.get("lease berth-operator")?["spec"]["holderIdentity"]), "operator")
+    })
+}
+
+#[test]
+fn killing_the_operator_only_delays_a_create_and_a_delete() -> Result<()> {
+    Space::test_alone("killed", |space| {
+        let creating = space.berth("create demo").start()?;
+        space.kubectl.run("wait --for=create secret/demo-ca --timeout=5m")?;
+        kill_operator(space)?;
+        let first_ca = space.kubectl.get("secret demo-ca")?["data"].take();
+        creating.finish()?;
+        assert_eq!(space.kubectl.get("secret demo-ca")?["data"], first_ca);
+        space.tenant("demo")?.kubectl.run("get serviceaccount default")?;
+
+        space.kubectl.run("delete tc demo --wait=false")?;
+        space.kubectl.run("wait --for=delete deployment/demo-api --timeout=5m")?;
+        kill_operator(space)?;
+        space.kubectl.run("get tc demo")?;
+        space.kubectl.wait_until_gone("tc demo")?;
+        assert_eq!(space.kubectl.run("get all,secrets,pvc,configmaps --output=name")?, "configmap/kube-root-ca.crt");
+        Ok(())
+    })
+}
+
+#[test]
+fn two_replicas_serve_a_wildcard_domain_and_berth_is_removed_whole() -> Result<()> {
+    Space::test_alone("domain", |space| {
+        let outcome = with_a_domain(space);
+        space.kubectl.run("delete tc --all --timeout=4m")?;
+        let removed = space.lab.berth("uninstall").run().and_then(|_| {
+            let mut list = space.lab.bare_berth("list");
+            refusal(list.env("KUBECONFIG", &space.kubectl.kubeconfig).run(), "Berth is not installed");
+            space
+                .kubectl
+                .run("get crds,namespaces,clusterroles,clusterrolebindings,validatingadmissionpolicies --output=name")
+        });
+        space.lab.berth("install").run()?;
+        assert!(!removed?.contains("berth"));
+        outcome
+    })
+}
+
+fn with_a_domain(space: &Space) -> Result<()> {
+    let (domain, system) = (&space.lab.access.wildcard_domain, space.kubectl.within("berth-system"));
+    space.lab.berth("install --replicas=2 --gateway-address= --gateway-domain").arg(domain).run()?;
+    space.berth("create demo --workers 1").run()?;
+    let status = space.kubectl.get("tc demo")?["status"].take();
+    assert!(text(&status["endpoint"]).ends_with(&format!(".{domain}:30443")) && status["nodes"]["hostsLine"].is_null());
+
+    // The name resolves in the lab, and not on this computer, where `connect` must find another way.
+    let kubeconfig = space.berth("kubeconfig demo").run()?;
+    assert!(!kubeconfig.contains("tls-server-name"));
+    let mut in_lab = space.lab.bare_berth("sandbox exec management -- sh -ec");
+    in_lab.arg("cat >/run/demo.conf; kubectl --kubeconfig=/run/demo.conf get nodes --output=name");
+    assert_eq!(in_lab.run_with(&kubeconfig)?, "node/demo-worker-0");
+    space.kubectl.patch("tc demo", &json!({ "spec": { "endpoint": { "address": "127.0.0.1", "port": 1 } } }))?;
+    space.kubectl.wait_until("tc demo", &["Ready", "UpToDate"])?;
+    assert_eq!(space.berth("connect demo -- kubectl get nodes --output=name").run()?, "node/demo-worker-0");
+
+    let metrics =
+        |pod: &str| system.run(&format!("get --raw /api/v1/namespaces/berth-system/pods/{pod}:8080/proxy/metrics"));
+    let leaders = || -> Result<Vec<String>> {
+        let pods = system.list("pods -l app.kubernetes.io/component=operator")?;
+        let leads = |pod: &&str| metrics(pod).is_ok_and(|metrics| metrics.contains("berth_operator_leader 1"));
+        Ok(pods.iter().map(name).filter(leads).map(str::to_owned).collect())
+    };
+    let first = leaders()?;
+    assert_eq!(first.len(), 1);
+    system.run(&format!("delete pod {}", first[0]))?;
+    eventually(|| {
+        let [next] = &leaders()?[..] else { anyhow::bail!("there is not one leader") };
+        ensure!(
+            metrics(next)?.contains(r#"berth_ready{kind="TenantCluster",resource_namespace="domain",name="demo"} 1"#)
+        );
+        Ok(())
+    })
+}

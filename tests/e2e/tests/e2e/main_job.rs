@@ -1,0 +1,99 @@
+//! The README's first commands, and what two tenants may know of each other.
+
+use anyhow::{Result, ensure};
+use berth_e2e::{BUSYBOX, Kubectl, Run, Space, Tenant, eventually, refusal};
+use berth_plan::objects::{items, name, text};
+use serde_json::{Value, json};
+
+#[test]
+fn two_tenants_run_apart_and_keep_their_data() -> Result<()> {
+    Space::test("main-job", |space| {
+        space.berth("create other --version 1.33.4 --no-wait").run()?;
+        space.berth("create demo --workers 1").run()?;
+        let hello =
+            format!("connect demo -- kubectl run hello --restart=Never --image={BUSYBOX} -- echo hello from a tenant");
+        space.berth(&hello).run()?;
+        let (demo, other) = (space.tenant("demo")?, space.tenant("other")?);
+        demo.kubectl.run("wait pod/hello --for=jsonpath={.status.phase}=Succeeded --timeout=5m")?;
+        assert_eq!(space.berth("connect demo -- kubectl logs hello").run()?, "hello from a tenant");
+        assert_eq!(space.berth("connect demo --port-forward -- kubectl logs hello").run()?, "hello from a tenant");
+        assert!(other.kubectl.run("version")?.contains("Server Version: v1.33.4"));
+
+        demo.serve_web("web", 1)?;
+        let answer =
+            eventually(|| demo.kubectl.shell("deploy/web", "wget -qO- -T5 http://web.default.svc.cluster.local"))?;
+        assert!(answer.starts_with("web-"), "{answer}");
+
+        nothing_restarted(&demo)?;
+        credentials_open_only_their_own_tenant(&demo, &other)?;
+        commands_report_on_them(space)?;
+        data_outlives_every_pod(&demo)?;
+
+        space.berth("delete demo").run()?;
+        space.berth("delete other").run()?;
+        let left = space.kubectl.run("get berth,all,secrets,pvc,configmaps,pdb --output=name")?;
+        assert_eq!(left, "configmap/kube-root-ca.crt");
+        Ok(())
+    })
+}
+
+fn nothing_restarted(tenant: &Tenant) -> Result<()> {
+    let pod = &tenant.pods("control-plane")?[0];
+    let statuses =
+        [items(&pod["status"]["initContainerStatuses"]), items(&pod["status"]["containerStatuses"])].concat();
+    assert_eq!(statuses.iter().map(|status| &status["restartCount"]).collect::<Vec<_>>(), [0; 4]);
+    Ok(())
+}
+
+fn credentials_open_only_their_own_tenant(one: &Tenant, other: &Tenant) -> Result<()> {
+    let config =
+        |kubectl: &Kubectl| -> Result<Value> { Ok(serde_json::from_str(&kubectl.run("config view --raw -o json")?)?) };
+    let management = &one.space.kubectl;
+    for (holder, door) in [(one, &other.kubectl), (other, &one.kubectl), (one, management), (other, management)] {
+        door.run("get namespaces")?;
+        let mut crossed = config(door)?;
+        crossed["users"][0]["user"] = config(&holder.kubectl)?["users"][0]["user"].take();
+        let file = one.space.file("crossed", &crossed.to_string())?;
+        // A client offers no certificate that the server's CAs did not sign, unless their names are alike.
+        let answer = format!("{:#}", door.with_kubeconfig(file).run("get --raw /api/v1/namespaces").unwrap_err());
+        assert!(answer.contains("You must be logged in") || answer.contains("system:anonymous"), "{answer}");
+
+        let token = holder.kubectl.run("create token default")?;
+        crossed["users"][0]["user"] = json!({ "token": token });
+        let file = one.space.file("crossed", &crossed.to_string())?;
+        refusal(door.with_kubeconfig(file).run("get --raw /api"), "You must be logged in");
+    }
+    Ok(())
+}
+
+fn commands_report_on_them(space: &Space) -> Result<()> {
+    let table = space.berth("list").run()?;
+    let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().take(5).collect()).collect();
+    assert_eq!(rows[1..], [["demo", "Ready", "v1.34.3", "1/1", "1/1"], ["other", "Ready", "v1.33.4", "1/1", "0/0"]]);
+    let listed: Value = serde_json::from_str(&space.berth("list -o json").run()?)?;
+    assert_eq!(items(&listed["items"]).iter().map(name).collect::<Vec<_>>(), ["demo", "other"]);
+    refusal(space.berth("describe nonesuch").run(), "there is no tenant nonesuch in namespace main-job");
+    refusal(space.berth("create demo --replicas 2").run(), "exists with other settings");
+    refusal(space.berth("connect demo -- sh -c").arg("exit 7").run(), "exit status: 7");
+    refusal(space.lab.berth("uninstall").run(), "tenants still exist");
+
+    let own = space.file("own-kubeconfig", "current-context: work\n")?;
+    space.berth("kubeconfig demo --merge").env("KUBECONFIG", &own).run()?;
+    let merged = space.kubectl.with_kubeconfig(own);
+    assert_eq!(merged.run("config current-context")?, "work");
+    assert_eq!(merged.run("--context main-job/demo get nodes --output=name")?, "node/demo-worker-0");
+    Ok(())
+}
+
+fn data_outlives_every_pod(tenant: &Tenant) -> Result<()> {
+    tenant.kubectl.run("create configmap kept --from-literal=word=harbour")?;
+    let old = [tenant.pods("control-plane")?, tenant.pods("etcd")?].concat();
+    tenant.space.kubectl.command("delete pods --grace-period=1").args(old.iter().map(name)).run()?;
+    eventually(|| {
+        ensure!(text(&tenant.kubectl.get("configmap kept")?["data"]["word"]) == "harbour");
+        Ok(())
+    })?;
+    // The controllers and the worker carry on too.
+    tenant.kubectl.run("scale deploy/web --replicas=2")?;
+    tenant.kubectl.run("wait deploy/web --for=jsonpath={.status.readyReplicas}=2 --timeout=5m").map(drop)
+}

@@ -1,0 +1,64 @@
+//! What is refused at `kubectl apply`, and with which words.
+
+use anyhow::Result;
+use berth_e2e::{Run, Space, refusal};
+use serde_json::{Value, json};
+
+/// Paused, so that nothing is started for it.
+fn paused(mut spec: Value) -> Value {
+    spec["paused"] = true.into();
+    spec
+}
+
+#[test]
+fn bad_specs_are_refused_with_the_cause() -> Result<()> {
+    Space::test("validation", |space| {
+        let network =
+            |pods: &[&str], services: &[&str]| json!({ "network": { "podCIDRs": pods, "serviceCIDRs": services } });
+        for (spec, cause) in [
+            (json!({ "replicsa": 2 }), "unknown field \"spec.replicsa\""),
+            (json!({ "version": "latest" }), "spec.version: Invalid value"),
+            (json!({ "version": "1.34" }), "must be a whole Kubernetes version"),
+            (json!({ "version": "v1.20.0" }), "from v1.33 to"),
+            (network(&["10.0.0.0/8"], &["10.9.0.0/16"]), "overlaps podCIDRs"),
+            (network(&["10.1.0.0/33"], &[]), "spec.network.podCIDRs[0]"),
+            (network(&[], &["10.1.2.3/16"]), "must be a range that starts at its first address"),
+            (network(&["10.1.0.0/16", "10.2.0.0/16"], &[]), "one IPv4 and one IPv6"),
+            (network(&["10.1.0.0/16"], &["fd00::/112"]), "must have the IP families of podCIDRs"),
+            (json!({ "endpoint": { "address": "https://a.test" } }), "with no scheme"),
+            (json!({ "endpoint": { "loadBalancer": { "class": "x" } } }), "unless type is LoadBalancer"),
+            (json!({ "controlPlane": { "apiServer": { "extraArgs": ["--v 4"] } } }), "--name=value"),
+            (json!({ "addons": { "manifests": [{}] } }), "either a configMap or a secret"),
+        ] {
+            refusal(space.apply("TenantCluster", "bad", &paused(spec)), cause);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn what_cannot_change_is_refused_and_the_version_is_recorded() -> Result<()> {
+    Space::test("immutable", |space| {
+        space.apply("TenantCluster", "fixed", &paused(json!({})))?;
+        assert_eq!(space.kubectl.get("tc fixed")?["spec"]["version"], "v1.34.3");
+        let volume = |claim: Value| json!({ "storage": { "etcd": { "volume": { "claim": claim } } } });
+        for (change, cause) in [
+            (json!({ "network": { "podCIDRs": ["10.1.0.0/16"] } }), "spec.network.podCIDRs: Invalid value"),
+            (json!({ "network": { "domain": "other.local" } }), "cannot be changed, since tokens and pods carry it"),
+            (volume(json!({ "size": "1Gi" })), "can grow but not shrink"),
+            (volume(json!({ "storageClassName": "other" })), "cannot be changed once the claim exists"),
+        ] {
+            refusal(space.kubectl.patch("tc fixed", &json!({ "spec": change })), cause);
+        }
+        space.kubectl.patch("tc fixed", &json!({ "spec": { "version": "1.34.3" } }))?;
+        space.apply("WorkerPool", "pool", &json!({ "cluster": "fixed" }))?;
+        refusal(space.apply("WorkerPool", "pool", &json!({ "cluster": "other" })), "create another pool");
+
+        space.kubectl.wait_until("tc fixed", &["Paused"])?;
+        assert_eq!(space.kubectl.run("get secrets,statefulsets --output=name")?, "");
+        let printed = space.lab.bare_berth("create dry --workers 2 --expose nodeport --dry-run").run()?;
+        let accepted = space.kubectl.command("apply --dry-run=server --output=name --filename=-").run_with(&printed)?;
+        assert_eq!(accepted, "tenantcluster.berth.dev/dry\nworkerpool.berth.dev/dry");
+        Ok(())
+    })
+}
