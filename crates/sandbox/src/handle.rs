@@ -217,6 +217,8 @@ impl Sandbox {
     /// It holds `files`, each a source and its path in the image, on top of busybox and the C library.
     pub async fn push_files(&self, name: &str, files: &[(PathBuf, PathBuf)], entrypoint: &[String]) -> Result<String> {
         ensure!(self.is_running(), "the sandbox is not running; start it with `berth sandbox up`");
+        let owned = std::fs::File::open(self.paths.kubeconfig());
+        owned.context("the sandbox is another user's; `berth sandbox up` makes it yours")?;
         let mut registry = images::sandbox_registry(State::require(&self.paths)?.ports.registry)?;
         registry.push(name, &images::of_files(files, entrypoint)?).await?;
         Ok(format!("{DOMAIN}/{name}"))

@@ -67,7 +67,7 @@ impl Task {
     pub(crate) fn purpose(&self) -> String {
         match self {
             Self::Prepare => "unpack a Debian system and Kubernetes into the sandbox's cache".into(),
-            Self::Up(_) | Self::Daemon => "start the sandbox, whose machines are namespaces and cgroups".into(),
+            Self::Up(_) | Self::Daemon => "set up the sandbox's namespaces, cgroups and cluster".into(),
             Self::Down { .. } => "remove the sandbox".into(),
             Self::Add { name, .. } => format!("add machine {name}"),
             Self::Halt(name) => format!("halt machine {name}"),
