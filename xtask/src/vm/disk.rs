@@ -40,6 +40,6 @@ fn install_debian() -> Result<()> {
     // In a mount namespace, so that the mounts of an interrupted run go with it.
     let mut mmdebstrap = as_root("unshare");
     mmdebstrap.args(["--mount", "mmdebstrap", "--quiet", "--mode=root", "--variant=apt", "--architectures=amd64"]);
-    run(mmdebstrap.args(["--include=linux-image-amd64,systemd-sysv,udev,dbus", "trixie", DRAFT]))?;
+    run(mmdebstrap.args(["--include=linux-image-amd64,systemd-sysv,udev,dbus,ca-certificates", "trixie", DRAFT]))?;
     run(as_root("mv").args([DRAFT, SYSTEM]))
 }
