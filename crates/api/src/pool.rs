@@ -1,5 +1,6 @@
 //! `WorkerPool`: some of a tenant's nodes.
 
+use k8s_openapi::api::core::v1::SecurityContext;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -44,7 +45,7 @@ pub struct WorkerPoolSpec {
     /// How long a worker that is removed or replaced waits for its pods to move, as disruption budgets allow.
     #[serde(default = "five_minutes")]
     pub drain_timeout: Span,
-    /// Workers that are pods, each with a kubelet and containerd. They are privileged.
+    /// Workers that are pods, each with a kubelet and containerd. They are privileged unless set otherwise.
     #[serde(default)]
     pub r#virtual: VirtualWorkers,
 }
@@ -64,6 +65,12 @@ pub struct VirtualWorkers {
     pub container: Container,
     /// The workers' pods.
     pub pod: PodSettings,
+    /// Replaces the default, which is privileged. A worker runs as root, and must be able to mount and make cgroups.
+    pub security_context: Option<SecurityContext>,
+    /// The RuntimeClass of the workers' pods.
+    pub runtime_class_name: Option<ObjectName>,
+    /// False gives each worker a user namespace, in which its root is nobody on the management node.
+    pub host_users: Option<bool>,
 }
 
 /// What Berth last saw of the pool.

@@ -60,9 +60,10 @@ impl Workers<'_> {
         let mut mounts =
             vec![pod::read_only_mount("bootstrap", BOOTSTRAP_DIRECTORY), pod::mount("state", WORKER_STATE_DIRECTORY)];
         mounts.extend(pod::secret_mounts(&settings.pod));
+        let powers = settings.security_context.as_ref().map_or(json!({ "privileged": true }), |context| json!(context));
         let own = json!({
             "resources": pod::requests("100m", "256Mi"),
-            "securityContext": { "privileged": true, "runAsUser": 0 },
+            "securityContext": merged(json!({ "runAsUser": 0 }), powers),
             "volumeMounts": mounts,
             "readinessProbe": probe(http(port::HEALTH, "/readyz"), 2, 3),
         });
@@ -71,6 +72,8 @@ impl Workers<'_> {
         let aliases = self.gateway_ip.filter(|_| address.route.is_some());
         let spec = json!({
             "hostAliases": [aliases.map(|ip| json!({ "ip": ip, "hostnames": [address.nodes.host(), address.tunnel.host()] }))],
+            "runtimeClassName": settings.runtime_class_name,
+            "hostUsers": settings.host_users,
             "topologySpreadConstraints": pod::spread(&pool.labels()),
             "containers": [pod::container(container, &settings.container, &tenant.images)],
             "volumes": [
