@@ -1,5 +1,7 @@
-//! `cargo xtask`: the project's checks and tests.
+//! `cargo xtask`: the project's checks, tests, benchmarks and generated files.
 
+mod bench;
+mod generate;
 mod programs;
 mod test;
 mod vm;
@@ -13,6 +15,10 @@ use clap::Parser;
 enum Task {
     /// Check formatting and lints, then run the unit and end-to-end tests
     Test(test::Options),
+    /// Measure Berth against its baselines
+    Bench(bench::Options),
+    /// Write the CRDs and the references of the API and the command line
+    Generate,
     /// What `test --vm` runs inside its virtual machine
     #[command(hide = true)]
     Guest,
@@ -21,6 +27,8 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(options) => test::run(&options),
+        Task::Bench(options) => bench::run(&options),
+        Task::Generate => generate::run(),
         Task::Guest => vm::guest::run(),
     };
     match outcome {

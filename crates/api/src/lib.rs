@@ -20,7 +20,7 @@ pub mod version;
 
 pub use join_token::JoinToken;
 pub use pool::WorkerPool;
-pub use schema::{crds, without_empty_fields};
+pub use schema::{UPSTREAM_FIELDS, crds, without_empty_fields};
 pub use tenant::TenantCluster;
 
 pub const GROUP: &str = "berth.dev";

@@ -6,6 +6,23 @@ use serde_json::{Value, json};
 use crate::names::{BERTH, MANAGED_BY_LABEL};
 use crate::{JoinToken, TenantCluster, WorkerPool};
 
+/// The fields that hold Kubernetes' own types, which its documentation describes.
+pub const UPSTREAM_FIELDS: &[&str] = &[
+    "affinity",
+    "allowEgress",
+    "conditions",
+    "dataSource",
+    "dataSourceRef",
+    "env",
+    "limitRange",
+    "namespaceSelector",
+    "resourceQuota",
+    "resources",
+    "securityContext",
+    "tolerations",
+    "topologySpreadConstraints",
+];
+
 /// The value of `x-kubernetes-validations`, from `RULE => MESSAGE` or `RULE => MESSAGE, at FIELD` entries.
 macro_rules! rules {
     ($($rule:expr => $message:expr $(, at $field:expr)?);+ $(;)?) => {
@@ -58,7 +75,7 @@ pub fn crds() -> Vec<Value> {
             let mut crd = json!(crd);
             crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
             let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-            tidy(root);
+            tidy(root, false);
             if root["properties"]["spec"].get("required").is_none() {
                 root["properties"]["spec"]["default"] = json!({});
                 root.as_object_mut().map(|root| root.remove("required"));
@@ -70,7 +87,7 @@ pub fn crds() -> Vec<Value> {
 
 /// Drops the defaults that say nothing, which the API server would otherwise write into every user's spec, and lets
 /// it drop nulls, so that no rule has to allow for them.
-fn tidy(schema: &mut Value) {
+fn tidy(schema: &mut Value, is_upstream: bool) {
     let Some(fields) = schema.as_object_mut() else { return };
     fields.remove("nullable");
     if fields.get("default").is_some_and(|default| !(default.is_string() || default.is_number() || default == true)) {
@@ -84,13 +101,24 @@ fn tidy(schema: &mut Value) {
     }
     if let Some(Value::String(description)) = fields.get_mut("description") {
         *description = description.replace("\n\n", "\0").replace('\n', " ").replace('\0', "\n\n");
+        // In full, they make a definition too large for `kubectl apply`.
+        if is_upstream && let Some(end) = description.find(". ") {
+            description.truncate(end + 1);
+        }
     }
     if let Some(Value::Object(properties)) = fields.get_mut("properties") {
-        properties.values_mut().for_each(tidy);
+        let holds_upstream = |name: &str| is_upstream || UPSTREAM_FIELDS.contains(&name);
+        for (name, property) in properties {
+            let own = property.get("description").filter(|_| !is_upstream).cloned();
+            tidy(property, holds_upstream(name));
+            if let Some(Value::String(own)) = own.filter(|_| holds_upstream(name)) {
+                property["description"] = own.replace('\n', " ").into();
+            }
+        }
     }
     for nested in ["items", "additionalProperties"] {
         if let Some(nested) = fields.get_mut(nested) {
-            tidy(nested);
+            tidy(nested, is_upstream);
         }
     }
 }

@@ -26,11 +26,16 @@ pub fn berth_executable() -> Result<PathBuf> {
 impl Lab {
     /// Starts the sandbox that `BERTH_SANDBOX` names, if need be.
     pub fn get() -> Result<&'static Self> {
-        static LAB: OnceLock<Result<Lab>> = OnceLock::new();
-        LAB.get_or_init(|| Self::start(berth_executable()?)).as_ref().map_err(|error| anyhow!("no sandbox: {error:#}"))
+        Self::get_with(berth_executable()?)
     }
 
-    pub fn start(berth: PathBuf) -> Result<Self> {
+    /// The first call chooses the `berth` of all later ones.
+    pub fn get_with(berth: PathBuf) -> Result<&'static Self> {
+        static LAB: OnceLock<Result<Lab>> = OnceLock::new();
+        LAB.get_or_init(|| Self::start(berth)).as_ref().map_err(|error| anyhow!("no sandbox: {error:#}"))
+    }
+
+    fn start(berth: PathBuf) -> Result<Self> {
         let access = Sandbox::locate()?.with_executable(&berth).ensure_up()?;
         ensure!(!access.uplink, "tests need a sandbox with no way out: run `berth sandbox up --no-uplink`");
         let program = access.kubectl_directory.join("kubectl");

@@ -19,7 +19,7 @@ pub fn eventually_within<T>(limit: Duration, mut check: impl FnMut() -> Result<T
             Err(error) if began.elapsed() > limit => return Err(error.context(format!("still so after {limit:?}"))),
             // Each check starts a process, which takes time from what is being waited for.
             Err(_) => {
-                std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(400), Duration::from_secs(3)))
+                std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(400), Duration::from_secs(3)));
             }
             passed => return passed,
         }

@@ -104,7 +104,9 @@ pub async fn control<K: Controlled>(operator: Arc<Operator>) {
         changes.touched_objects().inspect_ok(move |it| shared.triggers.changed(&triggers::key_of(&K::KIND, it)));
     let reference_to = api_resource.clone();
     let woken = operator.triggers.subscribe(K::KIND).map(move |key| {
-        ObjectRef::new_with(&key.name, reference_to.clone()).within(&key.namespace.unwrap_or_default())
+        let mut reference = ObjectRef::new_with(&key.name, reference_to.clone());
+        reference.namespace = key.namespace;
+        reference
     });
     Controller::for_stream_with(changes, store, api_resource)
         .reconcile_on(woken)

@@ -1,1 +1,5 @@
+//! Whole plans, from a spec to its objects.
 
+mod fixture;
+mod snapshots;
+mod tenants;

@@ -55,7 +55,10 @@ fn credentials_open_only_their_own_tenant(one: &Tenant, other: &Tenant) -> Resul
         crossed["users"][0]["user"] = config(&holder.kubectl)?["users"][0]["user"].take();
         let file = one.space.file("crossed", &crossed.to_string())?;
         // A client offers no certificate that the server's CAs did not sign, unless their names are alike.
-        let answer = format!("{:#}", door.with_kubeconfig(file).run("get --raw /api/v1/namespaces").unwrap_err());
+        let answer = format!(
+            "{:#}",
+            door.with_kubeconfig(file).run("get --raw /api/v1/namespaces").expect_err("it must be refused")
+        );
         assert!(answer.contains("You must be logged in") || answer.contains("system:anonymous"), "{answer}");
 
         let token = holder.kubectl.run("create token default")?;

@@ -1,0 +1,87 @@
+//! What changes in a tenant's plan, and what does not, when the world does.
+
+use jiff::SignedDuration;
+use serde_json::json;
+
+use super::fixture::{Fixture, resource};
+use crate::objects::{Key, kind};
+use crate::tenant::record;
+
+#[test]
+fn a_second_plan_changes_nothing_and_nor_does_a_new_berth() {
+    let mut fixture = Fixture::new(&json!({}));
+    let first = fixture.plan().unwrap();
+    fixture.now += SignedDuration::from_hours(1000);
+    fixture.settings.image = "registry.test/berth:2".into();
+    fixture.settings.etcd_version = "9.9.9".into();
+    assert_eq!(fixture.plan().unwrap().changed_since(&first), [""; 0]);
+
+    fixture.resource.spec.control_plane.scheduler.extra_args.push("--v=2".into());
+    fixture.plan().unwrap();
+    let deployment = fixture.inventory.find(&kind::DEPLOYMENT, "demo-api").unwrap();
+    assert_eq!(deployment["spec"]["template"]["spec"]["initContainers"][0]["image"], "registry.test/berth:2");
+}
+
+#[test]
+fn certificates_are_renewed_when_due_and_their_pods_replaced() {
+    let mut fixture = Fixture::new(&json!({}));
+    let first = fixture.plan().unwrap();
+    fixture.now = first.renew_at;
+    let expected = [
+        "Secret team/demo-certs",
+        "Secret team/demo-etcdcerts",
+        "Secret team/demo-kubeconfig",
+        "StatefulSet team/demo-etcd",
+        "Deployment team/demo-api",
+    ];
+    assert_eq!(fixture.plan().unwrap().changed_since(&first), expected);
+}
+
+#[test]
+fn a_new_address_reaches_certificates_and_kubeconfig_but_not_etcd() {
+    let mut fixture = Fixture::new(&json!({}));
+    let first = fixture.plan().unwrap();
+    fixture.resource.spec.endpoint.address = Some("2001:db8::7".into());
+    let second = fixture.plan().unwrap();
+    assert_eq!(second.address.users.https_url(), "https://[2001:db8::7]:443");
+    assert_eq!(
+        second.changed_since(&first),
+        ["Secret team/demo-certs", "Secret team/demo-kubeconfig", "Deployment team/demo-api"]
+    );
+}
+
+#[test]
+fn a_damaged_ca_is_never_replaced() {
+    let mut fixture = Fixture::new(&json!({}));
+    fixture.plan().unwrap();
+    let key = |name| Key::new(kind::SECRET, "team", name);
+    let other_key = fixture.inventory.0[&key("demo-proxy")]["data"]["tls.key"].clone();
+    fixture.inventory.0.get_mut(&key("demo-ca")).unwrap()["data"]["tls.key"] = other_key;
+    let cause = fixture.plan().err().unwrap();
+    assert_eq!(cause.reason, "KeyDamaged");
+    assert!(cause.message.starts_with("Secret team/demo-ca: its private key does not belong"), "{cause}");
+}
+
+#[test]
+fn default_ranges_avoid_the_management_cluster_and_follow_the_given_families() {
+    let mut fixture = Fixture::new(&json!({}));
+    fixture.management.add_service_range(&json!({ "spec": { "cidrs": ["10.0.0.0/8"] } }));
+    let ranges = |spec| {
+        let chosen = record::choose(&resource("n", "t", &spec), &fixture.settings, &fixture.management).unwrap();
+        json!([chosen.pod_cidrs, chosen.service_cidrs])
+    };
+    assert_eq!(ranges(json!({})), json!([["172.26.0.0/16"], ["172.27.0.0/16"]]));
+    let given = json!(["fd00::/56", "172.27.0.0/16"]);
+    assert_eq!(
+        ranges(json!({ "network": { "podCIDRs": given } })),
+        json!([given, ["fd62:6572:7468:1::/112", "100.91.0.0/16"]])
+    );
+}
+
+#[test]
+fn retained_data_is_not_adopted_with_another_network() {
+    let mut fixture = Fixture::new(&json!({}));
+    fixture.plan().unwrap();
+    fixture.resource = resource("team", "demo", &json!({ "network": { "domain": "other.local" } }));
+    assert_eq!(fixture.plan().err().unwrap().reason, "DataMismatch");
+}

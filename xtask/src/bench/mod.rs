@@ -1,0 +1,57 @@
+//! `cargo xtask bench`: each figure beside a baseline from the same run, with a release build in a sandbox of its own.
+
+mod bare_pod;
+mod create;
+mod figure;
+
+use std::process::Command;
+
+use anyhow::Result;
+use berth_e2e::Lab;
+use berth_sandbox::Sandbox;
+
+use self::figure::Figure;
+use crate::programs::{self, cargo, run as execute, step};
+
+type Benchmark = fn(&Options) -> Result<Vec<Figure>>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[("create", create::run)];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the benchmarks of these names
+    #[arg(value_parser = BENCHMARKS.iter().map(|(name, _)| *name).collect::<Vec<_>>())]
+    names: Vec<String>,
+    /// How many samples each figure and each baseline gets
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    samples: u8,
+    /// Print JSON, and not a table
+    #[arg(long)]
+    json: bool,
+    /// Leave the sandbox running at the end
+    #[arg(long)]
+    keep: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if std::env::var_os(berth_sandbox::NAME_VARIABLE).is_none() {
+        let mut again = Command::new(std::env::current_exe()?);
+        return execute(again.args(std::env::args_os().skip(1)).env(berth_sandbox::NAME_VARIABLE, "bench"));
+    }
+    step("Release build", || execute(&mut cargo(["build", "--release", "--workspace", "--bins"])))?;
+    let berth = programs::berth()?.with_file_name("").with_file_name("release").join("berth");
+    let measure = || {
+        step("Sandbox", || Lab::get_with(berth.clone()))?;
+        let chosen =
+            BENCHMARKS.iter().filter(|(name, _)| options.names.is_empty() || options.names.iter().any(|it| it == name));
+        chosen.map(|(name, benchmark)| step(name, || benchmark(options))).collect::<Result<Vec<_>>>()
+    };
+    let figures = measure().map(|figures| figures.concat());
+    if let Ok(figures) = &figures {
+        println!("{}", if options.json { figure::json(figures) } else { figure::table(figures) });
+    }
+    if !options.keep {
+        Sandbox::locate()?.with_executable(berth).down(false)?;
+    }
+    figures.map(drop)
+}

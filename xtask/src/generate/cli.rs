@@ -1,0 +1,52 @@
+//! The reference of the command line.
+
+use clap::{Arg, Command};
+
+use super::{header, row};
+
+pub fn reference(mut berth: Command) -> String {
+    let mut lines =
+        vec!["# Command reference\n\nEvery command takes these flags.\n".to_owned(), header(&["Flag", "Meaning"])];
+    lines.extend(berth.get_arguments().map(argument));
+    berth.build();
+    describe(&mut berth, &mut lines);
+    lines.join("\n") + "\n"
+}
+
+fn describe(parent: &mut Command, lines: &mut Vec<String>) {
+    for command in parent.get_subcommands_mut().filter(|it| !it.is_hide_set() && it.get_name() != "help") {
+        if command.has_subcommands() {
+            describe(command, lines);
+            continue;
+        }
+        let usage = command.render_usage().to_string().replace("Usage: ", "");
+        let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+        lines.push(format!("\n## {}\n\n{about}.\n\n```\n{usage}\n```", command.get_bin_name().unwrap_or_default()));
+        let own = command
+            .get_arguments()
+            .filter(|it| !it.is_global_set() && it.get_id() != "help" && it.get_help().is_some());
+        let rows: Vec<_> = own.map(argument).collect();
+        if !rows.is_empty() {
+            lines.push(format!("\n{}\n{}", header(&["Argument", "Meaning"]), rows.join("\n")));
+        }
+    }
+}
+
+fn argument(argument: &Arg) -> String {
+    let names = [
+        argument.get_short().map(|short| format!("`-{short}`")),
+        argument.get_long().map(|long| format!("`--{long}`")),
+    ];
+    let mut names: Vec<_> = names.into_iter().flatten().collect();
+    if names.is_empty() {
+        names.push(format!("`{}`", argument.get_id().as_str().to_uppercase()));
+    }
+    let mut meaning = vec![argument.get_help().map(ToString::to_string).unwrap_or_default()];
+    if argument.get_action().takes_values() {
+        let choices: Vec<_> = argument.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
+        meaning.extend((!choices.is_empty()).then(|| format!("({})", choices.join(", "))));
+        let defaults = argument.get_default_values().iter().filter(|it| !it.is_empty());
+        meaning.extend(defaults.map(|default| format!("[default: {}]", default.display())));
+    }
+    row(&[&names.join(", "), &meaning.join(" ")])
+}
