@@ -11,6 +11,7 @@ mod space;
 mod tenant;
 pub mod tools;
 mod wait;
+mod writer;
 
 pub use kubectl::Kubectl;
 pub use lab::{Lab, berth_executable};
@@ -18,6 +19,7 @@ pub use process::{Background, Run, refusal};
 pub use space::Space;
 pub use tenant::Tenant;
 pub use wait::{PATIENCE, eventually, eventually_within};
+pub use writer::{Tally, Writer};
 
 /// Every sandbox node can pull it.
 pub const BUSYBOX: &str = "sandbox.local/busybox:latest";
