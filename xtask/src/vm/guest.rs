@@ -17,13 +17,14 @@ type Check = (&'static str, fn() -> Result<()>);
 
 const CHECKS: &[Check] = &[
     ("The computer has cgroup v2", has_cgroup_v2),
-    ("The sandbox starts", || berth(&["sandbox", "up"]).map(drop)),
-    ("A pod's log can be read", pod_runs),
+    ("The first command makes a tenant", first_command),
+    ("The log of a tenant's pod can be read", pod_runs),
     ("The sandbox leaves nothing", sandbox_leaves_nothing),
 ];
 
 pub fn run() -> Result<()> {
     ensure!(std::env::current_exe()? == Path::new(super::disk::XTASK), "only `cargo xtask test --vm` runs this");
+    std::thread::spawn(report_progress);
     let outcome = CHECKS.iter().try_for_each(|(title, check)| step(title, check));
     match &outcome {
         Ok(()) => eprintln!("{PASSED}"),
@@ -42,8 +43,13 @@ fn has_cgroup_v2() -> Result<()> {
     Ok(())
 }
 
+fn first_command() -> Result<()> {
+    let advice = berth(&["create", "demo", "--sandbox", "--workers", "1", "--timeout", "45m"])?;
+    eprint!("{advice}");
+    Ok(())
+}
+
 fn pod_runs() -> Result<()> {
-    eventually(|| kubectl(&["get", "serviceaccount", "default"]))?;
     kubectl(&["run", "hello", "--image=sandbox.local/busybox", "--restart=Never", "--", "echo", "hello from a pod"])?;
     let log = eventually(|| {
         kubectl(&["wait", "pod/hello", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=2m"])?;
@@ -61,22 +67,33 @@ fn sandbox_leaves_nothing() -> Result<()> {
     Ok(())
 }
 
-fn show_state() {
-    for words in [
-        &["kubectl", "get", "pods", "--all-namespaces", "--request-timeout=2m"][..],
-        &["kubectl", "events", "--all-namespaces", "--types=Warning", "--request-timeout=2m"],
-        &["journalctl", "--no-pager", "--lines=60"],
-    ] {
-        let _ = programs::run(Command::new(BERTH).args(["sandbox", "exec", "management", "--"]).args(words));
+/// A check can be silent for many minutes, and nobody can log in to look.
+fn report_progress() {
+    loop {
+        std::thread::sleep(Duration::from_mins(4));
+        show("kubectl get pods --all-namespaces --request-timeout=1m");
     }
+}
+
+fn show_state() {
+    show("kubectl get pods --all-namespaces --request-timeout=2m");
+    show("kubectl events --all-namespaces --types=Warning --request-timeout=2m");
+    show("kubectl logs --selector=app.kubernetes.io/component=worker --tail=60 --request-timeout=2m");
+    show("journalctl --no-pager --lines=40");
+    let _ = berth(&["--sandbox", "describe", "demo"]).map(|description| eprint!("{description}"));
+}
+
+fn show(command: &str) {
+    let _ = programs::run(Command::new(BERTH).args(["sandbox", "exec", "management", "--"]).args(command.split(' ')));
 }
 
 fn berth(words: &[&str]) -> Result<String> {
     programs::read(Command::new(BERTH).args(words).env("HOME", "/root"))
 }
 
+/// In the tenant.
 fn kubectl(words: &[&str]) -> Result<String> {
-    berth(&[&["sandbox", "exec", "management", "--", "kubectl"], words].concat())
+    berth(&[&["--sandbox", "connect", "demo", "--", "kubectl"], words].concat())
 }
 
 fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {

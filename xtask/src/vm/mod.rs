@@ -15,8 +15,8 @@ use crate::programs::{self, Need, as_root, cargo, step};
 
 const NEEDS: [Need; 3] =
     [("qemu-system-x86_64", "qemu-system-x86"), ("mke2fs", "e2fsprogs"), ("mmdebstrap", "mmdebstrap")];
-/// Emulation in software is some thirty times slower than the computer.
-const DEADLINE: &str = "90m";
+/// Emulation in software is slow, and gives way to all other work.
+const DEADLINE: &str = "4h";
 
 pub fn run() -> Result<()> {
     programs::install(&NEEDS)?;
@@ -35,11 +35,13 @@ fn boot() -> Result<()> {
     );
     let mut qemu = as_root("timeout");
     qemu.args(["--foreground", DEADLINE, "nice", "qemu-system-x86_64", "-nodefaults", "-no-reboot"]);
-    qemu.args(["-nic", "none", "-display", "none", "-serial", "stdio", "-m", "6G", "-smp", "2"]);
-    if has_hardware_support() {
-        qemu.args(["-accel", "kvm"]);
+    qemu.args(["-nic", "none", "-display", "none", "-serial", "stdio", "-m", "6G", "-device", "virtio-rng-pci"]);
+    if has_kvm() {
+        qemu.args(["-accel", "kvm", "-cpu", "host", "-smp", "2"]);
+    } else {
+        // The guest's clock counts instructions, so no timeout of Kubernetes fires because this computer is busy.
+        qemu.args(["-accel", "tcg", "-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
     }
-    qemu.args(["-accel", "tcg", "-cpu", "qemu64", "-device", "virtio-rng-pci"]);
     qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,cache=unsafe", disk::IMAGE));
     qemu.arg("-kernel").arg(disk::in_system("/vmlinuz")).arg("-initrd").arg(disk::in_system("/initrd.img"));
     qemu.arg("-append").arg(kernel_arguments);
@@ -59,8 +61,9 @@ fn boot() -> Result<()> {
     Ok(())
 }
 
-/// Some computers have `/dev/kvm` without it, and there a stock kernel does not boot.
-fn has_hardware_support() -> bool {
+/// The device alone is not enough: some computers have it without the processor's support.
+fn has_kvm() -> bool {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    processors.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))
+    std::path::Path::new("/dev/kvm").exists()
+        && processors.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))
 }
