@@ -20,6 +20,8 @@ pub const MANIFESTS_APPLIED: &str = "ManifestsApplied";
 pub const TUNNEL_READY: &str = "TunnelReady";
 /// The pods run the current spec.
 pub const UP_TO_DATE: &str = "UpToDate";
+/// The policy of the namespace allows the spec.
+pub const ALLOWED: &str = "Allowed";
 /// Berth leaves the tenant alone.
 pub const PAUSED: &str = "Paused";
 
@@ -55,4 +57,4 @@ macro_rules! conditioned {
     )+};
 }
 
-conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken);
+conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken, crate::TenantPolicy);

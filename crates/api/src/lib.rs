@@ -11,6 +11,7 @@ pub mod gateway;
 pub mod join_token;
 pub mod names;
 pub mod pod;
+pub mod policy;
 pub mod pool;
 pub mod roles;
 pub mod settings;
@@ -19,6 +20,7 @@ pub mod tenant;
 pub mod version;
 
 pub use join_token::JoinToken;
+pub use policy::TenantPolicy;
 pub use pool::WorkerPool;
 pub use schema::{UPSTREAM_FIELDS, crds, without_empty_fields};
 pub use tenant::TenantCluster;

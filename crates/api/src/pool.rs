@@ -86,6 +86,10 @@ pub struct WorkerPoolStatus {
     pub replicas: Option<i32>,
     /// How many of them are ready Nodes of the tenant.
     pub ready_replicas: Option<i32>,
+    /// The Kubernetes version that all its workers last had.
+    pub version: Option<String>,
+    /// What the namespace's policy does to the pool.
+    pub policy: Option<crate::policy::PolicyEffect>,
     /// The label selector of the workers' pods.
     pub selector: Option<String>,
 }

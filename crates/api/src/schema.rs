@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::names::{BERTH, MANAGED_BY_LABEL};
-use crate::{JoinToken, TenantCluster, WorkerPool};
+use crate::{JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
 pub const UPSTREAM_FIELDS: &[&str] = &[
@@ -69,13 +69,17 @@ pub(crate) fn unchanged(path: &str, default: &str) -> String {
 
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
-    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd()]
+    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd()]
         .into_iter()
         .map(|crd| {
             let mut crd = json!(crd);
             crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
+            let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
             let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
             tidy(root, false);
+            if is_tenant {
+                root["x-kubernetes-validations"] = crate::version::upgrade_rules();
+            }
             if root["properties"]["spec"].get("required").is_none() {
                 root["properties"]["spec"]["default"] = json!({});
                 root.as_object_mut().map(|root| root.remove("required"));

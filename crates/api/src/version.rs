@@ -46,6 +46,18 @@ impl Version {
     }
 }
 
+/// For a whole TenantCluster. They compare with what runs, so an upgrade that does not start can be taken back.
+pub(crate) fn upgrade_rules() -> serde_json::Value {
+    let exempt = "!has(oldSelf.status) || !has(oldSelf.status.version) || self.spec.version == oldSelf.spec.version";
+    let step = "int(self.spec.version.split('.')[1]) - int(oldSelf.status.version.split('.')[1])";
+    rules![
+        format!("{exempt} || {step} >= 0")
+            => "cannot go back to an older minor, which may not be able to read the data", at ".spec.version";
+        format!("{exempt} || {step} <= 1")
+            => "cannot skip a minor: take them in turn, as `berth upgrade` does", at ".spec.version";
+    ]
+}
+
 impl FromStr for Version {
     type Err = VersionError;
 

@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    connect, create, delete, describe, image, install, join_command, kubeconfig, list, scale, uninstall,
+    connect, create, delete, describe, image, install, join_command, kubeconfig, list, scale, uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -53,6 +53,8 @@ enum ClusterCommand {
     Delete(delete::Options),
     /// Change how many workers or control-plane pods a tenant has
     Scale(scale::Options),
+    /// Take a tenant and its pools to another Kubernetes version, one minor at a time
+    Upgrade(upgrade::Options),
     /// Print a tenant's kubeconfig
     Kubeconfig(kubeconfig::Options),
     /// Run a command, or a shell, with KUBECONFIG set to a tenant
@@ -113,6 +115,7 @@ impl ClusterCommand {
             Self::Describe(options) => options.run(global).await?,
             Self::Delete(options) => options.run(global).await?,
             Self::Scale(options) => options.run(global).await?,
+            Self::Upgrade(options) => options.run(global).await?,
             Self::Kubeconfig(options) => options.run(global).await?,
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Install(options) => options.run(global).await?,

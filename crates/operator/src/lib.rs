@@ -12,6 +12,7 @@ mod connections;
 mod error;
 mod join_token;
 mod management;
+mod policy;
 mod pool;
 mod runtime;
 mod tenant;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
-use berth_api::{JoinToken, TenantCluster, WorkerPool};
+use berth_api::{JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 use berth_net::health::Health;
 use berth_net::socket::{any_address, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
@@ -87,6 +88,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<TenantCluster>(operator.clone()),
                 control::<WorkerPool>(operator.clone()),
                 control::<JoinToken>(operator.clone()),
+                control::<TenantPolicy>(operator.clone()),
                 operator.triggers.watch(&operator.management),
             )
         };

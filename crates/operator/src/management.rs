@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_plan::objects::kind;
+use berth_plan::objects::{Key, kind};
 use berth_plan::tenant::Management;
 use tokio::sync::Mutex;
 
@@ -28,6 +28,8 @@ impl Network {
             Err(error) if !error.has_code(404) => return Err(error),
             _ => {}
         }
+        let api_servers = cluster.get(&Key::new(kind::ENDPOINT_SLICE, "default", "kubernetes")).await?;
+        management.add_api_servers(&api_servers.unwrap_or_default());
         // Some networks leave Nodes without pod ranges, and these two addresses hint at what is in use.
         for variable in [berth_api::roles::POD_IP_VARIABLE, "KUBERNETES_SERVICE_HOST"] {
             management.add_address(&std::env::var(variable).unwrap_or_default());

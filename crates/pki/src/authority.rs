@@ -5,7 +5,7 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-use crate::{Certificate, Error, KeyPair, Leaf, SigningKey, random};
+use crate::{Certificate, Error, KeyPair, Leaf, SigningKey, groups, random, to_pem};
 
 const AUTHORITY_LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);
 /// Certificates start this long ago, for clocks that run behind.
@@ -15,7 +15,7 @@ const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 pub struct Authority {
     pair: KeyPair,
     certificate: Certificate,
-    issuer: Issuer<'static, rcgen::KeyPair>,
+    issuer: Issuer<'static, groups::Signer>,
 }
 
 impl Authority {
@@ -39,7 +39,7 @@ impl Authority {
         if certificate.not_after <= now {
             return Err(Error::Expired(certificate.not_after));
         }
-        let issuer = Issuer::from_ca_cert_der(&certificate.der.as_slice().into(), key.0)?;
+        let issuer = Issuer::from_ca_cert_der(&certificate.der.as_slice().into(), groups::Signer(key.0))?;
         Ok(Self { pair, certificate, issuer })
     }
 
@@ -93,8 +93,11 @@ impl Authority {
         let mut params = params(&leaf.common_name, now, end)?;
         params.subject_alt_names =
             CertificateParams::new(leaf.names.iter().cloned().collect::<Vec<_>>())?.subject_alt_names;
-        for group in &leaf.groups {
-            params.distinguished_name.push(DnType::OrganizationName, group.as_str());
+        if leaf.groups.len() > groups::MOST_GROUPS.into() {
+            return Err(Error::TooManyGroups);
+        }
+        for (index, group) in (0..).zip(&leaf.groups) {
+            params.distinguished_name.push(groups::stand_in(index), group.as_str());
         }
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
@@ -102,7 +105,8 @@ impl Authority {
         params.extended_key_usages.extend(leaf.serves().then_some(ExtendedKeyUsagePurpose::ServerAuth));
         params.extended_key_usages.extend(leaf.is_client().then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let key = SigningKey::generate()?;
-        Ok(KeyPair { public: params.signed_by(&key.0, &self.issuer)?.pem(), private: key.private_pem() })
+        let der = groups::with_organizations(params.signed_by(&key.0, &self.issuer)?.der());
+        Ok(KeyPair { public: to_pem(&der), private: key.private_pem() })
     }
 }
 

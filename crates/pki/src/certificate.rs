@@ -29,6 +29,13 @@ pub fn der_blocks(bundle: &str) -> Vec<Vec<u8>> {
     blocks.into_iter().filter(|block| block.tag() == "CERTIFICATE").map(pem::Pem::into_contents).collect()
 }
 
+pub fn to_pem(der: &[u8]) -> String {
+    pem::encode_config(
+        &pem::Pem::new("CERTIFICATE", der),
+        pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
+    )
+}
+
 impl Certificate {
     /// Reads the first certificate of a PEM bundle.
     pub fn parse(bundle: &str) -> Result<Self, Error> {

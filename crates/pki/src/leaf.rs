@@ -21,8 +21,8 @@ pub struct Leaf {
 }
 
 impl Leaf {
-    pub fn client(user: &str, group: Option<&str>) -> Self {
-        let groups = group.map(str::to_owned).into_iter().collect();
+    pub fn client<'a>(user: &str, groups: impl IntoIterator<Item = &'a str>) -> Self {
+        let groups = groups.into_iter().map(str::to_owned).collect();
         Self { common_name: user.to_owned(), groups, names: BTreeSet::new(), usage: Usage::Client }
     }
 

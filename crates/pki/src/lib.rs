@@ -5,13 +5,14 @@
 
 mod authority;
 mod certificate;
+mod groups;
 mod key;
 mod leaf;
 mod request;
 mod token;
 
 pub use authority::Authority;
-pub use certificate::{Certificate, der_blocks};
+pub use certificate::{Certificate, der_blocks, to_pem};
 pub use key::{KeyPair, SigningKey};
 pub use leaf::{Leaf, Usage};
 pub use request::Request;
@@ -33,6 +34,8 @@ pub enum Error {
     Expired(jiff::Timestamp),
     #[error("the request cannot be read: {0}")]
     ParseRequest(String),
+    #[error("a certificate can name at most {} groups", groups::MOST_GROUPS)]
+    TooManyGroups,
     #[error("signing failed: {0}")]
     Sign(#[from] rcgen::Error),
     #[error("the system gave no random numbers")]

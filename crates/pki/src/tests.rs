@@ -80,3 +80,13 @@ fn tokens_parse_back_and_secrets_stay_out_of_debug_output() {
     assert!(!format!("{token:?}").contains(&token.secret));
     assert!(!format!("{:?}", Authority::generate("ca", NOW).unwrap().pair()).contains("PRIVATE"));
 }
+
+#[test]
+fn every_group_is_signed_and_read_back() {
+    let now = jiff::Timestamp::now();
+    let authority = Authority::generate("ca", now).unwrap();
+    let pair =
+        authority.issue(&Leaf::client("ada", ["a", "b", "c"]), jiff::SignedDuration::from_hours(1), now).unwrap();
+    let certificate = Certificate::parse(&pair.public).unwrap();
+    assert!(certificate.groups.iter().eq(["a", "b", "c"]) && certificate.is_signed_by(authority.certificate()));
+}

@@ -102,7 +102,7 @@ fn container_fault(status: &Value) -> Option<Cause> {
 
 /// The line of a log's tail that says why the program gave up, without its time.
 fn complaint(log: &str) -> Option<String> {
-    let lines = || log.lines().rev().map(str::trim).filter(|line| !line.is_empty());
+    let lines = || log.lines().rev().map(str::trim).filter(|line| !line.is_empty() && !line.contains("\"auditID\""));
     let telling = |line: &&str| {
         let starts = ["Error: ", "error: ", "panic: ", "flag provided but not defined", "invalid value"];
         starts.iter().any(|start| line.starts_with(start))

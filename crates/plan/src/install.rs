@@ -62,7 +62,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
 }
 
 fn operator_rules() -> Vec<Value> {
-    let kinds = ["tenantclusters", "workerpools", "jointokens"];
+    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies"];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
@@ -72,7 +72,10 @@ fn operator_rules() -> Vec<Value> {
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
         rule("", &["pods"], &["list", "watch", "delete"]),
-        rule("", &["namespaces"], READ),
+        rule("", &["limitranges", "resourcequotas"], MANAGE),
+        rule("networking.k8s.io", &["networkpolicies"], MANAGE),
+        rule("", &["namespaces"], &["get", "list", "watch", "patch"]),
+        merged(rule("discovery.k8s.io", &["endpointslices"], &["get"]), json!({ "resourceNames": ["kubernetes"] })),
         rule("", &["nodes", "events"], &["list"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),

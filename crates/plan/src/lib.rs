@@ -1,7 +1,8 @@
 //! Pure functions from what is asked and what is seen to what should exist. Nothing here is async or has a client.
 //!
 //! ```text
-//! spec + settings + record ──► tenant::Tenant ─┬─► tenant::*   objects of the management cluster
+//! spec + policy ──► policy::effective
+//! that + settings + record ──► tenant::Tenant ─┬─► tenant::*   objects of the management cluster
 //!                                              ├─► inside::*   objects of the tenant's own API
 //!                                              └─► pool::*     workers, and the next steps for them
 //! objects + objects::Inventory ──► what to apply and prune
@@ -19,6 +20,7 @@ pub mod inside;
 pub mod install;
 pub mod join_token;
 pub mod objects;
+pub mod policy;
 pub mod pool;
 pub mod tenant;
 pub mod verdict;

@@ -1,5 +1,6 @@
 //! `TenantCluster`: one Kubernetes cluster whose control plane runs as pods.
 
+mod access;
 mod addons;
 mod endpoint;
 mod network;
@@ -10,6 +11,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::access::*;
 pub use self::addons::*;
 pub use self::endpoint::*;
 pub use self::network::*;
@@ -134,6 +136,10 @@ pub struct ControlPlane {
     pub scheduler: Component,
     /// Berth's own container, which serves the built-in tunnel.
     pub sidecar: Container,
+    /// Lets users in with the tokens of an OpenID Connect issuer.
+    pub oidc: Option<Oidc>,
+    /// Writes an audit log, as JSON lines, to the log of the kube-apiserver container. {} turns it on.
+    pub audit: Option<Audit>,
     /// The pod that holds them. Secret mounts appear in the three Kubernetes containers.
     pub pod: PodSettings,
 }

@@ -3,6 +3,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
 use crate::gateway::GatewayRoute;
+use crate::policy::PolicyEffect;
 
 /// What Berth last saw of the tenant.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -11,12 +12,13 @@ pub struct TenantClusterStatus {
     /// The generation of the spec that this status is about.
     pub observed_generation: Option<i64>,
     /// Ready is true when CredentialsReady, EndpointReady, StorageReady, ControlPlaneReady and AddonsApplied are, and
-    /// otherwise gives the first cause. UpToDate, TunnelReady, ManifestsApplied and Paused stand apart.
+    /// otherwise gives the first cause. The other conditions stand apart.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The URL of the API, as in the kubeconfig.
     pub endpoint: Option<String>,
-    /// The version that the API server reports.
+    /// The version that every API server has reached.
+    #[schemars(length(max = 16))]
     pub version: Option<String>,
     /// How many control-plane pods exist.
     pub replicas: Option<i32>,
@@ -32,6 +34,8 @@ pub struct TenantClusterStatus {
     pub gateway: Option<GatewayRoute>,
     /// The tunnel's agents.
     pub tunnel: Option<TunnelStatus>,
+    /// What the namespace's policy does to the tenant.
+    pub policy: Option<PolicyEffect>,
     /// What was settled when the tenant was created. A copy of the ConfigMap NAME-record.
     pub record: Option<Record>,
 }
@@ -69,6 +73,8 @@ pub struct Record {
     pub service_cidrs: Vec<ipnet::IpNet>,
     /// The DNS domain of Services.
     pub domain: String,
+    /// The Kubernetes version that the data is of.
+    pub version: Option<String>,
     /// The tag of etcd's image.
     pub etcd_version: String,
 }

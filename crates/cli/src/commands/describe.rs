@@ -37,6 +37,7 @@ impl Options {
             Some(table(summary(&tenant))),
             section(&["CONDITION", "STATUS", "REASON", "SINCE", "MESSAGE"], conditions(&tenant)),
             section(&["POOL", "WORKERS", "STATUS", "MESSAGE"], pools.iter().map(pool).collect()),
+            section(&["OVERRIDDEN", "OF", "BY POLICY"], overrides(&tenant, &pools)),
             section(&["EVENT", "TYPE", "AGE", "MESSAGE"], latest(events.unwrap_or_default())),
         ];
         output::print(&sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
@@ -75,6 +76,7 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
         ),
         ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
         ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
+        ("Policy:", status.policy.map(|policy| policy.name)),
         ("Age:", Some(age(tenant.creation_timestamp().map(|time| time.0)))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(vec![label.to_owned(), value?])).collect()
@@ -94,6 +96,18 @@ fn pool(pool: &WorkerPool) -> Vec<String> {
     let telling = found.clone().find(|it| it.status != "True").or_else(|| found.next());
     let (reason, message) = telling.map_or(("New", ""), |it| (&it.reason, &it.message));
     row(&[&pool.name_any(), &format!("{ready}/{}", pool.spec.replicas), reason, message])
+}
+
+fn overrides(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<Vec<String>> {
+    let own = ("the tenant".to_owned(), tenant.status.as_ref().and_then(|status| status.policy.as_ref()));
+    let of_pools = pools
+        .iter()
+        .map(|pool| (format!("pool {}", pool.name_any()), pool.status.as_ref().and_then(|it| it.policy.as_ref())));
+    let mut rows = Vec::new();
+    for (owner, effect) in [own].into_iter().chain(of_pools).filter_map(|(owner, effect)| Some((owner, effect?))) {
+        rows.extend(effect.overridden.iter().map(|field| row(&[field, &owner, &effect.name])));
+    }
+    rows
 }
 
 fn latest(mut events: Vec<Value>) -> Vec<Vec<String>> {

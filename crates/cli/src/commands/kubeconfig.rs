@@ -3,13 +3,18 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use berth_pki::Leaf;
 use berth_plan::objects::{items, text};
 use berth_plan::render::kubeconfig::yaml;
+use berth_plan::tenant::authorities::{self, Signer};
+use clap::builder::NonEmptyStringValueParser;
+use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::target::Global;
+use crate::target::{Global, parse_duration};
 use crate::{access, output};
 
 #[derive(clap::Args)]
@@ -18,12 +23,32 @@ pub struct Options {
     /// Add it to your kubeconfig file as a context, and print nothing
     #[arg(long)]
     merge: bool,
+    /// Issue a short-lived certificate for this user, who has only the rights that the tenant's RBAC gives
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    user: Option<String>,
+    /// A group of that user; can be repeated
+    #[arg(long, requires = "user", value_parser = NonEmptyStringValueParser::new())]
+    group: Vec<String>,
+    /// How long that certificate works. It cannot be revoked [default: 1h]
+    #[arg(long, requires = "user", value_parser = parse_duration, value_name = "DURATION")]
+    ttl: Option<Duration>,
 }
 
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        let kubeconfig = access::of_admin(&target, &target.tenant(&self.name).await?).await?.to_kubeconfig();
+        let mut access = access::of_admin(&target, &target.tenant(&self.name).await?).await?;
+        if let Some(user) = self.user {
+            let (key, now) = (authorities::cluster_key(&access.home), Timestamp::now());
+            let found = target.cluster.get(&key).await?.with_context(|| format!("{key} is gone"))?;
+            let signer = Signer::read(&found, now).with_context(|| format!("{key} is damaged"))?;
+            let (leaf, ttl) = (
+                Leaf::client(&user, self.group.iter().map(String::as_str)),
+                self.ttl.unwrap_or(Duration::from_hours(1)),
+            );
+            (access.pair, access.user) = (signer.authority.issue(&leaf, ttl.try_into()?, now)?, user);
+        }
+        let kubeconfig = access.to_kubeconfig();
         if !self.merge {
             return output::print(&kubeconfig);
         }

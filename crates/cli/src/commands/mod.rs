@@ -11,3 +11,4 @@ pub mod kubeconfig;
 pub mod list;
 pub mod scale;
 pub mod uninstall;
+pub mod upgrade;

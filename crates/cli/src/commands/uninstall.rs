@@ -16,6 +16,17 @@ pub async fn run(global: &Global) -> Result<()> {
     let tenants = everywhere(&target, kind::TENANT_CLUSTER).await?;
     let names: Vec<_> = tenants.iter().take(MOST_NAMED).map(|(key, _)| key.to_string()).collect();
     ensure!(tenants.is_empty(), "tenants still exist ({}): delete them first, with `berth delete`", names.join(", "));
+    // The operator must give the namespaces their own Pod Security levels back.
+    let release_policies = async || {
+        let policies = everywhere(&target, kind::TENANT_POLICY).await?;
+        for (key, found) in &policies {
+            target.cluster.delete(key, found).await?;
+        }
+        Ok(policies
+            .first()
+            .map_or(Check::Done(()), |(key, _)| Check::NotYet(format!("the operator has not released {key}"))))
+    };
+    target.wait_for("the removal of policies", release_policies).await?;
     // With no tenant these have made nothing, and once the operator is gone nobody would release them.
     for kind in [kind::WORKER_POOL, kind::JOIN_TOKEN] {
         for (key, found) in everywhere(&target, kind).await? {

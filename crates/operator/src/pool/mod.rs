@@ -2,12 +2,13 @@
 
 mod nodes;
 
-use berth_api::condition::{self, CONTROL_PLANE_READY, Conditioned, PAUSED, READY, UP_TO_DATE};
+use berth_api::condition::{self, ALLOWED, CONTROL_PLANE_READY, Conditioned, PAUSED, READY, UP_TO_DATE};
 use berth_api::pool::WorkerPoolStatus;
 use berth_api::{TenantCluster, WorkerPool};
 use berth_plan::diagnosis::Evidence;
 use berth_plan::install::gateway_service_key;
 use berth_plan::objects::{Inventory, Key, Kind, kind};
+use berth_plan::policy::effective;
 use berth_plan::pool::steps::{self, Seen};
 use berth_plan::pool::token::PoolToken;
 use berth_plan::pool::{Pool, Workers, health};
@@ -19,6 +20,7 @@ use serde_json::Value;
 use self::nodes::Nodes;
 use crate::client::{Keeper, Query};
 use crate::connections::{Reach, nodes_of};
+use crate::policy::Rules;
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::{Operator, Result};
 
@@ -31,7 +33,7 @@ impl Controlled for WorkerPool {
         let pool = Pool::of(self);
         let tenant_key = Key::new(kind::TENANT_CLUSTER, &pool.namespace, &*self.spec.cluster);
         let followed = vec![nodes_of(&tenant_key), tenant_key.clone(), gateway_service_key(&operator.settings)];
-        operator.triggers.follow(&self.key(), followed);
+        operator.triggers.follow(&self.key(), [followed, Rules::sources(&pool.namespace).into()].concat());
         let tenant = operator.management.get_as::<TenantCluster>(&tenant_key).await?;
         let is_paused = tenant.as_ref().is_some_and(|tenant| tenant.spec.paused);
         report.conditions.set_if_relevant(PAUSED, is_paused.then_some(Ok(())));
@@ -51,7 +53,29 @@ impl Controlled for WorkerPool {
             report.conditions.set(READY, Err(Cause::new("TenantMissing", format!("there is no {tenant_key}"))));
             return Ok(Outcome::SETTLED);
         };
-        keep(&pool, &tenant, operator, report).await
+        keep_as_allowed(self, &tenant, operator, report).await
+    }
+}
+
+async fn keep_as_allowed(
+    asked: &WorkerPool,
+    tenant: &TenantCluster,
+    operator: &Operator,
+    report: &mut Report,
+) -> Result<Outcome> {
+    let rules = Rules::find(operator, &Pool::of(asked).namespace).await?;
+    let neighbours = rules.neighbours(operator, |limits| limits.workers).await?;
+    let effective = effective::pool(asked, rules.policy.as_ref(), &rules.namespace, &neighbours);
+    report.status.policy = effective.effect;
+    report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
+    let outcome = keep(&Pool::of(&effective.resource), tenant, operator, report).await?;
+    match effective.allowed {
+        // Room can come from a neighbour, of which no watch tells.
+        Some(Err(cause)) if effective.resource.spec.replicas < asked.spec.replicas && !asked.is_deleted() => {
+            report.conditions.set(READY, Err(cause));
+            Ok(Outcome::WATCHING)
+        }
+        _ => Ok(outcome),
     }
 }
 
@@ -112,6 +136,9 @@ async fn keep(pool: &Pool<'_>, resource: &TenantCluster, operator: &Operator, re
         Evidence { what: "the pool", workload, pods: pods.iter().collect(), claims: Vec::new(), events: &events };
     let verdicts = health::judge(wanted, &by_ordinal, &evidence, blocker.as_deref());
     let is_settled = verdicts.ready.is_ok() && verdicts.up_to_date.is_ok();
+    if is_settled {
+        report.status.version = Some(workers.version.to_string());
+    }
     report.status.ready_replicas = Some(verdicts.ready_workers);
     report.conditions.set(READY, verdicts.ready);
     report.conditions.set(UP_TO_DATE, verdicts.up_to_date);

@@ -20,8 +20,17 @@ use crate::client::Cluster;
 /// An object's metadata.
 pub type Stub = PartialObjectMeta<DynamicObject>;
 
-static MADE_BY_BERTH: [Kind; 6] =
-    [kind::CLAIM, kind::DEPLOYMENT, kind::DISRUPTION_BUDGET, kind::POD, kind::SERVICE, kind::STATEFUL_SET];
+static MADE_BY_BERTH: &[Kind] = &[
+    kind::CLAIM,
+    kind::DEPLOYMENT,
+    kind::DISRUPTION_BUDGET,
+    kind::LIMIT_RANGE,
+    kind::NETWORK_POLICY,
+    kind::POD,
+    kind::RESOURCE_QUOTA,
+    kind::SERVICE,
+    kind::STATEFUL_SET,
+];
 /// Specs refer to these, so all are watched. None is kept.
 static MADE_BY_ANYONE: [Kind; 3] = [kind::CONFIG_MAP, kind::NAMESPACE, kind::SECRET];
 
@@ -56,7 +65,9 @@ impl Triggers {
         state
             .followed
             .iter()
-            .filter(|(_, objects)| objects.contains(object))
+            .filter(|(_, objects)| {
+                objects.iter().any(|it| it == object || (it.name.is_empty() && it.kind == object.kind))
+            })
             .for_each(|(resource, _)| state.wake(resource));
     }
 
@@ -90,6 +101,11 @@ impl State {
             let _ = controller.unbounded_send(resource.clone());
         }
     }
+}
+
+/// Stands for all objects of a kind that has no namespace, for resources that follow them.
+pub fn every(kind: Kind) -> Key {
+    Key::new(kind, "", "")
 }
 
 pub fn made_by_berth() -> watcher::Config {
@@ -130,6 +146,7 @@ fn owner_of(stub: &Stub) -> Option<Key> {
         berth_plan::tenant::ROLE => kind::TENANT_CLUSTER,
         berth_plan::pool::ROLE => kind::WORKER_POOL,
         berth_plan::join_token::ROLE => kind::JOIN_TOKEN,
+        berth_plan::policy::ROLE => kind::TENANT_POLICY,
         _ => return None,
     };
     Some(Key::new(kind, &stub.namespace()?, stub.annotations().get(OWNER_ANNOTATION)?))

@@ -1,5 +1,6 @@
 //! The controller of TenantClusters.
 
+mod admission;
 mod inside;
 mod manifests;
 mod outside;
@@ -41,7 +42,9 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
     operator.triggers.follow(&resource.key(), outside::references(resource, &operator.settings));
     let turn = operator.turns.acquire().await;
     let mut keeper = Keeper::observe(management, home.set.clone()).await?;
-    let built = outside::build(resource, operator, &mut keeper, report).await;
+    let admission = admission::decide(resource, operator, &keeper.inventory, report).await?;
+    let resource = &admission.resource;
+    let built = outside::build(&admission, operator, &mut keeper, report).await;
 
     let pods = management.list(&kind::POD, Query::within(&home.namespace).labels(&home.set.selector())).await?;
     let is_rolled_out = Workloads::new(&home, &keeper.inventory, &pods, &[]).up_to_date().is_ok();
@@ -54,7 +57,7 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
 
     let api_server = workloads.api_server_ready();
     report.conditions.set(STORAGE_READY, workloads.storage_ready());
-    report.conditions.set(UP_TO_DATE, workloads.up_to_date());
+    report.conditions.set(UP_TO_DATE, admission.whole.clone().and(workloads.up_to_date()));
     report.status.selector = Some(home.selector(CONTROL_PLANE));
     report.status.replicas = workloads.control_plane.workload.map(|it| count(&it["status"]["replicas"]));
     report.status.ready_replicas = Some(health::ready_pods(&workloads.control_plane));
@@ -65,9 +68,11 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
     if api_server.is_err() {
         return built.applied.map(|()| Outcome::WATCHING);
     }
-    let is_first_start = report.status.version.is_none();
-    if is_first_start || (built.applied.is_ok() && health::rolled_out(&workloads.control_plane).is_ok()) {
-        report.status.version = Some(built.tenant.version.to_string());
+    if let Some(record) = &mut report.status.record {
+        if built.applied.is_ok() && health::rolled_out(&workloads.control_plane).is_ok() {
+            record.version = Some(built.tenant.version.to_string());
+        }
+        report.status.version.clone_from(&record.version);
     }
     inside::keep(resource, operator, &built, &keeper.inventory, &workloads, report).await;
     built.applied?;
@@ -75,7 +80,7 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
     let holds = |kind| report.conditions.is_true(kind);
     Ok(if !READY_PARTS.into_iter().all(holds) {
         Outcome::POLLING
-    } else if is_rolled_out && (resource.spec.addons.manifests.is_empty() || holds(MANIFESTS_APPLIED)) {
+    } else if holds(UP_TO_DATE) && (resource.spec.addons.manifests.is_empty() || holds(MANIFESTS_APPLIED)) {
         Outcome::Settled(built.renew_at)
     } else {
         Outcome::WATCHING

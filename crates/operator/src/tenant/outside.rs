@@ -6,15 +6,18 @@ use berth_api::settings::Settings;
 use berth_api::tenant::{Exposure, Record};
 use berth_plan::install::gateway_service_key;
 use berth_plan::objects::{Inventory, Key, kind};
+use berth_plan::policy::effective::Admitted;
 use berth_plan::tenant::address::{Address, Surroundings};
 use berth_plan::tenant::authorities::{self, Authorities};
 use berth_plan::tenant::credentials::{self, Credentials};
-use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, record, services};
+use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, isolation, record, services};
 use berth_plan::verdict::{Cause, Verdict};
 use jiff::Timestamp;
 
+use super::admission::Admission;
 use super::{Report, manifests};
 use crate::client::{Keeper, Query};
+use crate::policy::Rules;
 use crate::{Operator, Result};
 
 pub struct Built<'a> {
@@ -31,18 +34,17 @@ pub fn references(resource: &TenantCluster, settings: &Settings) -> Vec<Key> {
     let home = Home::of(resource);
     let mut keys = manifests::sources(&home, &resource.spec);
     keys.push(gateway_service_key(settings));
-    if !gateway_names::asked(resource).is_empty() {
-        keys.push(Key::new(kind::NAMESPACE, "", home.namespace));
-    }
+    keys.extend(Rules::sources(&home.namespace));
     keys
 }
 
 pub async fn build<'a>(
-    resource: &'a TenantCluster,
+    admission: &'a Admission,
     operator: &'a Operator,
     keeper: &mut Keeper,
     report: &mut Report,
 ) -> Result<Built<'a>> {
+    let resource = &admission.resource;
     let founded = found(resource, operator, keeper, report.now).await;
     if !matches!(founded, Err(crate::Error::Unanswered { .. })) {
         report.conditions.set(CREDENTIALS_READY, founded.as_ref().map(drop).map_err(crate::Error::cause));
@@ -66,8 +68,11 @@ pub async fn build<'a>(
         .inspect_err(|cause| report.conditions.set(CREDENTIALS_READY, Err(cause.clone())))?;
     let mut workloads = etcd::objects(&tenant, &credentials, &keeper.inventory);
     workloads.extend(control_plane::objects(&tenant, &address, &credentials, &keeper.inventory));
+    let management = operator.network.get(&operator.management).await?;
+    let mut files = isolation::objects(&tenant, &address, &management, &admission.isolation);
+    files.extend([address.object(home), Admitted::object(home, tenant.spec)]);
     // Pods must not be rolled for files that were never stored.
-    keeper.apply(credentials.objects(home).into_iter().chain([address.object(home)])).await?;
+    keeper.apply(credentials.objects(home).into_iter().chain(files)).await?;
     report.status.endpoint = Some(address.users.https_url());
     report.status.nodes = Some(address.node_access());
     report.status.gateway.clone_from(&address.route);

@@ -5,7 +5,7 @@ use berth_api::tenant::TunnelProvider;
 use serde_json::json;
 
 use super::credentials::{FRONT_PROXY_USER, path};
-use super::{Tenant, etcd};
+use super::{Tenant, access, etcd};
 use crate::inside::konnectivity;
 use crate::render::flags::comma_separated;
 use crate::render::kubeconfig::yaml;
@@ -63,6 +63,7 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "shutdown-send-retry-after" => true,
         "shutdown-watch-termination-grace-period" => "2s",
     };
+    flags.extend(access::flags(&tenant.spec.control_plane));
     if provider != TunnelProvider::None {
         flags.extend(flags! { "egress-selector-config-file" => path("egress.yaml") });
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::address::Address;
 use super::authorities::{Authorities, Signer, cluster_api_secret};
-use super::{Home, Tenant, components, etcd};
+use super::{Home, Tenant, access, components, etcd};
 use crate::objects::{Inventory, Key, Object, kind};
 use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
 use crate::render::secret::{self, Files};
@@ -103,6 +103,7 @@ fn others(tenant: &Tenant, authorities: &Authorities) -> Vec<(&'static str, Stri
         ("scheduler.conf", local_kubeconfig("scheduler"), &[Scheduler]),
         ("tunnel-client.conf", local_kubeconfig("tunnel-client"), &[Tunnel]),
     ];
+    files.extend(access::files(&tenant.spec.control_plane).map(|(name, file)| (name, file, &[ApiServer][..])));
     files.extend(components::egress_selector(tenant).map(|file| ("egress.yaml", file, &[ApiServer][..])));
     files
 }

@@ -35,6 +35,13 @@ impl Management {
         self.add_ranges(&service_cidr["spec"]["cidrs"]);
     }
 
+    /// From the EndpointSlice of its own API.
+    pub fn add_api_servers(&mut self, slice: &Value) {
+        for address in items(&slice["endpoints"]).iter().flat_map(|endpoint| items(&endpoint["addresses"])) {
+            self.add_address(text(address));
+        }
+    }
+
     pub fn add_address(&mut self, address: &str) {
         self.ranges.extend(address.parse::<IpAddr>().map(IpNet::from));
     }

@@ -6,6 +6,7 @@
 //!
 //! Each stage needs the one before it, and the first two are made only once in a tenant's life.
 
+mod access;
 pub mod address;
 pub mod authorities;
 mod components;
@@ -14,9 +15,11 @@ pub mod credentials;
 pub mod etcd;
 pub mod gateway_names;
 pub mod health;
+pub mod isolation;
 mod management;
 pub mod record;
 pub mod services;
+pub mod upgrade;
 
 use std::net::IpAddr;
 
@@ -45,6 +48,7 @@ const KINDS: &[Kind] = &[
     kind::CONFIG_MAP,
     kind::DEPLOYMENT,
     kind::DISRUPTION_BUDGET,
+    kind::NETWORK_POLICY,
     kind::SECRET,
     kind::SERVICE,
     kind::STATEFUL_SET,

@@ -87,6 +87,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         pod_cidrs: fill(pods, &POD_RANGES, "podCIDRs")?,
         service_cidrs: fill(services, &SERVICE_RANGES, "serviceCIDRs")?,
         domain: network.domain.0.clone(),
+        version: None,
         etcd_version: settings.etcd_version.clone(),
     })
 }

@@ -5,7 +5,7 @@ use berth_e2e::{Run, Space, Tenant, eventually, refusal};
 use berth_plan::objects::{items, name, text};
 use serde_json::{Value, json};
 
-const MADE: &str = "deployments,statefulsets,services,secrets,configmaps,pvc -l berth.dev/tenant";
+const MADE: &str = "deployments,statefulsets,services,secrets,configmaps,pvc,networkpolicies -l berth.dev/tenant";
 
 fn customised() -> Value {
     json!({
@@ -58,7 +58,7 @@ fn settings_took_effect(tenant: &Tenant) -> Result<()> {
     let as_ali = tenant.kubectl.with_kubeconfig(tenant.space.file("ali", &config.to_string())?);
     assert_eq!(as_ali.run("auth whoami --output=jsonpath={.status.userInfo.username}")?, "ali");
     // Served only because Berth's --profiling=false was removed.
-    tenant.kubectl.run("get --raw /debug/pprof/cmdline")?;
+    tenant.kubectl.run("get --raw /debug/pprof/")?;
 
     let pod = &tenant.pods("control-plane")?[0];
     assert_eq!(

@@ -31,7 +31,7 @@ fn two_tenants_run_apart_and_keep_their_data() -> Result<()> {
 
         space.berth("delete demo").run()?;
         space.berth("delete other").run()?;
-        let left = space.kubectl.run("get berth,all,secrets,pvc,configmaps,pdb --output=name")?;
+        let left = space.kubectl.run("get berth,all,secrets,pvc,configmaps,pdb,networkpolicies --output=name")?;
         assert_eq!(left, "configmap/kube-root-ca.crt");
         Ok(())
     })

@@ -1,0 +1,176 @@
+//! `TenantPolicy`: what the platform's admin allows, limits and overrides in some namespaces.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Affinity, LimitRangeSpec, ResourceQuotaSpec, SecurityContext};
+use k8s_openapi::api::networking::v1::NetworkPolicyEgressRule;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::Condition;
+use crate::pod::ObjectName;
+use crate::tenant::{Enabled, Exposure, TunnelProvider};
+
+/// What the policy says.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "berth.dev",
+    version = "v1alpha1",
+    kind = "TenantPolicy",
+    plural = "tenantpolicies",
+    doc = "Rules for the tenants and pools of some namespaces. It wins over their specs, and never changes them.",
+    shortname = "tp",
+    category = "berth",
+    status = "TenantPolicyStatus",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority"),
+    printcolumn(name = "Namespaces", type_ = "string", json_path = ".status.namespaces"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TenantPolicySpec {
+    /// The namespaces that it is for. {} selects all, but never Berth's own or those whose names start with kube-.
+    pub namespace_selector: LabelSelector,
+    /// Of the policies that select a namespace, only one holds: that of the highest priority, then the first by name.
+    #[serde(default)]
+    pub priority: i32,
+    /// What tenants may choose. A list that is unset allows everything, and an empty one nothing.
+    #[serde(default)]
+    pub allowed: Allowed,
+    /// How much each namespace may have.
+    #[serde(default)]
+    pub limits: Limits,
+    /// Kept as a ResourceQuota in each namespace.
+    pub resource_quota: Option<ResourceQuotaSpec>,
+    /// Kept as a LimitRange in each namespace.
+    pub limit_range: Option<LimitRangeSpec>,
+    /// The Pod Security level that each namespace enforces. Only Privileged admits virtual workers as they come.
+    pub pod_security: Option<PodSecurity>,
+    /// The NetworkPolicies around each tenant, which it also has where no policy holds.
+    #[serde(default)]
+    pub isolation: Isolation,
+    /// Used in place of what the specs say.
+    #[serde(default)]
+    pub overrides: Overrides,
+}
+
+checked_string! {
+    /// A minor or a whole version.
+    VersionPattern, 16,
+    "self.matches('^v?1[.][0-9]+([.][0-9]+)?$')" => "must be a minor such as v1.34, or a whole version such as v1.34.3"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Allowed {
+    /// The kinds of pools.
+    pub workers: Option<Vec<WorkerKind>>,
+    /// Kubernetes versions. A minor, such as v1.34, stands for all its patches.
+    #[schemars(length(max = 64))]
+    pub versions: Option<Vec<VersionPattern>>,
+    /// The values of endpoint.type.
+    pub exposures: Option<Vec<Exposure>>,
+    /// Where tenants keep their data.
+    pub storage: Option<Vec<StorageKind>>,
+    /// The values of tunnel.provider.
+    pub tunnels: Option<Vec<TunnelProvider>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum WorkerKind {
+    Virtual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum StorageKind {
+    Etcd,
+    DataStore,
+    ConnectionSecret,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Limits {
+    /// The most tenants. Those that run keep running, and of the rest the oldest start first.
+    pub tenants: Option<u16>,
+    /// The most workers of all pools together. None that runs is removed.
+    pub workers: Option<u16>,
+    /// The most LoadBalancer Services, for tenants' APIs and for their own Services together.
+    pub load_balancers: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PodSecurity {
+    Privileged,
+    Baseline,
+    Restricted,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Isolation {
+    /// False removes the NetworkPolicies.
+    pub enabled: Enabled,
+    /// What workers and control planes may also reach, such as a registry at a private address.
+    pub allow_egress: Vec<NetworkPolicyEgressRule>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Overrides {
+    /// For the pods of control planes and of their etcd.
+    pub control_plane: Placement,
+    /// For virtual workers.
+    pub workers: WorkerOverrides,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Placement {
+    /// Replaces the pods' affinity.
+    pub affinity: Option<Affinity>,
+    /// Replaces the pods' whole node selector.
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// Replaces the pods' PriorityClass.
+    pub priority_class_name: Option<ObjectName>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WorkerOverrides {
+    #[serde(flatten)]
+    pub placement: Placement,
+    /// Replaces the workers' whole security context.
+    pub security_context: Option<SecurityContext>,
+    /// Replaces the workers' RuntimeClass.
+    pub runtime_class_name: Option<ObjectName>,
+    /// Replaces the workers' hostUsers.
+    pub host_users: Option<bool>,
+}
+
+/// What Berth last saw of the policy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TenantPolicyStatus {
+    /// The generation of the spec that this status is about.
+    pub observed_generation: Option<i64>,
+    /// Ready is true when its namespaces have their quota, limit range and Pod Security level.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The namespaces in which it holds.
+    pub namespaces: Vec<String>,
+    /// The namespaces that it selects, but in which another policy holds.
+    pub outranked_in: Vec<String>,
+}
+
+/// What a policy does to a tenant or a pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PolicyEffect {
+    /// The TenantPolicy that holds in this namespace.
+    pub name: String,
+    /// The fields of the spec in whose place its values are used.
+    pub overridden: Vec<String>,
+}

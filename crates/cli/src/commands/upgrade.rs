@@ -1,0 +1,83 @@
+//! `berth upgrade`.
+
+use anyhow::{Context, Result, bail};
+use berth_api::condition::{ALLOWED, Conditioned, READY, UP_TO_DATE};
+use berth_api::version::{DEFAULT_VERSION, Version};
+use berth_api::{TenantCluster, WorkerPool};
+use berth_plan::objects::kind;
+use berth_plan::tenant::upgrade;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::target::{Global, Target};
+use crate::wait::Check;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// The Kubernetes version to reach
+    #[arg(long)]
+    version: Version,
+    /// The patch to use for a minor on the way; can be repeated
+    #[arg(long, value_name = "VERSION")]
+    via: Vec<Version>,
+}
+
+impl Options {
+    pub async fn run(mut self, global: &Global) -> Result<()> {
+        let (target, name) = (global.target().await?, &self.name);
+        let reached = target.tenant(name).await?.status.and_then(|status| status.version?.parse().ok());
+        let reached: Version =
+            reached.with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
+        self.via.push(DEFAULT_VERSION);
+        for version in upgrade::path(reached, self.version, &self.via) {
+            let key = target.key(kind::TENANT_CLUSTER, name);
+            target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;
+            wait_for_control_plane(&target, name, version).await?;
+            for pool in target.pools_of(name).await? {
+                wait_for_pool(&target, &pool.name_any(), version).await?;
+            }
+            eprintln!("Tenant {name} runs {version}.");
+        }
+        Ok(())
+    }
+}
+
+async fn wait_for_control_plane(target: &Target, name: &str, version: Version) -> Result<()> {
+    let check = async || {
+        let tenant: TenantCluster = target.tenant(name).await?;
+        let faults = [ALLOWED, UP_TO_DATE, READY].into_iter().filter_map(|kind| tenant.current(kind));
+        let mut faults = faults.filter(|condition| condition.status != "True");
+        let has_reached = tenant.status.as_ref().is_some_and(|status| status.version == Some(version.to_string()));
+        if has_reached && tenant.is(READY) && tenant.is(UP_TO_DATE) {
+            return Ok(Check::Done(()));
+        }
+        let is_held = tenant
+            .status
+            .iter()
+            .flat_map(|it| &it.policy)
+            .any(|it| it.overridden.iter().any(|it| it == "spec.version"));
+        match faults.find(|fault| fault.type_ != ALLOWED || is_held) {
+            Some(fault) if fault.reason == "UpgradeRefused" || fault.type_ == ALLOWED => bail!("{}", fault.message),
+            fault => {
+                Ok(Check::NotYet(fault.map_or("the operator has not looked at it yet", |it| &it.message).to_owned()))
+            }
+        }
+    };
+    target.wait_for(&format!("{version} in the control plane"), check).await
+}
+
+async fn wait_for_pool(target: &Target, name: &str, version: Version) -> Result<()> {
+    let check = async || {
+        let Some(pool) = target.cluster.get_as::<WorkerPool>(&target.key(kind::WORKER_POOL, name)).await? else {
+            return Ok(Check::Done(()));
+        };
+        if pool.status.as_ref().is_some_and(|status| status.version == Some(version.to_string())) {
+            return Ok(Check::Done(()));
+        }
+        let fault =
+            [UP_TO_DATE, READY].into_iter().filter_map(|kind| pool.current(kind)).find(|it| it.status != "True");
+        Ok(Check::NotYet(fault.map_or("its workers are about to be replaced", |it| &it.message).to_owned()))
+    };
+    target.wait_for(&format!("{version} in pool {name}"), check).await
+}

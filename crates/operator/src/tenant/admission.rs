@@ -1,0 +1,74 @@
+//! Which spec a round acts on: the user's, as far as the policy allows it and Kubernetes can bear its version.
+
+use berth_api::TenantCluster;
+use berth_api::condition::ALLOWED;
+use berth_api::policy::Isolation;
+use berth_api::version::{Version, VersionText};
+use berth_plan::objects::{Inventory, kind};
+use berth_plan::policy::effective::{self, Admitted};
+use berth_plan::tenant::{Home, record, upgrade};
+use berth_plan::verdict::{Cause, Verdict};
+
+use super::Report;
+use crate::client::Query;
+use crate::connections::Reach;
+use crate::policy::Rules;
+use crate::{Operator, Result};
+
+pub struct Admission {
+    /// With the effective spec.
+    pub resource: TenantCluster,
+    pub isolation: Isolation,
+    /// Why a part of the user's spec is held back.
+    pub whole: Verdict,
+}
+
+/// Fails for a tenant that may not start.
+pub async fn decide(
+    asked: &TenantCluster,
+    operator: &Operator,
+    inventory: &Inventory,
+    report: &mut Report,
+) -> Result<Admission> {
+    let home = Home::of(asked);
+    let rules = Rules::find(operator, &home.namespace).await?;
+    let (admitted, neighbours) = (Admitted::find(&home, inventory), rules.neighbours(operator, |it| it.tenants).await?);
+    let effective = effective::tenant(asked, rules.policy.as_ref(), admitted.as_ref(), &neighbours);
+    report.status.policy = effective.effect;
+    report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
+    if admitted.is_none() {
+        effective.allowed.unwrap_or(Ok(()))?;
+    }
+
+    let (mut resource, mut whole) = (effective.resource, Ok(()));
+    let is_under_way = admitted.is_some_and(|admitted| admitted.version == resource.spec.version);
+    let reached = record::existing(asked, inventory).ok().flatten().and_then(|record| record.version?.parse().ok());
+    if let (Some(reached), Ok(wanted), false) = (reached, resource.spec.version.parse(), is_under_way) {
+        whole = check_upgrade(asked, operator, reached, wanted).await;
+        if whole.is_err() {
+            resource.spec.version = VersionText(reached.to_string());
+        }
+    }
+    Ok(Admission { resource, isolation: rules.policy.map(|policy| policy.spec.isolation).unwrap_or_default(), whole })
+}
+
+async fn check_upgrade(resource: &TenantCluster, operator: &Operator, reached: Version, wanted: Version) -> Verdict {
+    upgrade::check(reached, wanted, &[])?;
+    if wanted.minor == reached.minor {
+        return Ok(());
+    }
+    let mut kubelets = Vec::new();
+    let list = async {
+        let reach = Reach::find(operator, resource).await?.ok_or_else(|| Cause::new("Starting", "it is starting"))?;
+        reach
+            .connection
+            .cluster
+            .each(&kind::NODE, Query::default(), |node| kubelets.extend(upgrade::kubelet_of(&node)))
+            .await
+    };
+    let unknown = |why| {
+        Cause::new("UpgradeWaiting", format!("the tenant stays at {reached} until its kubelets can be checked: {why}"))
+    };
+    list.await.map_err(unknown)?;
+    upgrade::check(reached, wanted, &kubelets)
+}

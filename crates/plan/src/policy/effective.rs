@@ -1,0 +1,193 @@
+//! From a spec and a policy to the spec that Berth acts on. Nothing else in Berth looks at what a policy allows or
+//! overrides.
+//!
+//! A policy never stops what runs. Where a running tenant's spec is forbidden, it goes on with the values that it last
+//! ran with, and a pool keeps the workers that it has.
+
+use berth_api::pod::PodSettings;
+use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
+use berth_api::tenant::{Endpoint, TenantClusterSpec, Tunnel};
+use berth_api::version::VersionText;
+use berth_api::{TenantCluster, TenantPolicy, WorkerPool};
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::namespaces::POD_SECURITY_LABEL;
+use crate::objects::{Inventory, Key, Object, kind, text};
+use crate::tenant::Home;
+use crate::verdict::{Cause, Verdict};
+
+const FILE: &str = "admitted.json";
+
+pub struct Effective<R> {
+    /// A copy with the effective spec.
+    pub resource: R,
+    pub effect: Option<PolicyEffect>,
+    /// `None` where nothing could forbid it.
+    pub allowed: Option<Verdict>,
+}
+
+/// What a tenant last ran with, of the fields that can be refused later.
+#[derive(Serialize, Deserialize)]
+pub struct Admitted {
+    pub version: VersionText,
+    endpoint: Endpoint,
+    tunnel: Tunnel,
+}
+
+impl Admitted {
+    pub fn find(home: &Home, inventory: &Inventory) -> Option<Self> {
+        serde_json::from_str(text(&inventory.0.get(&Self::key(home))?["data"][FILE])).ok()
+    }
+
+    pub fn object(home: &Home, spec: &TenantClusterSpec) -> Object {
+        let admitted =
+            Self { version: spec.version.clone(), endpoint: spec.endpoint.clone(), tunnel: spec.tunnel.clone() };
+        Object::verbatim(Self::key(home), json!({ "data": { FILE: json!(admitted).to_string() } }))
+    }
+
+    fn key(home: &Home) -> Key {
+        home.key(kind::CONFIG_MAP, home.name.data("admitted"))
+    }
+}
+
+/// `neighbours` are the namespace's tenants, and matter only if the policy limits their number.
+pub fn tenant(
+    asked: &TenantCluster,
+    policy: Option<&TenantPolicy>,
+    admitted: Option<&Admitted>,
+    neighbours: &[TenantCluster],
+) -> Effective<TenantCluster> {
+    let mut resource = asked.clone();
+    let Some(policy) = policy else { return Effective { resource, effect: None, allowed: None } };
+    let (spec, rules) = (&mut resource.spec, &policy.spec);
+    let mut changes = Changes::default();
+    changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);
+    if storage_kind(spec) == StorageKind::Etcd {
+        changes.place("storage.etcd.pod", &mut spec.storage.etcd.pod, &rules.overrides.control_plane);
+    }
+
+    let [version, exposure, tunnel, storage] = refusals(spec, &rules.allowed);
+    if let Some(admitted) = admitted {
+        changes.set("version", &mut spec.version, version.as_ref().map(|_| admitted.version.clone()));
+        changes.set("endpoint", &mut spec.endpoint, exposure.as_ref().map(|_| admitted.endpoint.clone()));
+        changes.set("tunnel", &mut spec.tunnel, tunnel.as_ref().map(|_| admitted.tunnel.clone()));
+    }
+    let has_run = |tenant: &TenantCluster| tenant.status.as_ref().is_some_and(|status| status.record.is_some());
+    let rank = |tenant: &TenantCluster| (!has_run(tenant), tenant.creation_timestamp(), tenant.name_any());
+    let takes_a_place =
+        |other: &&TenantCluster| has_run(other) || refusals(&other.spec, &rules.allowed) == [const { None }; 4];
+    let ahead =
+        neighbours.iter().filter(takes_a_place).filter(|other| other.uid() != asked.uid() && rank(other) < rank(asked));
+    let ahead = ahead.count();
+    let count = rules.limits.tenants.filter(|most| ahead >= usize::from(*most));
+    let count = count.map(|most| format!("the namespace may have at most {most} tenants"));
+
+    let consequence = if admitted.is_some() { "It goes on as it ran" } else { "It is not started" };
+    changes.into_effective(resource, policy, [version, exposure, tunnel, storage, count], consequence)
+}
+
+fn refusals(spec: &TenantClusterSpec, allowed: &Allowed) -> [Option<String>; 4] {
+    let version = spec.version.trim_start_matches('v');
+    let covers = |pattern: &str| format!("{version}.").starts_with(&format!("{}.", pattern.trim_start_matches('v')));
+    let versions = allowed.versions.as_ref().filter(|patterns| !patterns.iter().any(|pattern| covers(pattern)));
+    [
+        versions.map(|patterns| not_among("version", &spec.version, patterns)),
+        refusal("endpoint.type", spec.endpoint.exposure, allowed.exposures.as_deref()),
+        refusal("tunnel.provider", spec.tunnel.provider, allowed.tunnels.as_deref()),
+        refusal("storage", storage_kind(spec), allowed.storage.as_deref()),
+    ]
+}
+
+fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {
+    let storage = json!(spec.storage);
+    match (storage["dataStore"].is_null(), storage["connectionSecret"].is_null()) {
+        (false, _) => StorageKind::DataStore,
+        (_, false) => StorageKind::ConnectionSecret,
+        _ => StorageKind::Etcd,
+    }
+}
+
+/// `neighbours` are the namespace's pools, and matter only if the policy limits their workers.
+pub fn pool(
+    asked: &WorkerPool,
+    policy: Option<&TenantPolicy>,
+    namespace: &Value,
+    neighbours: &[WorkerPool],
+) -> Effective<WorkerPool> {
+    let (mut resource, mut changes) = (asked.clone(), Changes::default());
+    let (spec, rules) = (&mut resource.spec, policy.map(|policy| policy.spec.clone()).unwrap_or_default());
+    let (workers, overrides) = (&mut spec.r#virtual, rules.overrides.workers);
+    changes.place("virtual.pod", &mut workers.pod, &overrides.placement);
+    changes.set("virtual.securityContext", &mut workers.security_context, overrides.security_context.map(Some));
+    changes.set("virtual.runtimeClassName", &mut workers.runtime_class_name, overrides.runtime_class_name.map(Some));
+    changes.set("virtual.hostUsers", &mut workers.host_users, overrides.host_users.map(Some));
+
+    let labelled = text(&namespace["metadata"]["labels"][POD_SECURITY_LABEL]).to_owned();
+    let level = rules.pod_security.map_or(labelled, super::namespaces::label_value);
+    let is_privileged = workers.security_context.as_ref().is_none_or(|context| context.privileged == Some(true));
+    let security = (is_privileged && ["baseline", "restricted"].contains(&&*level))
+        .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers are privileged"));
+    let kind = refusal("the worker kind", WorkerKind::Virtual, rules.allowed.workers.as_deref());
+
+    let running = |pool: &WorkerPool| pool.status.as_ref().and_then(|status| status.replicas).unwrap_or_default();
+    let age = |pool: &WorkerPool| (pool.creation_timestamp(), pool.name_any());
+    let claim = |other: &WorkerPool| running(other).max(if age(other) < age(asked) { other.spec.replicas } else { 0 });
+    let taken: i32 = neighbours.iter().filter(|other| other.uid() != asked.uid()).map(claim).sum();
+    let room = rules.limits.workers.map_or(i32::MAX, |most| (i32::from(most) - taken).max(0));
+    let count = rules.limits.workers.filter(|_| spec.replicas > room);
+    let count =
+        count.map(|most| format!("the namespace may have at most {most} workers, which leaves {room} for this pool"));
+    let room = if kind.is_some() || security.is_some() { 0 } else { room };
+    let replicas = spec.replicas.min(room.max(running(asked)));
+    changes.set("replicas", &mut spec.replicas, Some(replicas));
+
+    match policy {
+        Some(policy) => changes.into_effective(resource, policy, [kind, security, count], "It gets no more workers"),
+        None => Effective { resource, effect: None, allowed: security.map(|why| Err(Cause::new("Forbidden", why))) },
+    }
+}
+
+fn refusal<T: PartialEq + Serialize + Copy>(field: &str, value: T, allowed: Option<&[T]>) -> Option<String> {
+    allowed.filter(|allowed| !allowed.contains(&value)).map(|allowed| not_among(field, &value, allowed))
+}
+
+fn not_among<T: Serialize>(field: &str, value: &impl Serialize, allowed: &[T]) -> String {
+    let allowed: Vec<_> = allowed.iter().map(|it| text(&json!(it)).to_owned()).collect();
+    let allowed = if allowed.is_empty() { "none is".to_owned() } else { format!("use {}", allowed.join(" or ")) };
+    format!("{field} {} is not allowed ({allowed})", text(&json!(value)))
+}
+
+/// The paths of the fields that were given another value.
+#[derive(Default)]
+struct Changes(Vec<String>);
+
+impl Changes {
+    fn set<T: PartialEq>(&mut self, path: &str, field: &mut T, value: Option<T>) {
+        if let Some(value) = value.filter(|value| value != field) {
+            *field = value;
+            self.0.push(format!("spec.{path}"));
+        }
+    }
+
+    fn place(&mut self, path: &str, pod: &mut PodSettings, placement: &Placement) {
+        let Placement { affinity, node_selector, priority_class_name } = placement.clone();
+        self.set(&format!("{path}.affinity"), &mut pod.affinity, affinity.map(Some));
+        self.set(&format!("{path}.nodeSelector"), &mut pod.node_selector, node_selector);
+        self.set(&format!("{path}.priorityClassName"), &mut pod.priority_class_name, priority_class_name.map(Some));
+    }
+
+    fn into_effective<R>(
+        self,
+        resource: R,
+        policy: &TenantPolicy,
+        refusals: impl IntoIterator<Item = Option<String>>,
+        consequence: &str,
+    ) -> Effective<R> {
+        let (name, refusals) = (policy.name_any(), refusals.into_iter().flatten().collect::<Vec<_>>());
+        let forbidden = || Cause::new("Forbidden", format!("policy {name}: {}. {consequence}", refusals.join("; ")));
+        let allowed = if refusals.is_empty() { Ok(()) } else { Err(forbidden()) };
+        Effective { resource, allowed: Some(allowed), effect: Some(PolicyEffect { name, overridden: self.0 }) }
+    }
+}

@@ -1,0 +1,96 @@
+use berth_api::settings::Settings;
+use berth_api::tenant::Exposure;
+use berth_api::{TenantCluster, TenantPolicy, WorkerPool};
+use kube::ResourceExt;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::effective::{self, Admitted};
+use super::{holding, namespaces};
+use crate::objects::{Inventory, merged};
+use crate::tenant::Home;
+
+/// Made on the `day` of one month.
+fn made<R: DeserializeOwned>(name: &str, day: u8, spec: &Value, status: &Value) -> R {
+    let metadata = json!({ "name": name, "uid": name, "creationTimestamp": format!("2030-01-{day:02}T00:00:00Z") });
+    serde_json::from_value(json!({ "metadata": metadata, "spec": spec, "status": status })).unwrap()
+}
+
+fn policy(name: &str, spec: Value) -> TenantPolicy {
+    made(name, 1, &merged(json!({ "namespaceSelector": {} }), spec), &Value::Null)
+}
+
+#[test]
+fn priority_decides_then_the_name_and_system_namespaces_are_spared() {
+    let gold = json!({ "priority": 1, "namespaceSelector": { "matchLabels": { "tier": "gold" } } });
+    let policies = [policy("b", json!({})), policy("z", gold), policy("a", json!({}))];
+    let winner = |name: &str, tier: &str| {
+        let namespace = json!({ "metadata": { "name": name, "labels": { "tier": tier } } });
+        holding(&policies, &namespace, &Settings::default()).map(ResourceExt::name_any)
+    };
+    assert_eq!([winner("team", "gold"), winner("team", "tin")], [Some("z".into()), Some("a".into())]);
+    assert_eq!([winner("kube-system", "gold"), winner("berth-system", "gold")], [None, None]);
+}
+
+#[test]
+fn a_forbidden_edit_is_held_back_and_the_rest_goes_through() {
+    let rules = policy("p", json!({ "allowed": { "exposures": ["Gateway"], "versions": ["1.34", "v1.3"] } }));
+    let before: TenantCluster = made("t", 1, &json!({}), &Value::Null);
+    let (home, stored) = (Home::of(&before), Admitted::object(&Home::of(&before), &before.spec));
+    let admitted = Admitted::find(&home, &Inventory([(stored.key, stored.body)].into()));
+    assert_eq!(effective::tenant(&before, Some(&rules), None, &[]).allowed, Some(Ok(())));
+
+    let edited = json!({ "version": "v1.35.0", "replicas": 3, "endpoint": { "type": "NodePort" } });
+    let effective = effective::tenant(&made("t", 1, &edited, &Value::Null), Some(&rules), admitted.as_ref(), &[]);
+    let spec = &effective.resource.spec;
+    assert_eq!((&*spec.version, spec.endpoint.exposure, spec.replicas), ("v1.34.3", Exposure::Gateway, 3));
+    assert_eq!(effective.effect.unwrap().overridden, ["spec.version", "spec.endpoint"]);
+    let message = effective.allowed.unwrap().unwrap_err().message;
+    assert!(message.contains("endpoint.type NodePort is not allowed (use Gateway)"), "{message}");
+}
+
+#[test]
+fn running_tenants_come_before_older_ones_and_forbidden_ones_take_no_place() {
+    let rules = policy("p", json!({ "limits": { "tenants": 2 }, "allowed": { "tunnels": ["Builtin"] } }));
+    let record = json!({ "record": { "podCIDRs": [], "serviceCIDRs": [], "domain": "d", "etcdVersion": "e" } });
+    let all: [TenantCluster; 4] = [
+        made("forbidden", 1, &json!({ "tunnel": { "provider": "None" } }), &Value::Null),
+        made("older", 2, &json!({}), &Value::Null),
+        made("younger", 3, &json!({}), &Value::Null),
+        made("running", 4, &json!({}), &record),
+    ];
+    let allowed = all.each_ref().map(|it| effective::tenant(it, Some(&rules), None, &all).allowed == Some(Ok(())));
+    assert_eq!(allowed, [false, true, false, true]);
+}
+
+#[test]
+fn older_pools_get_workers_first_and_none_loses_one() {
+    let pool = |name, day, wanted: i32, running: i32| -> WorkerPool {
+        made(name, day, &json!({ "cluster": "t", "replicas": wanted }), &json!({ "replicas": running }))
+    };
+    let all = [pool("old", 1, 9, 1), pool("young", 2, 3, 2), pool("new", 3, 1, 0)];
+    let replicas = |rules: Value| {
+        let rules = policy("p", rules);
+        all.each_ref().map(|it| effective::pool(it, Some(&rules), &Value::Null, &all).resource.spec.replicas)
+    };
+    assert_eq!(replicas(json!({ "limits": { "workers": 5 } })), [3, 2, 0]);
+    assert_eq!(replicas(json!({ "allowed": { "workers": [] } })), [1, 2, 0]);
+    assert_eq!(replicas(json!({ "podSecurity": "Baseline" })), [1, 2, 0]);
+    let confined = json!({ "podSecurity": "Baseline", "overrides": { "workers": { "securityContext": {} } } });
+    assert_eq!(replicas(confined), [9, 3, 1]);
+}
+
+#[test]
+fn a_namespace_gets_its_own_level_back() {
+    let own = json!({ "metadata": { "labels": { namespaces::POD_SECURITY_LABEL: "baseline" } } });
+    let mut namespace = own.clone();
+    for level in ["Restricted", "Privileged"] {
+        let rules = policy("p", json!({ "podSecurity": level }));
+        namespace = merged(namespace.clone(), namespaces::pod_security_patch(&namespace, Some(&rules)).unwrap());
+        assert_eq!(namespaces::pod_security_patch(&namespace, Some(&rules)), None);
+    }
+    assert_eq!(
+        namespaces::pod_security_patch(&namespace, None).unwrap()["metadata"]["labels"],
+        own["metadata"]["labels"]
+    );
+}

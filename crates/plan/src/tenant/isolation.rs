@@ -1,0 +1,96 @@
+//! The NetworkPolicies around a tenant's pods.
+//!
+//! Many networks give pods and nodes addresses that no object tells of, so every private range is closed, and with
+//! them whatever public addresses the management cluster is known to have.
+
+use berth_api::names::{COMPONENT_LABEL, TENANT_LABEL};
+use berth_api::policy::Isolation;
+use berth_api::roles::port;
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::address::Address;
+use super::{CONTROL_PLANE, ETCD, Management, Tenant};
+use crate::objects::{Object, kind};
+use crate::pool::WORKER;
+
+const CLOSED: [&str; 7] =
+    ["10.0.0.0/8", "100.64.0.0/10", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", "fe80::/10"];
+const ETCD_CLIENT_PORT: u16 = 2379;
+
+pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isolation: &Isolation) -> Vec<Object> {
+    if !isolation.enabled.0 {
+        return Vec::new();
+    }
+    let home = &tenant.home;
+    let own = |component| json!({ "podSelector": { "matchLabels": home.labels(component) } });
+    let all_own = json!({ "podSelector": { "matchLabels": { TENANT_LABEL: home.name.short() } } });
+    let berth = |role: &str| {
+        json!({
+            "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": tenant.settings.namespace } },
+            "podSelector": { "matchLabels": { COMPONENT_LABEL: role } },
+        })
+    };
+    let doors = tcp(&[port::API, port::TUNNEL, port::RELAY]);
+    // Resolvers can be pods, nodes or link-local addresses.
+    let dns = json!({ "ports": [{ "protocol": "UDP", "port": 53 }, { "protocol": "TCP", "port": 53 }] });
+    let outward = |rules: Vec<Value>| -> Vec<Value> {
+        let allowed = isolation.allow_egress.iter().map(|rule| json!(rule));
+        rules.into_iter().chain([dns.clone(), json!({ "to": public(management) })]).chain(allowed).collect()
+    };
+    let policy = |suffix, component, ingress: Value, egress: Vec<Value>| {
+        let spec = json!({ "podSelector": own(component)["podSelector"], "policyTypes": ["Ingress", "Egress"], "ingress": ingress, "egress": egress });
+        home.object(kind::NETWORK_POLICY, home.name.workload(suffix), json!({ "spec": spec }))
+    };
+
+    let callers = address.route.is_some().then(|| [berth("gateway"), berth("operator"), all_own.clone()]);
+    let issuer = tenant.spec.control_plane.oidc.as_ref().and_then(|oidc| oidc.issuer_url.parse::<url::Url>().ok());
+    let issuer = issuer.and_then(|url| url.port_or_known_default()).map(|port| json!({ "ports": tcp(&[port]) }));
+    let to_api = if address.route.is_some() {
+        json!({ "to": [berth("gateway")], "ports": tcp(&[port::GATEWAY]) })
+    } else {
+        // On their way to a node port or a load balancer, packets may be judged by that address.
+        let host = address.nodes.ip().map(|ip| [json!({ "ipBlock": { "cidr": IpNet::from(ip) } })]);
+        json!({ "to": host, "ports": tcp(&[address.nodes.port(), address.tunnel.port()]) })
+    };
+    vec![
+        policy(
+            "api",
+            CONTROL_PLANE,
+            json!([{ "from": callers, "ports": doors }]),
+            outward(vec![json!({ "to": [all_own] }), json!(issuer)]),
+        ),
+        policy(
+            "etcd",
+            ETCD,
+            json!([{ "from": [own(CONTROL_PLANE), own(ETCD)] }, { "from": [berth("operator")], "ports": tcp(&[ETCD_CLIENT_PORT]) }]),
+            vec![dns.clone(), json!({ "to": [own(ETCD)] })],
+        ),
+        policy(
+            "workers",
+            WORKER,
+            json!([
+                { "from": [own(CONTROL_PLANE), own(WORKER)] },
+                { "ports": (["TCP", "UDP"].map(|protocol| json!({ "protocol": protocol, "port": 30000, "endPort": 32767 }))) },
+            ]),
+            outward(vec![
+                json!({ "to": [own(WORKER)] }),
+                json!({ "to": [own(CONTROL_PLANE)], "ports": doors }),
+                to_api,
+            ]),
+        ),
+    ]
+}
+
+fn tcp(ports: &[u16]) -> Value {
+    ports.iter().map(|port| json!({ "protocol": "TCP", "port": port })).collect()
+}
+
+fn public(management: &Management) -> [Value; 2] {
+    let private = CLOSED.iter().filter_map(|range| range.parse().ok());
+    let closed = IpNet::aggregate(&private.chain(management.ranges.iter().copied()).collect());
+    [("0.0.0.0/0", false), ("::/0", true)].map(|(everything, ipv6)| {
+        let except: Vec<_> = closed.iter().filter(|range| range.addr().is_ipv6() == ipv6).collect();
+        json!({ "ipBlock": { "cidr": everything, "except": except } })
+    })
+}
