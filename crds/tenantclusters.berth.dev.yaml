@@ -67,15 +67,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -84,7 +84,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -124,10 +124,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -183,20 +183,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -204,89 +201,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                     type: object
@@ -303,15 +226,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -320,7 +243,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -360,10 +283,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -411,20 +334,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -432,89 +352,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                     type: object
@@ -595,15 +441,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -612,7 +458,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -652,10 +498,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -703,20 +549,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -724,91 +567,75 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                    type: object
+                  audit:
+                    description: >-
+                      Writes an audit log, as JSON lines, to the log of the kube-apiserver container.
+                      {} turns it on.
+                    properties:
+                      level:
+                        default: Metadata
+                        description: >-
+                          How much is logged of a request that no rule covers. Probes and leases are left
+                          out, and of Secrets, ConfigMaps and tokens only the metadata is logged.
+                        enum:
+                        - None
+                        - Metadata
+                        - Request
+                        - RequestResponse
+                        type: string
+                      rules:
+                        description: The first rule that covers a request sets its level.
+                        items:
+                          properties:
+                            kinds:
+                              description: "The resources, written as for kubectl: pods, pods/exec or deployments.apps."
+                              items:
+                                type: string
+                              type: array
+                            level:
+                              default: Metadata
+                              description: How much is logged.
+                              enum:
+                              - None
+                              - Metadata
+                              - Request
+                              - RequestResponse
+                              type: string
+                            namespaces:
+                              description: The namespaces.
+                              items:
+                                type: string
+                              type: array
+                            userGroups:
+                              description: The groups of those users.
+                              items:
+                                type: string
+                              type: array
+                            users:
+                              description: The users that it covers. Like each list below, it covers all when empty.
+                              items:
+                                type: string
+                              type: array
+                            verbs:
+                              description: The verbs, such as create.
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                        maxItems: 64
+                        type: array
                     type: object
                   controllerManager:
                     description: kube-controller-manager.
@@ -819,15 +646,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -836,7 +663,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -876,10 +703,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -927,20 +754,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -948,91 +772,74 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                    type: object
+                  oidc:
+                    description: Lets users in with the tokens of an OpenID Connect issuer.
+                    properties:
+                      caBundle:
+                        description: >-
+                          The CAs that the issuer's certificate comes from, in PEM form, if it is not a
+                          public one.
+                        maxLength: 65536
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must hold certificates in PEM form, not in base64
+                          rule: self.contains('-----BEGIN CERTIFICATE-----')
+                      clientID:
+                        description: The audience that tokens must have.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      groupsClaim:
+                        default: groups
+                        description: The claim that holds the user's groups.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      groupsPrefix:
+                        default: "oidc:"
+                        description: Put before group names, likewise.
+                        type: string
+                      issuerURL:
+                        description: >-
+                          The issuer, exactly as its tokens name it. The API server dials it from its own
+                          pod.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be an https URL with no user, query or fragment
+                          rule: self.matches('^https://[^/?#@ ]+(/[^?# ]*)?$')
+                      requiredClaims:
+                        additionalProperties:
+                          type: string
+                        description: Claims that tokens must have, with these values.
+                        type: object
+                      usernameClaim:
+                        default: sub
+                        description: The claim that holds the user's name.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      usernamePrefix:
+                        default: "oidc:"
+                        description: >-
+                          Put before user names, so that none can pass for one of the cluster's own. It
+                          may be empty.
+                        type: string
+                    required:
+                    - clientID
+                    - issuerURL
                     type: object
                   pod:
                     description: >-
@@ -1049,17 +856,11 @@ spec:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                   expressions specified by this field, but it may choose a node that violates one or
-                                  more of the expressions. The node that is most preferred is the one with the
-                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                  compute a sum by iterating through the elements of this field and adding "weight"
-                                  to the sum if the node matches the corresponding matchExpressions; the node(s)
-                                  with the highest sum are the most preferred.
+                                  more of the expressions.
                                 items:
                                   description: >-
                                     An empty preferred scheduling term matches all objects with implicit weight 0
-                                    (i.e. it's a no-op). A null preferred scheduling term matches no objects (i.e. is
-                                    also a no-op).
+                                    (i.e.
                                   properties:
                                     preference:
                                       description: A node selector term, associated with the corresponding weight.
@@ -1075,17 +876,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1105,17 +899,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1139,18 +926,12 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the affinity requirements specified by this field are not met at scheduling
-                                  time, the pod will not be scheduled onto the node. If the affinity requirements
-                                  specified by this field cease to be met at some point during pod execution (e.g.
-                                  due to an update), the system may or may not try to eventually evict the pod from
-                                  its node.
+                                  time, the pod will not be scheduled onto the node.
                                 properties:
                                   nodeSelectorTerms:
-                                    description: Required. A list of node selector terms. The terms are ORed.
+                                    description: Required.
                                     items:
-                                      description: >-
-                                        A null or empty node selector term matches no objects. The requirements of them
-                                        are ANDed. The TopologySelectorTerm type implements a subset of the
-                                        NodeSelectorTerm.
+                                      description: A null or empty node selector term matches no objects.
                                       properties:
                                         matchExpressions:
                                           description: A list of node selector requirements by node's labels.
@@ -1163,17 +944,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1193,17 +967,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1219,37 +986,26 @@ spec:
                                 type: object
                             type: object
                           podAffinity:
-                            description: >-
-                              Describes pod affinity scheduling rules (e.g. co-locate this pod in the same
-                              node, zone, etc. as some other pod(s)).
+                            description: Describes pod affinity scheduling rules (e.g.
                             properties:
                               preferredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                   expressions specified by this field, but it may choose a node that violates one or
-                                  more of the expressions. The node that is most preferred is the one with the
-                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                  compute a sum by iterating through the elements of this field and adding "weight"
-                                  to the sum if the node has pods which matches the corresponding podAffinityTerm;
-                                  the node(s) with the highest sum are the most preferred.
+                                  more of the expressions.
                                 items:
                                   description: >-
                                     The weights of all of the matched WeightedPodAffinityTerm fields are added
                                     per-node to find the most preferred node(s)
                                   properties:
                                     podAffinityTerm:
-                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      description: Required.
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -1259,15 +1015,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -1279,50 +1030,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -1332,15 +1061,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -1352,19 +1076,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -1373,8 +1089,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -1393,11 +1108,7 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the affinity requirements specified by this field are not met at scheduling
-                                  time, the pod will not be scheduled onto the node. If the affinity requirements
-                                  specified by this field cease to be met at some point during pod execution (e.g.
-                                  due to a pod label update), the system may or may not try to eventually evict the
-                                  pod from its node. When there are multiple elements, the lists of nodes
-                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be satisfied.
+                                  time, the pod will not be scheduled onto the node.
                                 items:
                                   description: >-
                                     Defines a set of pods (namely those matching the labelSelector relative to the
@@ -1407,14 +1118,10 @@ spec:
                                     of the set of pods is running
                                   properties:
                                     labelSelector:
-                                      description: >-
-                                        A label query over a set of resources, in this case pods. If it's null, this
-                                        PodAffinityTerm matches with no Pods.
+                                      description: A label query over a set of resources, in this case pods.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -1424,15 +1131,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1444,50 +1146,28 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     matchLabelKeys:
                                       description: >-
                                         MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                        select the group of existing pods which pods will be taken into consideration for
-                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                        labels will be ignored. The default value is empty. The same key is forbidden to
-                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                        set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
                                         MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key notin
-                                        (value)` to select the group of existing pods which pods will be taken into
-                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                        incoming pod labels will be ignored. The default value is empty. The same key is
-                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                        cannot be set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     namespaceSelector:
-                                      description: >-
-                                        A label query over the set of namespaces that the term applies to. The term is
-                                        applied to the union of the namespaces selected by this field and the ones listed
-                                        in the namespaces field. null selector and null or empty namespaces list means
-                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      description: A label query over the set of namespaces that the term applies to.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -1497,15 +1177,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1517,19 +1192,11 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     namespaces:
-                                      description: >-
-                                        namespaces specifies a static list of namespace names that the term applies to.
-                                        The term is applied to the union of the namespaces listed in this field and the
-                                        ones selected by namespaceSelector. null or empty namespaces list and null
-                                        namespaceSelector means "this pod's namespace".
+                                      description: namespaces specifies a static list of namespace names that the term applies to.
                                       items:
                                         type: string
                                       type: array
@@ -1538,8 +1205,7 @@ spec:
                                         This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                         the pods matching the labelSelector in the specified namespaces, where
                                         co-located is defined as running on a node whose value of the label with key topologyKey
-                                        matches that of any node on which any of the selected pods is running. Empty
-                                        topologyKey is not allowed.
+                                        matches that of any node on which any of the selected pods is running.
                                       type: string
                                   required:
                                   - topologyKey
@@ -1547,37 +1213,26 @@ spec:
                                 type: array
                             type: object
                           podAntiAffinity:
-                            description: >-
-                              Describes pod anti-affinity scheduling rules (e.g. avoid putting this pod in
-                              the same node, zone, etc. as some other pod(s)).
+                            description: Describes pod anti-affinity scheduling rules (e.g.
                             properties:
                               preferredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the
                                   anti-affinity expressions specified by this field, but it may choose a node that violates
-                                  one or more of the expressions. The node that is most preferred is the one with
-                                  the greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling anti-affinity expressions,
-                                  etc.), compute a sum by iterating through the elements of this field and adding
-                                  "weight" to the sum if the node has pods which matches the corresponding
-                                  podAffinityTerm; the node(s) with the highest sum are the most preferred.
+                                  one or more of the expressions.
                                 items:
                                   description: >-
                                     The weights of all of the matched WeightedPodAffinityTerm fields are added
                                     per-node to find the most preferred node(s)
                                   properties:
                                     podAffinityTerm:
-                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      description: Required.
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -1587,15 +1242,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -1607,50 +1257,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -1660,15 +1288,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -1680,19 +1303,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -1701,8 +1316,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -1721,12 +1335,7 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the anti-affinity requirements specified by this field are not met at
-                                  scheduling time, the pod will not be scheduled onto the node. If the anti-affinity
-                                  requirements specified by this field cease to be met at some point during pod
-                                  execution (e.g. due to a pod label update), the system may or may not try to eventually
-                                  evict the pod from its node. When there are multiple elements, the lists of nodes
-                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be
-                                  satisfied.
+                                  scheduling time, the pod will not be scheduled onto the node.
                                 items:
                                   description: >-
                                     Defines a set of pods (namely those matching the labelSelector relative to the
@@ -1736,14 +1345,10 @@ spec:
                                     of the set of pods is running
                                   properties:
                                     labelSelector:
-                                      description: >-
-                                        A label query over a set of resources, in this case pods. If it's null, this
-                                        PodAffinityTerm matches with no Pods.
+                                      description: A label query over a set of resources, in this case pods.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -1753,15 +1358,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1773,50 +1373,28 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     matchLabelKeys:
                                       description: >-
                                         MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                        select the group of existing pods which pods will be taken into consideration for
-                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                        labels will be ignored. The default value is empty. The same key is forbidden to
-                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                        set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
                                         MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key notin
-                                        (value)` to select the group of existing pods which pods will be taken into
-                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                        incoming pod labels will be ignored. The default value is empty. The same key is
-                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                        cannot be set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     namespaceSelector:
-                                      description: >-
-                                        A label query over the set of namespaces that the term applies to. The term is
-                                        applied to the union of the namespaces selected by this field and the ones listed
-                                        in the namespaces field. null selector and null or empty namespaces list means
-                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      description: A label query over the set of namespaces that the term applies to.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -1826,15 +1404,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -1846,19 +1419,11 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     namespaces:
-                                      description: >-
-                                        namespaces specifies a static list of namespace names that the term applies to.
-                                        The term is applied to the union of the namespaces listed in this field and the
-                                        ones selected by namespaceSelector. null or empty namespaces list and null
-                                        namespaceSelector means "this pod's namespace".
+                                      description: namespaces specifies a static list of namespace names that the term applies to.
                                       items:
                                         type: string
                                       type: array
@@ -1867,8 +1432,7 @@ spec:
                                         This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                         the pods matching the labelSelector in the specified namespaces, where
                                         co-located is defined as running on a node whose value of the label with key topologyKey
-                                        matches that of any node on which any of the selected pods is running. Empty
-                                        topologyKey is not allowed.
+                                        matches that of any node on which any of the selected pods is running.
                                       type: string
                                   required:
                                   - topologyKey
@@ -1930,34 +1494,22 @@ spec:
                             triple <key,value,effect> using the matching operator <operator>.
                           properties:
                             effect:
-                              description: >-
-                                Effect indicates the taint effect to match. Empty means match all taint
-                                effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                              description: Effect indicates the taint effect to match.
                               type: string
                             key:
-                              description: >-
-                                Key is the taint key that the toleration applies to. Empty means match all
-                                taint keys. If the key is empty, operator must be Exists; this combination means to
-                                match all values and all keys.
+                              description: Key is the taint key that the toleration applies to.
                               type: string
                             operator:
-                              description: >-
-                                Operator represents a key's relationship to the value. Valid operators are
-                                Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
-                                that a pod can tolerate all taints of a particular category.
+                              description: Operator represents a key's relationship to the value.
                               type: string
                             tolerationSeconds:
                               description: >-
                                 TolerationSeconds represents the period of time the toleration (which must be
-                                of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
-                                default, it is not set, which means tolerate the taint forever (do not evict). Zero
-                                and negative values will be treated as 0 (evict immediately) by the system.
+                                of effect NoExecute, otherwise this field is ignored) tolerates the taint.
                               format: int64
                               type: integer
                             value:
-                              description: >-
-                                Value is the taint value the toleration matches to. If the operator is Exists,
-                                the value should be empty, otherwise just a regular string.
+                              description: Value is the taint value the toleration matches to.
                               type: string
                           type: object
                         type: array
@@ -1969,15 +1521,10 @@ spec:
                             topology.
                           properties:
                             labelSelector:
-                              description: >-
-                                LabelSelector is used to find matching pods. Pods that match this label
-                                selector are counted to determine the number of pods in their corresponding topology
-                                domain.
+                              description: LabelSelector is used to find matching pods.
                               properties:
                                 matchExpressions:
-                                  description: >-
-                                    matchExpressions is a list of label selector requirements. The requirements are
-                                    ANDed.
+                                  description: matchExpressions is a list of label selector requirements.
                                   items:
                                     description: >-
                                       A label selector requirement is a selector that contains values, a key, and an
@@ -1987,15 +1534,10 @@ spec:
                                         description: key is the label key that the selector applies to.
                                         type: string
                                       operator:
-                                        description: >-
-                                          operator represents a key's relationship to a set of values. Valid operators
-                                          are In, NotIn, Exists and DoesNotExist.
+                                        description: operator represents a key's relationship to a set of values.
                                         type: string
                                       values:
-                                        description: >-
-                                          values is an array of string values. If the operator is In or NotIn, the values
-                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                          array must be empty. This array is replaced during a strategic merge patch.
+                                        description: values is an array of string values.
                                         items:
                                           type: string
                                         type: array
@@ -2007,57 +1549,41 @@ spec:
                                 matchLabels:
                                   additionalProperties:
                                     type: string
-                                  description: >-
-                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                    "key", the operator is "In", and the values array contains only "value". The
-                                    requirements are ANDed.
+                                  description: matchLabels is a map of {key,value} pairs.
                                   type: object
                               type: object
                             matchLabelKeys:
-                              description: |-
-                                MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
-
-                                This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                              description: >-
+                                MatchLabelKeys is a set of pod label keys to select the pods over which
+                                spreading will be calculated.
                               items:
                                 type: string
                               type: array
                             maxSkew:
-                              description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
+                              description: MaxSkew describes the degree to which pods may be unevenly distributed.
                               format: int32
                               type: integer
                             minDomains:
-                              description: |-
-                                MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
-
-                                For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                              description: MinDomains indicates a minimum number of eligible domains.
                               format: int32
                               type: integer
                             nodeAffinityPolicy:
-                              description: |-
-                                NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
-
-                                If this value is nil, the behavior is equivalent to the Honor policy.
+                              description: >-
+                                NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector
+                                when calculating pod topology spread skew.
                               type: string
                             nodeTaintsPolicy:
-                              description: |-
-                                NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
-
-                                If this value is nil, the behavior is equivalent to the Ignore policy.
+                              description: >-
+                                NodeTaintsPolicy indicates how we will treat node taints when calculating pod
+                                topology spread skew.
                               type: string
                             topologyKey:
-                              description: >-
-                                TopologyKey is the key of node labels. Nodes that have a label with this key
-                                and identical values are considered to be in the same topology. We consider each
-                                <key, value> as a "bucket", and try to put balanced number of pods into each
-                                bucket. We define a domain as a particular instance of a topology. Also, we define an
-                                eligible domain as a domain whose nodes meet the requirements of
-                                nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
-                                Node is a domain of that topology. And, if TopologyKey is
-                                "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                              description: TopologyKey is the key of node labels.
                               type: string
                             whenUnsatisfiable:
-                              description: "WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,   but giving higher precedence to topologies that would help reduce the   skew. A constraint is considered \"Unsatisfiable\" for an incoming pod if and only if every possible node assignment for that pod would violate \"MaxSkew\" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field."
+                              description: >-
+                                WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the
+                                spread constraint.
                               type: string
                           required:
                           - maxSkew
@@ -2075,15 +1601,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -2092,7 +1618,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -2132,10 +1658,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -2183,20 +1709,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -2204,89 +1727,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                     type: object
@@ -2299,15 +1748,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -2316,7 +1765,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -2356,10 +1805,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -2393,20 +1842,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -2414,89 +1860,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                     type: object
@@ -2746,15 +2118,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -2763,7 +2135,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -2803,10 +2175,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -2865,17 +2237,11 @@ spec:
                                     description: >-
                                       The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                       expressions specified by this field, but it may choose a node that violates one or
-                                      more of the expressions. The node that is most preferred is the one with the
-                                      greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                      requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                      compute a sum by iterating through the elements of this field and adding "weight"
-                                      to the sum if the node matches the corresponding matchExpressions; the node(s)
-                                      with the highest sum are the most preferred.
+                                      more of the expressions.
                                     items:
                                       description: >-
                                         An empty preferred scheduling term matches all objects with implicit weight 0
-                                        (i.e. it's a no-op). A null preferred scheduling term matches no objects (i.e. is
-                                        also a no-op).
+                                        (i.e.
                                       properties:
                                         preference:
                                           description: A node selector term, associated with the corresponding weight.
@@ -2891,17 +2257,10 @@ spec:
                                                     description: The label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      Represents a key's relationship to a set of values. Valid operators are In,
-                                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                    description: Represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      An array of string values. If the operator is In or NotIn, the values array
-                                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                      be empty. If the operator is Gt or Lt, the values array must have a single
-                                                      element, which will be interpreted as an integer. This array is replaced during a
-                                                      strategic merge patch.
+                                                    description: An array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -2921,17 +2280,10 @@ spec:
                                                     description: The label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      Represents a key's relationship to a set of values. Valid operators are In,
-                                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                    description: Represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      An array of string values. If the operator is In or NotIn, the values array
-                                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                      be empty. If the operator is Gt or Lt, the values array must have a single
-                                                      element, which will be interpreted as an integer. This array is replaced during a
-                                                      strategic merge patch.
+                                                    description: An array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -2955,18 +2307,12 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     description: >-
                                       If the affinity requirements specified by this field are not met at scheduling
-                                      time, the pod will not be scheduled onto the node. If the affinity requirements
-                                      specified by this field cease to be met at some point during pod execution (e.g.
-                                      due to an update), the system may or may not try to eventually evict the pod from
-                                      its node.
+                                      time, the pod will not be scheduled onto the node.
                                     properties:
                                       nodeSelectorTerms:
-                                        description: Required. A list of node selector terms. The terms are ORed.
+                                        description: Required.
                                         items:
-                                          description: >-
-                                            A null or empty node selector term matches no objects. The requirements of them
-                                            are ANDed. The TopologySelectorTerm type implements a subset of the
-                                            NodeSelectorTerm.
+                                          description: A null or empty node selector term matches no objects.
                                           properties:
                                             matchExpressions:
                                               description: A list of node selector requirements by node's labels.
@@ -2979,17 +2325,10 @@ spec:
                                                     description: The label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      Represents a key's relationship to a set of values. Valid operators are In,
-                                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                    description: Represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      An array of string values. If the operator is In or NotIn, the values array
-                                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                      be empty. If the operator is Gt or Lt, the values array must have a single
-                                                      element, which will be interpreted as an integer. This array is replaced during a
-                                                      strategic merge patch.
+                                                    description: An array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3009,17 +2348,10 @@ spec:
                                                     description: The label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      Represents a key's relationship to a set of values. Valid operators are In,
-                                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                    description: Represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      An array of string values. If the operator is In or NotIn, the values array
-                                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                      be empty. If the operator is Gt or Lt, the values array must have a single
-                                                      element, which will be interpreted as an integer. This array is replaced during a
-                                                      strategic merge patch.
+                                                    description: An array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3035,37 +2367,26 @@ spec:
                                     type: object
                                 type: object
                               podAffinity:
-                                description: >-
-                                  Describes pod affinity scheduling rules (e.g. co-locate this pod in the same
-                                  node, zone, etc. as some other pod(s)).
+                                description: Describes pod affinity scheduling rules (e.g.
                                 properties:
                                   preferredDuringSchedulingIgnoredDuringExecution:
                                     description: >-
                                       The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                       expressions specified by this field, but it may choose a node that violates one or
-                                      more of the expressions. The node that is most preferred is the one with the
-                                      greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                      requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                      compute a sum by iterating through the elements of this field and adding "weight"
-                                      to the sum if the node has pods which matches the corresponding podAffinityTerm;
-                                      the node(s) with the highest sum are the most preferred.
+                                      more of the expressions.
                                     items:
                                       description: >-
                                         The weights of all of the matched WeightedPodAffinityTerm fields are added
                                         per-node to find the most preferred node(s)
                                       properties:
                                         podAffinityTerm:
-                                          description: Required. A pod affinity term, associated with the corresponding weight.
+                                          description: Required.
                                           properties:
                                             labelSelector:
-                                              description: >-
-                                                A label query over a set of resources, in this case pods. If it's null, this
-                                                PodAffinityTerm matches with no Pods.
+                                              description: A label query over a set of resources, in this case pods.
                                               properties:
                                                 matchExpressions:
-                                                  description: >-
-                                                    matchExpressions is a list of label selector requirements. The requirements are
-                                                    ANDed.
+                                                  description: matchExpressions is a list of label selector requirements.
                                                   items:
                                                     description: >-
                                                       A label selector requirement is a selector that contains values, a key, and an
@@ -3075,15 +2396,10 @@ spec:
                                                         description: key is the label key that the selector applies to.
                                                         type: string
                                                       operator:
-                                                        description: >-
-                                                          operator represents a key's relationship to a set of values. Valid operators
-                                                          are In, NotIn, Exists and DoesNotExist.
+                                                        description: operator represents a key's relationship to a set of values.
                                                         type: string
                                                       values:
-                                                        description: >-
-                                                          values is an array of string values. If the operator is In or NotIn, the values
-                                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                          array must be empty. This array is replaced during a strategic merge patch.
+                                                        description: values is an array of string values.
                                                         items:
                                                           type: string
                                                         type: array
@@ -3095,50 +2411,28 @@ spec:
                                                 matchLabels:
                                                   additionalProperties:
                                                     type: string
-                                                  description: >-
-                                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                    "key", the operator is "In", and the values array contains only "value". The
-                                                    requirements are ANDed.
+                                                  description: matchLabels is a map of {key,value} pairs.
                                                   type: object
                                               type: object
                                             matchLabelKeys:
                                               description: >-
                                                 MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                                into consideration. The keys are used to lookup values from the incoming pod
-                                                labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                                select the group of existing pods which pods will be taken into consideration for
-                                                the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                                labels will be ignored. The default value is empty. The same key is forbidden to
-                                                exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                                set when labelSelector isn't set.
+                                                into consideration.
                                               items:
                                                 type: string
                                               type: array
                                             mismatchLabelKeys:
                                               description: >-
                                                 MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                                into consideration. The keys are used to lookup values from the incoming pod
-                                                labels, those key-value labels are merged with `labelSelector` as `key notin
-                                                (value)` to select the group of existing pods which pods will be taken into
-                                                consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                                incoming pod labels will be ignored. The default value is empty. The same key is
-                                                forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                                cannot be set when labelSelector isn't set.
+                                                into consideration.
                                               items:
                                                 type: string
                                               type: array
                                             namespaceSelector:
-                                              description: >-
-                                                A label query over the set of namespaces that the term applies to. The term is
-                                                applied to the union of the namespaces selected by this field and the ones listed
-                                                in the namespaces field. null selector and null or empty namespaces list means
-                                                "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                              description: A label query over the set of namespaces that the term applies to.
                                               properties:
                                                 matchExpressions:
-                                                  description: >-
-                                                    matchExpressions is a list of label selector requirements. The requirements are
-                                                    ANDed.
+                                                  description: matchExpressions is a list of label selector requirements.
                                                   items:
                                                     description: >-
                                                       A label selector requirement is a selector that contains values, a key, and an
@@ -3148,15 +2442,10 @@ spec:
                                                         description: key is the label key that the selector applies to.
                                                         type: string
                                                       operator:
-                                                        description: >-
-                                                          operator represents a key's relationship to a set of values. Valid operators
-                                                          are In, NotIn, Exists and DoesNotExist.
+                                                        description: operator represents a key's relationship to a set of values.
                                                         type: string
                                                       values:
-                                                        description: >-
-                                                          values is an array of string values. If the operator is In or NotIn, the values
-                                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                          array must be empty. This array is replaced during a strategic merge patch.
+                                                        description: values is an array of string values.
                                                         items:
                                                           type: string
                                                         type: array
@@ -3168,19 +2457,11 @@ spec:
                                                 matchLabels:
                                                   additionalProperties:
                                                     type: string
-                                                  description: >-
-                                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                    "key", the operator is "In", and the values array contains only "value". The
-                                                    requirements are ANDed.
+                                                  description: matchLabels is a map of {key,value} pairs.
                                                   type: object
                                               type: object
                                             namespaces:
-                                              description: >-
-                                                namespaces specifies a static list of namespace names that the term applies to.
-                                                The term is applied to the union of the namespaces listed in this field and the
-                                                ones selected by namespaceSelector. null or empty namespaces list and null
-                                                namespaceSelector means "this pod's namespace".
+                                              description: namespaces specifies a static list of namespace names that the term applies to.
                                               items:
                                                 type: string
                                               type: array
@@ -3189,8 +2470,7 @@ spec:
                                                 This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                                 the pods matching the labelSelector in the specified namespaces, where
                                                 co-located is defined as running on a node whose value of the label with key topologyKey
-                                                matches that of any node on which any of the selected pods is running. Empty
-                                                topologyKey is not allowed.
+                                                matches that of any node on which any of the selected pods is running.
                                               type: string
                                           required:
                                           - topologyKey
@@ -3209,11 +2489,7 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     description: >-
                                       If the affinity requirements specified by this field are not met at scheduling
-                                      time, the pod will not be scheduled onto the node. If the affinity requirements
-                                      specified by this field cease to be met at some point during pod execution (e.g.
-                                      due to a pod label update), the system may or may not try to eventually evict the
-                                      pod from its node. When there are multiple elements, the lists of nodes
-                                      corresponding to each podAffinityTerm are intersected, i.e. all terms must be satisfied.
+                                      time, the pod will not be scheduled onto the node.
                                     items:
                                       description: >-
                                         Defines a set of pods (namely those matching the labelSelector relative to the
@@ -3223,14 +2499,10 @@ spec:
                                         of the set of pods is running
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -3240,15 +2512,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3260,50 +2527,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -3313,15 +2558,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3333,19 +2573,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -3354,8 +2586,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -3363,37 +2594,26 @@ spec:
                                     type: array
                                 type: object
                               podAntiAffinity:
-                                description: >-
-                                  Describes pod anti-affinity scheduling rules (e.g. avoid putting this pod in
-                                  the same node, zone, etc. as some other pod(s)).
+                                description: Describes pod anti-affinity scheduling rules (e.g.
                                 properties:
                                   preferredDuringSchedulingIgnoredDuringExecution:
                                     description: >-
                                       The scheduler will prefer to schedule pods to nodes that satisfy the
                                       anti-affinity expressions specified by this field, but it may choose a node that violates
-                                      one or more of the expressions. The node that is most preferred is the one with
-                                      the greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                      requirements (resource request, requiredDuringScheduling anti-affinity expressions,
-                                      etc.), compute a sum by iterating through the elements of this field and adding
-                                      "weight" to the sum if the node has pods which matches the corresponding
-                                      podAffinityTerm; the node(s) with the highest sum are the most preferred.
+                                      one or more of the expressions.
                                     items:
                                       description: >-
                                         The weights of all of the matched WeightedPodAffinityTerm fields are added
                                         per-node to find the most preferred node(s)
                                       properties:
                                         podAffinityTerm:
-                                          description: Required. A pod affinity term, associated with the corresponding weight.
+                                          description: Required.
                                           properties:
                                             labelSelector:
-                                              description: >-
-                                                A label query over a set of resources, in this case pods. If it's null, this
-                                                PodAffinityTerm matches with no Pods.
+                                              description: A label query over a set of resources, in this case pods.
                                               properties:
                                                 matchExpressions:
-                                                  description: >-
-                                                    matchExpressions is a list of label selector requirements. The requirements are
-                                                    ANDed.
+                                                  description: matchExpressions is a list of label selector requirements.
                                                   items:
                                                     description: >-
                                                       A label selector requirement is a selector that contains values, a key, and an
@@ -3403,15 +2623,10 @@ spec:
                                                         description: key is the label key that the selector applies to.
                                                         type: string
                                                       operator:
-                                                        description: >-
-                                                          operator represents a key's relationship to a set of values. Valid operators
-                                                          are In, NotIn, Exists and DoesNotExist.
+                                                        description: operator represents a key's relationship to a set of values.
                                                         type: string
                                                       values:
-                                                        description: >-
-                                                          values is an array of string values. If the operator is In or NotIn, the values
-                                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                          array must be empty. This array is replaced during a strategic merge patch.
+                                                        description: values is an array of string values.
                                                         items:
                                                           type: string
                                                         type: array
@@ -3423,50 +2638,28 @@ spec:
                                                 matchLabels:
                                                   additionalProperties:
                                                     type: string
-                                                  description: >-
-                                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                    "key", the operator is "In", and the values array contains only "value". The
-                                                    requirements are ANDed.
+                                                  description: matchLabels is a map of {key,value} pairs.
                                                   type: object
                                               type: object
                                             matchLabelKeys:
                                               description: >-
                                                 MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                                into consideration. The keys are used to lookup values from the incoming pod
-                                                labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                                select the group of existing pods which pods will be taken into consideration for
-                                                the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                                labels will be ignored. The default value is empty. The same key is forbidden to
-                                                exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                                set when labelSelector isn't set.
+                                                into consideration.
                                               items:
                                                 type: string
                                               type: array
                                             mismatchLabelKeys:
                                               description: >-
                                                 MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                                into consideration. The keys are used to lookup values from the incoming pod
-                                                labels, those key-value labels are merged with `labelSelector` as `key notin
-                                                (value)` to select the group of existing pods which pods will be taken into
-                                                consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                                incoming pod labels will be ignored. The default value is empty. The same key is
-                                                forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                                cannot be set when labelSelector isn't set.
+                                                into consideration.
                                               items:
                                                 type: string
                                               type: array
                                             namespaceSelector:
-                                              description: >-
-                                                A label query over the set of namespaces that the term applies to. The term is
-                                                applied to the union of the namespaces selected by this field and the ones listed
-                                                in the namespaces field. null selector and null or empty namespaces list means
-                                                "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                              description: A label query over the set of namespaces that the term applies to.
                                               properties:
                                                 matchExpressions:
-                                                  description: >-
-                                                    matchExpressions is a list of label selector requirements. The requirements are
-                                                    ANDed.
+                                                  description: matchExpressions is a list of label selector requirements.
                                                   items:
                                                     description: >-
                                                       A label selector requirement is a selector that contains values, a key, and an
@@ -3476,15 +2669,10 @@ spec:
                                                         description: key is the label key that the selector applies to.
                                                         type: string
                                                       operator:
-                                                        description: >-
-                                                          operator represents a key's relationship to a set of values. Valid operators
-                                                          are In, NotIn, Exists and DoesNotExist.
+                                                        description: operator represents a key's relationship to a set of values.
                                                         type: string
                                                       values:
-                                                        description: >-
-                                                          values is an array of string values. If the operator is In or NotIn, the values
-                                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                          array must be empty. This array is replaced during a strategic merge patch.
+                                                        description: values is an array of string values.
                                                         items:
                                                           type: string
                                                         type: array
@@ -3496,19 +2684,11 @@ spec:
                                                 matchLabels:
                                                   additionalProperties:
                                                     type: string
-                                                  description: >-
-                                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                    "key", the operator is "In", and the values array contains only "value". The
-                                                    requirements are ANDed.
+                                                  description: matchLabels is a map of {key,value} pairs.
                                                   type: object
                                               type: object
                                             namespaces:
-                                              description: >-
-                                                namespaces specifies a static list of namespace names that the term applies to.
-                                                The term is applied to the union of the namespaces listed in this field and the
-                                                ones selected by namespaceSelector. null or empty namespaces list and null
-                                                namespaceSelector means "this pod's namespace".
+                                              description: namespaces specifies a static list of namespace names that the term applies to.
                                               items:
                                                 type: string
                                               type: array
@@ -3517,8 +2697,7 @@ spec:
                                                 This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                                 the pods matching the labelSelector in the specified namespaces, where
                                                 co-located is defined as running on a node whose value of the label with key topologyKey
-                                                matches that of any node on which any of the selected pods is running. Empty
-                                                topologyKey is not allowed.
+                                                matches that of any node on which any of the selected pods is running.
                                               type: string
                                           required:
                                           - topologyKey
@@ -3537,12 +2716,7 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     description: >-
                                       If the anti-affinity requirements specified by this field are not met at
-                                      scheduling time, the pod will not be scheduled onto the node. If the anti-affinity
-                                      requirements specified by this field cease to be met at some point during pod
-                                      execution (e.g. due to a pod label update), the system may or may not try to eventually
-                                      evict the pod from its node. When there are multiple elements, the lists of nodes
-                                      corresponding to each podAffinityTerm are intersected, i.e. all terms must be
-                                      satisfied.
+                                      scheduling time, the pod will not be scheduled onto the node.
                                     items:
                                       description: >-
                                         Defines a set of pods (namely those matching the labelSelector relative to the
@@ -3552,14 +2726,10 @@ spec:
                                         of the set of pods is running
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -3569,15 +2739,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3589,50 +2754,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -3642,15 +2785,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -3662,19 +2800,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -3683,8 +2813,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -3746,34 +2875,22 @@ spec:
                                 triple <key,value,effect> using the matching operator <operator>.
                               properties:
                                 effect:
-                                  description: >-
-                                    Effect indicates the taint effect to match. Empty means match all taint
-                                    effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                                  description: Effect indicates the taint effect to match.
                                   type: string
                                 key:
-                                  description: >-
-                                    Key is the taint key that the toleration applies to. Empty means match all
-                                    taint keys. If the key is empty, operator must be Exists; this combination means to
-                                    match all values and all keys.
+                                  description: Key is the taint key that the toleration applies to.
                                   type: string
                                 operator:
-                                  description: >-
-                                    Operator represents a key's relationship to the value. Valid operators are
-                                    Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
-                                    that a pod can tolerate all taints of a particular category.
+                                  description: Operator represents a key's relationship to the value.
                                   type: string
                                 tolerationSeconds:
                                   description: >-
                                     TolerationSeconds represents the period of time the toleration (which must be
-                                    of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
-                                    default, it is not set, which means tolerate the taint forever (do not evict). Zero
-                                    and negative values will be treated as 0 (evict immediately) by the system.
+                                    of effect NoExecute, otherwise this field is ignored) tolerates the taint.
                                   format: int64
                                   type: integer
                                 value:
-                                  description: >-
-                                    Value is the taint value the toleration matches to. If the operator is Exists,
-                                    the value should be empty, otherwise just a regular string.
+                                  description: Value is the taint value the toleration matches to.
                                   type: string
                               type: object
                             type: array
@@ -3785,15 +2902,10 @@ spec:
                                 topology.
                               properties:
                                 labelSelector:
-                                  description: >-
-                                    LabelSelector is used to find matching pods. Pods that match this label
-                                    selector are counted to determine the number of pods in their corresponding topology
-                                    domain.
+                                  description: LabelSelector is used to find matching pods.
                                   properties:
                                     matchExpressions:
-                                      description: >-
-                                        matchExpressions is a list of label selector requirements. The requirements are
-                                        ANDed.
+                                      description: matchExpressions is a list of label selector requirements.
                                       items:
                                         description: >-
                                           A label selector requirement is a selector that contains values, a key, and an
@@ -3803,15 +2915,10 @@ spec:
                                             description: key is the label key that the selector applies to.
                                             type: string
                                           operator:
-                                            description: >-
-                                              operator represents a key's relationship to a set of values. Valid operators
-                                              are In, NotIn, Exists and DoesNotExist.
+                                            description: operator represents a key's relationship to a set of values.
                                             type: string
                                           values:
-                                            description: >-
-                                              values is an array of string values. If the operator is In or NotIn, the values
-                                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                              array must be empty. This array is replaced during a strategic merge patch.
+                                            description: values is an array of string values.
                                             items:
                                               type: string
                                             type: array
@@ -3823,57 +2930,41 @@ spec:
                                     matchLabels:
                                       additionalProperties:
                                         type: string
-                                      description: >-
-                                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                        "key", the operator is "In", and the values array contains only "value". The
-                                        requirements are ANDed.
+                                      description: matchLabels is a map of {key,value} pairs.
                                       type: object
                                   type: object
                                 matchLabelKeys:
-                                  description: |-
-                                    MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
-
-                                    This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                                  description: >-
+                                    MatchLabelKeys is a set of pod label keys to select the pods over which
+                                    spreading will be calculated.
                                   items:
                                     type: string
                                   type: array
                                 maxSkew:
-                                  description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
+                                  description: MaxSkew describes the degree to which pods may be unevenly distributed.
                                   format: int32
                                   type: integer
                                 minDomains:
-                                  description: |-
-                                    MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
-
-                                    For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                                  description: MinDomains indicates a minimum number of eligible domains.
                                   format: int32
                                   type: integer
                                 nodeAffinityPolicy:
-                                  description: |-
-                                    NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
-
-                                    If this value is nil, the behavior is equivalent to the Honor policy.
+                                  description: >-
+                                    NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector
+                                    when calculating pod topology spread skew.
                                   type: string
                                 nodeTaintsPolicy:
-                                  description: |-
-                                    NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
-
-                                    If this value is nil, the behavior is equivalent to the Ignore policy.
+                                  description: >-
+                                    NodeTaintsPolicy indicates how we will treat node taints when calculating pod
+                                    topology spread skew.
                                   type: string
                                 topologyKey:
-                                  description: >-
-                                    TopologyKey is the key of node labels. Nodes that have a label with this key
-                                    and identical values are considered to be in the same topology. We consider each
-                                    <key, value> as a "bucket", and try to put balanced number of pods into each
-                                    bucket. We define a domain as a particular instance of a topology. Also, we define an
-                                    eligible domain as a domain whose nodes meet the requirements of
-                                    nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
-                                    Node is a domain of that topology. And, if TopologyKey is
-                                    "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                                  description: TopologyKey is the key of node labels.
                                   type: string
                                 whenUnsatisfiable:
-                                  description: "WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,   but giving higher precedence to topologies that would help reduce the   skew. A constraint is considered \"Unsatisfiable\" for an incoming pod if and only if every possible node assignment for that pod would violate \"MaxSkew\" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field."
+                                  description: >-
+                                    WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the
+                                    spread constraint.
                                   type: string
                               required:
                               - maxSkew
@@ -3891,20 +2982,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -3912,89 +3000,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                       volume:
@@ -4036,15 +3050,15 @@ spec:
                           description: EnvVar represents an environment variable present in a Container.
                           properties:
                             name:
-                              description: Name of the environment variable. Must be a C_IDENTIFIER.
+                              description: Name of the environment variable.
                               type: string
                             value:
-                              description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
                               type: string
                             valueFrom:
-                              description: >-
-                                Source for the environment variable's value. Cannot be used if value is not
-                                empty.
+                              description: Source for the environment variable's value.
                               properties:
                                 configMapKeyRef:
                                   description: Selects a key of a ConfigMap.
@@ -4053,7 +3067,7 @@ spec:
                                       description: The key to select.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the ConfigMap or its key must be defined
@@ -4093,10 +3107,10 @@ spec:
                                   description: Selects a key of a secret in the pod's namespace
                                   properties:
                                     key:
-                                      description: The key of the secret to select from.  Must be a valid secret key.
+                                      description: The key of the secret to select from.
                                       type: string
                                     name:
-                                      description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                      description: Name of the referent.
                                       type: string
                                     optional:
                                       description: Specify whether the Secret or its key must be defined
@@ -4130,20 +3144,17 @@ spec:
 
                               This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                              This field is immutable. It can only be set for containers.
+                              This field is immutable.
                             items:
                               description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                               properties:
                                 name:
                                   description: >-
                                     Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                    where this field is used. It makes that resource available inside a container.
+                                    where this field is used.
                                   type: string
                                 request:
-                                  description: >-
-                                    Request is the name chosen for a request in the referenced claim. If empty,
-                                    everything from the claim is made available, otherwise only the result of this
-                                    request.
+                                  description: Request is the name chosen for a request in the referenced claim.
                                   type: string
                               required:
                               - name
@@ -4151,89 +3162,15 @@ spec:
                             type: array
                           limits:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Limits describes the maximum amount of compute resources allowed.
                             type: object
                           requests:
                             additionalProperties:
-                              description: |-
-                                Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                The serialization format is:
-
-                                ``` <quantity>        ::= <signedNumber><suffix>
-
-                                	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                The sign will be omitted unless the number is negative.
-
-                                Examples:
-
-                                - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              description: Quantity is a fixed-point representation of a number.
                               x-kubernetes-int-or-string: true
-                            description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
                     type: object
@@ -4249,15 +3186,15 @@ spec:
                               description: EnvVar represents an environment variable present in a Container.
                               properties:
                                 name:
-                                  description: Name of the environment variable. Must be a C_IDENTIFIER.
+                                  description: Name of the environment variable.
                                   type: string
                                 value:
-                                  description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                                  description: >-
+                                    Variable references $(VAR_NAME) are expanded using the previously defined
+                                    environment variables in the container and any service environment variables.
                                   type: string
                                 valueFrom:
-                                  description: >-
-                                    Source for the environment variable's value. Cannot be used if value is not
-                                    empty.
+                                  description: Source for the environment variable's value.
                                   properties:
                                     configMapKeyRef:
                                       description: Selects a key of a ConfigMap.
@@ -4266,7 +3203,7 @@ spec:
                                           description: The key to select.
                                           type: string
                                         name:
-                                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                          description: Name of the referent.
                                           type: string
                                         optional:
                                           description: Specify whether the ConfigMap or its key must be defined
@@ -4306,10 +3243,10 @@ spec:
                                       description: Selects a key of a secret in the pod's namespace
                                       properties:
                                         key:
-                                          description: The key of the secret to select from.  Must be a valid secret key.
+                                          description: The key of the secret to select from.
                                           type: string
                                         name:
-                                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                          description: Name of the referent.
                                           type: string
                                         optional:
                                           description: Specify whether the Secret or its key must be defined
@@ -4357,20 +3294,17 @@ spec:
 
                                   This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                                  This field is immutable. It can only be set for containers.
+                                  This field is immutable.
                                 items:
                                   description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                                   properties:
                                     name:
                                       description: >-
                                         Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                        where this field is used. It makes that resource available inside a container.
+                                        where this field is used.
                                       type: string
                                     request:
-                                      description: >-
-                                        Request is the name chosen for a request in the referenced claim. If empty,
-                                        everything from the claim is made available, otherwise only the result of this
-                                        request.
+                                      description: Request is the name chosen for a request in the referenced claim.
                                       type: string
                                   required:
                                   - name
@@ -4378,89 +3312,15 @@ spec:
                                 type: array
                               limits:
                                 additionalProperties:
-                                  description: |-
-                                    Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                    The serialization format is:
-
-                                    ``` <quantity>        ::= <signedNumber><suffix>
-
-                                    	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                    <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                    	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                    <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                    	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                    <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                    No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                    When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                    Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                    - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                    The sign will be omitted unless the number is negative.
-
-                                    Examples:
-
-                                    - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                    Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                    Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                    This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                  description: Quantity is a fixed-point representation of a number.
                                   x-kubernetes-int-or-string: true
-                                description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                                description: Limits describes the maximum amount of compute resources allowed.
                                 type: object
                               requests:
                                 additionalProperties:
-                                  description: |-
-                                    Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                    The serialization format is:
-
-                                    ``` <quantity>        ::= <signedNumber><suffix>
-
-                                    	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                    <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                    	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                    <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                    	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                    <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                    No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                    When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                    Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                    - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                    The sign will be omitted unless the number is negative.
-
-                                    Examples:
-
-                                    - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                    Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                    Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                    This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                  description: Quantity is a fixed-point representation of a number.
                                   x-kubernetes-int-or-string: true
-                                description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                                description: Requests describes the minimum amount of compute resources required.
                                 type: object
                             type: object
                         type: object
@@ -4473,15 +3333,15 @@ spec:
                               description: EnvVar represents an environment variable present in a Container.
                               properties:
                                 name:
-                                  description: Name of the environment variable. Must be a C_IDENTIFIER.
+                                  description: Name of the environment variable.
                                   type: string
                                 value:
-                                  description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                                  description: >-
+                                    Variable references $(VAR_NAME) are expanded using the previously defined
+                                    environment variables in the container and any service environment variables.
                                   type: string
                                 valueFrom:
-                                  description: >-
-                                    Source for the environment variable's value. Cannot be used if value is not
-                                    empty.
+                                  description: Source for the environment variable's value.
                                   properties:
                                     configMapKeyRef:
                                       description: Selects a key of a ConfigMap.
@@ -4490,7 +3350,7 @@ spec:
                                           description: The key to select.
                                           type: string
                                         name:
-                                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                          description: Name of the referent.
                                           type: string
                                         optional:
                                           description: Specify whether the ConfigMap or its key must be defined
@@ -4530,10 +3390,10 @@ spec:
                                       description: Selects a key of a secret in the pod's namespace
                                       properties:
                                         key:
-                                          description: The key of the secret to select from.  Must be a valid secret key.
+                                          description: The key of the secret to select from.
                                           type: string
                                         name:
-                                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                          description: Name of the referent.
                                           type: string
                                         optional:
                                           description: Specify whether the Secret or its key must be defined
@@ -4581,20 +3441,17 @@ spec:
 
                                   This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                                  This field is immutable. It can only be set for containers.
+                                  This field is immutable.
                                 items:
                                   description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                                   properties:
                                     name:
                                       description: >-
                                         Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                        where this field is used. It makes that resource available inside a container.
+                                        where this field is used.
                                       type: string
                                     request:
-                                      description: >-
-                                        Request is the name chosen for a request in the referenced claim. If empty,
-                                        everything from the claim is made available, otherwise only the result of this
-                                        request.
+                                      description: Request is the name chosen for a request in the referenced claim.
                                       type: string
                                   required:
                                   - name
@@ -4602,89 +3459,15 @@ spec:
                                 type: array
                               limits:
                                 additionalProperties:
-                                  description: |-
-                                    Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                    The serialization format is:
-
-                                    ``` <quantity>        ::= <signedNumber><suffix>
-
-                                    	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                    <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                    	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                    <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                    	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                    <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                    No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                    When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                    Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                    - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                    The sign will be omitted unless the number is negative.
-
-                                    Examples:
-
-                                    - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                    Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                    Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                    This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                  description: Quantity is a fixed-point representation of a number.
                                   x-kubernetes-int-or-string: true
-                                description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                                description: Limits describes the maximum amount of compute resources allowed.
                                 type: object
                               requests:
                                 additionalProperties:
-                                  description: |-
-                                    Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                                    The serialization format is:
-
-                                    ``` <quantity>        ::= <signedNumber><suffix>
-
-                                    	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                                    <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                                    	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                                    <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                                    	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                                    <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                                    No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                                    When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                                    Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                                    - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                                    The sign will be omitted unless the number is negative.
-
-                                    Examples:
-
-                                    - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                                    Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                                    Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                                    This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                  description: Quantity is a fixed-point representation of a number.
                                   x-kubernetes-int-or-string: true
-                                description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                                description: Requests describes the minimum amount of compute resources required.
                                 type: object
                             type: object
                         type: object
@@ -4745,8 +3528,8 @@ spec:
               conditions:
                 description: >-
                   Ready is true when CredentialsReady, EndpointReady, StorageReady,
-                  ControlPlaneReady and AddonsApplied are, and otherwise gives the first cause. UpToDate,
-                  TunnelReady, ManifestsApplied and Paused stand apart.
+                  ControlPlaneReady and AddonsApplied are, and otherwise gives the first cause. The other
+                  conditions stand apart.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -4755,29 +3538,22 @@ spec:
                     lastTransitionTime:
                       description: >-
                         lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                        to another.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: message is a human readable message indicating details about the transition.
                       type: string
                     observedGeneration:
                       description: >-
                         observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                        set based upon.
                       format: int64
                       type: integer
                     reason:
                       description: >-
                         reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                        condition's last transition.
                       type: string
                     status:
                       description: status of the condition, one of True, False, Unknown.
@@ -4847,6 +3623,19 @@ spec:
                 description: The generation of the spec that this status is about.
                 format: int64
                 type: integer
+              policy:
+                description: What the namespace's policy does to the tenant.
+                properties:
+                  name:
+                    default: ""
+                    description: The TenantPolicy that holds in this namespace.
+                    type: string
+                  overridden:
+                    description: The fields of the spec in whose place its values are used.
+                    items:
+                      type: string
+                    type: array
+                type: object
               readyReplicas:
                 description: How many of them are ready.
                 format: int32
@@ -4872,6 +3661,9 @@ spec:
                     items:
                       type: string
                     type: array
+                  version:
+                    description: The Kubernetes version that the data is of.
+                    type: string
                 required:
                 - domain
                 - etcdVersion
@@ -4900,11 +3692,19 @@ spec:
                     type: integer
                 type: object
               version:
-                description: The version that the API server reports.
+                description: The version that every API server has reached.
+                maxLength: 16
                 type: string
             type: object
         title: TenantCluster
         type: object
+        x-kubernetes-validations:
+        - fieldPath: .spec.version
+          message: cannot go back to an older minor, which may not be able to read the data
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.version) || self.spec.version == oldSelf.spec.version || int(self.spec.version.split('.')[1]) - int(oldSelf.status.version.split('.')[1]) >= 0"
+        - fieldPath: .spec.version
+          message: "cannot skip a minor: take them in turn, as `berth upgrade` does"
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.version) || self.spec.version == oldSelf.spec.version || int(self.spec.version.split('.')[1]) - int(oldSelf.status.version.split('.')[1]) <= 1"
     served: true
     storage: true
     subresources:

@@ -68,7 +68,9 @@ spec:
                 minimum: 0.0
                 type: integer
               virtual:
-                description: Workers that are pods, each with a kubelet and containerd. They are privileged.
+                description: >-
+                  Workers that are pods, each with a kubelet and containerd. They are privileged
+                  unless set otherwise.
                 properties:
                   env:
                     description: Environment variables. One with the name of a default replaces it.
@@ -76,15 +78,15 @@ spec:
                       description: EnvVar represents an environment variable present in a Container.
                       properties:
                         name:
-                          description: Name of the environment variable. Must be a C_IDENTIFIER.
+                          description: Name of the environment variable.
                           type: string
                         value:
-                          description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                          description: >-
+                            Variable references $(VAR_NAME) are expanded using the previously defined
+                            environment variables in the container and any service environment variables.
                           type: string
                         valueFrom:
-                          description: >-
-                            Source for the environment variable's value. Cannot be used if value is not
-                            empty.
+                          description: Source for the environment variable's value.
                           properties:
                             configMapKeyRef:
                               description: Selects a key of a ConfigMap.
@@ -93,7 +95,7 @@ spec:
                                   description: The key to select.
                                   type: string
                                 name:
-                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  description: Name of the referent.
                                   type: string
                                 optional:
                                   description: Specify whether the ConfigMap or its key must be defined
@@ -133,10 +135,10 @@ spec:
                               description: Selects a key of a secret in the pod's namespace
                               properties:
                                 key:
-                                  description: The key of the secret to select from.  Must be a valid secret key.
+                                  description: The key of the secret to select from.
                                   type: string
                                 name:
-                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  description: Name of the referent.
                                   type: string
                                 optional:
                                   description: Specify whether the Secret or its key must be defined
@@ -150,6 +152,11 @@ spec:
                       - name
                       type: object
                     type: array
+                  hostUsers:
+                    description: >-
+                      False gives each worker a user namespace, in which its root is nobody on the
+                      management node.
+                    type: boolean
                   image:
                     description: A whole image reference, used in place of the default.
                     maxLength: 512
@@ -174,17 +181,11 @@ spec:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                   expressions specified by this field, but it may choose a node that violates one or
-                                  more of the expressions. The node that is most preferred is the one with the
-                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                  compute a sum by iterating through the elements of this field and adding "weight"
-                                  to the sum if the node matches the corresponding matchExpressions; the node(s)
-                                  with the highest sum are the most preferred.
+                                  more of the expressions.
                                 items:
                                   description: >-
                                     An empty preferred scheduling term matches all objects with implicit weight 0
-                                    (i.e. it's a no-op). A null preferred scheduling term matches no objects (i.e. is
-                                    also a no-op).
+                                    (i.e.
                                   properties:
                                     preference:
                                       description: A node selector term, associated with the corresponding weight.
@@ -200,17 +201,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -230,17 +224,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -264,18 +251,12 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the affinity requirements specified by this field are not met at scheduling
-                                  time, the pod will not be scheduled onto the node. If the affinity requirements
-                                  specified by this field cease to be met at some point during pod execution (e.g.
-                                  due to an update), the system may or may not try to eventually evict the pod from
-                                  its node.
+                                  time, the pod will not be scheduled onto the node.
                                 properties:
                                   nodeSelectorTerms:
-                                    description: Required. A list of node selector terms. The terms are ORed.
+                                    description: Required.
                                     items:
-                                      description: >-
-                                        A null or empty node selector term matches no objects. The requirements of them
-                                        are ANDed. The TopologySelectorTerm type implements a subset of the
-                                        NodeSelectorTerm.
+                                      description: A null or empty node selector term matches no objects.
                                       properties:
                                         matchExpressions:
                                           description: A list of node selector requirements by node's labels.
@@ -288,17 +269,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -318,17 +292,10 @@ spec:
                                                 description: The label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  Represents a key's relationship to a set of values. Valid operators are In,
-                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                description: Represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  An array of string values. If the operator is In or NotIn, the values array
-                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
-                                                  be empty. If the operator is Gt or Lt, the values array must have a single
-                                                  element, which will be interpreted as an integer. This array is replaced during a
-                                                  strategic merge patch.
+                                                description: An array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -344,37 +311,26 @@ spec:
                                 type: object
                             type: object
                           podAffinity:
-                            description: >-
-                              Describes pod affinity scheduling rules (e.g. co-locate this pod in the same
-                              node, zone, etc. as some other pod(s)).
+                            description: Describes pod affinity scheduling rules (e.g.
                             properties:
                               preferredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the affinity
                                   expressions specified by this field, but it may choose a node that violates one or
-                                  more of the expressions. The node that is most preferred is the one with the
-                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
-                                  compute a sum by iterating through the elements of this field and adding "weight"
-                                  to the sum if the node has pods which matches the corresponding podAffinityTerm;
-                                  the node(s) with the highest sum are the most preferred.
+                                  more of the expressions.
                                 items:
                                   description: >-
                                     The weights of all of the matched WeightedPodAffinityTerm fields are added
                                     per-node to find the most preferred node(s)
                                   properties:
                                     podAffinityTerm:
-                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      description: Required.
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -384,15 +340,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -404,50 +355,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -457,15 +386,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -477,19 +401,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -498,8 +414,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -518,11 +433,7 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the affinity requirements specified by this field are not met at scheduling
-                                  time, the pod will not be scheduled onto the node. If the affinity requirements
-                                  specified by this field cease to be met at some point during pod execution (e.g.
-                                  due to a pod label update), the system may or may not try to eventually evict the
-                                  pod from its node. When there are multiple elements, the lists of nodes
-                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be satisfied.
+                                  time, the pod will not be scheduled onto the node.
                                 items:
                                   description: >-
                                     Defines a set of pods (namely those matching the labelSelector relative to the
@@ -532,14 +443,10 @@ spec:
                                     of the set of pods is running
                                   properties:
                                     labelSelector:
-                                      description: >-
-                                        A label query over a set of resources, in this case pods. If it's null, this
-                                        PodAffinityTerm matches with no Pods.
+                                      description: A label query over a set of resources, in this case pods.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -549,15 +456,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -569,50 +471,28 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     matchLabelKeys:
                                       description: >-
                                         MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                        select the group of existing pods which pods will be taken into consideration for
-                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                        labels will be ignored. The default value is empty. The same key is forbidden to
-                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                        set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
                                         MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key notin
-                                        (value)` to select the group of existing pods which pods will be taken into
-                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                        incoming pod labels will be ignored. The default value is empty. The same key is
-                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                        cannot be set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     namespaceSelector:
-                                      description: >-
-                                        A label query over the set of namespaces that the term applies to. The term is
-                                        applied to the union of the namespaces selected by this field and the ones listed
-                                        in the namespaces field. null selector and null or empty namespaces list means
-                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      description: A label query over the set of namespaces that the term applies to.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -622,15 +502,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -642,19 +517,11 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     namespaces:
-                                      description: >-
-                                        namespaces specifies a static list of namespace names that the term applies to.
-                                        The term is applied to the union of the namespaces listed in this field and the
-                                        ones selected by namespaceSelector. null or empty namespaces list and null
-                                        namespaceSelector means "this pod's namespace".
+                                      description: namespaces specifies a static list of namespace names that the term applies to.
                                       items:
                                         type: string
                                       type: array
@@ -663,8 +530,7 @@ spec:
                                         This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                         the pods matching the labelSelector in the specified namespaces, where
                                         co-located is defined as running on a node whose value of the label with key topologyKey
-                                        matches that of any node on which any of the selected pods is running. Empty
-                                        topologyKey is not allowed.
+                                        matches that of any node on which any of the selected pods is running.
                                       type: string
                                   required:
                                   - topologyKey
@@ -672,37 +538,26 @@ spec:
                                 type: array
                             type: object
                           podAntiAffinity:
-                            description: >-
-                              Describes pod anti-affinity scheduling rules (e.g. avoid putting this pod in
-                              the same node, zone, etc. as some other pod(s)).
+                            description: Describes pod anti-affinity scheduling rules (e.g.
                             properties:
                               preferredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   The scheduler will prefer to schedule pods to nodes that satisfy the
                                   anti-affinity expressions specified by this field, but it may choose a node that violates
-                                  one or more of the expressions. The node that is most preferred is the one with
-                                  the greatest sum of weights, i.e. for each node that meets all of the scheduling
-                                  requirements (resource request, requiredDuringScheduling anti-affinity expressions,
-                                  etc.), compute a sum by iterating through the elements of this field and adding
-                                  "weight" to the sum if the node has pods which matches the corresponding
-                                  podAffinityTerm; the node(s) with the highest sum are the most preferred.
+                                  one or more of the expressions.
                                 items:
                                   description: >-
                                     The weights of all of the matched WeightedPodAffinityTerm fields are added
                                     per-node to find the most preferred node(s)
                                   properties:
                                     podAffinityTerm:
-                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      description: Required.
                                       properties:
                                         labelSelector:
-                                          description: >-
-                                            A label query over a set of resources, in this case pods. If it's null, this
-                                            PodAffinityTerm matches with no Pods.
+                                          description: A label query over a set of resources, in this case pods.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -712,15 +567,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -732,50 +582,28 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         matchLabelKeys:
                                           description: >-
                                             MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                            select the group of existing pods which pods will be taken into consideration for
-                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                            labels will be ignored. The default value is empty. The same key is forbidden to
-                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                            set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         mismatchLabelKeys:
                                           description: >-
                                             MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                            into consideration. The keys are used to lookup values from the incoming pod
-                                            labels, those key-value labels are merged with `labelSelector` as `key notin
-                                            (value)` to select the group of existing pods which pods will be taken into
-                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                            incoming pod labels will be ignored. The default value is empty. The same key is
-                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                            cannot be set when labelSelector isn't set.
+                                            into consideration.
                                           items:
                                             type: string
                                           type: array
                                         namespaceSelector:
-                                          description: >-
-                                            A label query over the set of namespaces that the term applies to. The term is
-                                            applied to the union of the namespaces selected by this field and the ones listed
-                                            in the namespaces field. null selector and null or empty namespaces list means
-                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          description: A label query over the set of namespaces that the term applies to.
                                           properties:
                                             matchExpressions:
-                                              description: >-
-                                                matchExpressions is a list of label selector requirements. The requirements are
-                                                ANDed.
+                                              description: matchExpressions is a list of label selector requirements.
                                               items:
                                                 description: >-
                                                   A label selector requirement is a selector that contains values, a key, and an
@@ -785,15 +613,10 @@ spec:
                                                     description: key is the label key that the selector applies to.
                                                     type: string
                                                   operator:
-                                                    description: >-
-                                                      operator represents a key's relationship to a set of values. Valid operators
-                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    description: operator represents a key's relationship to a set of values.
                                                     type: string
                                                   values:
-                                                    description: >-
-                                                      values is an array of string values. If the operator is In or NotIn, the values
-                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    description: values is an array of string values.
                                                     items:
                                                       type: string
                                                     type: array
@@ -805,19 +628,11 @@ spec:
                                             matchLabels:
                                               additionalProperties:
                                                 type: string
-                                              description: >-
-                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                                "key", the operator is "In", and the values array contains only "value". The
-                                                requirements are ANDed.
+                                              description: matchLabels is a map of {key,value} pairs.
                                               type: object
                                           type: object
                                         namespaces:
-                                          description: >-
-                                            namespaces specifies a static list of namespace names that the term applies to.
-                                            The term is applied to the union of the namespaces listed in this field and the
-                                            ones selected by namespaceSelector. null or empty namespaces list and null
-                                            namespaceSelector means "this pod's namespace".
+                                          description: namespaces specifies a static list of namespace names that the term applies to.
                                           items:
                                             type: string
                                           type: array
@@ -826,8 +641,7 @@ spec:
                                             This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                             the pods matching the labelSelector in the specified namespaces, where
                                             co-located is defined as running on a node whose value of the label with key topologyKey
-                                            matches that of any node on which any of the selected pods is running. Empty
-                                            topologyKey is not allowed.
+                                            matches that of any node on which any of the selected pods is running.
                                           type: string
                                       required:
                                       - topologyKey
@@ -846,12 +660,7 @@ spec:
                               requiredDuringSchedulingIgnoredDuringExecution:
                                 description: >-
                                   If the anti-affinity requirements specified by this field are not met at
-                                  scheduling time, the pod will not be scheduled onto the node. If the anti-affinity
-                                  requirements specified by this field cease to be met at some point during pod
-                                  execution (e.g. due to a pod label update), the system may or may not try to eventually
-                                  evict the pod from its node. When there are multiple elements, the lists of nodes
-                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be
-                                  satisfied.
+                                  scheduling time, the pod will not be scheduled onto the node.
                                 items:
                                   description: >-
                                     Defines a set of pods (namely those matching the labelSelector relative to the
@@ -861,14 +670,10 @@ spec:
                                     of the set of pods is running
                                   properties:
                                     labelSelector:
-                                      description: >-
-                                        A label query over a set of resources, in this case pods. If it's null, this
-                                        PodAffinityTerm matches with no Pods.
+                                      description: A label query over a set of resources, in this case pods.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -878,15 +683,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -898,50 +698,28 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     matchLabelKeys:
                                       description: >-
                                         MatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
-                                        select the group of existing pods which pods will be taken into consideration for
-                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
-                                        labels will be ignored. The default value is empty. The same key is forbidden to
-                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
-                                        set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
                                         MismatchLabelKeys is a set of pod label keys to select which pods will be taken
-                                        into consideration. The keys are used to lookup values from the incoming pod
-                                        labels, those key-value labels are merged with `labelSelector` as `key notin
-                                        (value)` to select the group of existing pods which pods will be taken into
-                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
-                                        incoming pod labels will be ignored. The default value is empty. The same key is
-                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
-                                        cannot be set when labelSelector isn't set.
+                                        into consideration.
                                       items:
                                         type: string
                                       type: array
                                     namespaceSelector:
-                                      description: >-
-                                        A label query over the set of namespaces that the term applies to. The term is
-                                        applied to the union of the namespaces selected by this field and the ones listed
-                                        in the namespaces field. null selector and null or empty namespaces list means
-                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      description: A label query over the set of namespaces that the term applies to.
                                       properties:
                                         matchExpressions:
-                                          description: >-
-                                            matchExpressions is a list of label selector requirements. The requirements are
-                                            ANDed.
+                                          description: matchExpressions is a list of label selector requirements.
                                           items:
                                             description: >-
                                               A label selector requirement is a selector that contains values, a key, and an
@@ -951,15 +729,10 @@ spec:
                                                 description: key is the label key that the selector applies to.
                                                 type: string
                                               operator:
-                                                description: >-
-                                                  operator represents a key's relationship to a set of values. Valid operators
-                                                  are In, NotIn, Exists and DoesNotExist.
+                                                description: operator represents a key's relationship to a set of values.
                                                 type: string
                                               values:
-                                                description: >-
-                                                  values is an array of string values. If the operator is In or NotIn, the values
-                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                description: values is an array of string values.
                                                 items:
                                                   type: string
                                                 type: array
@@ -971,19 +744,11 @@ spec:
                                         matchLabels:
                                           additionalProperties:
                                             type: string
-                                          description: >-
-                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                            "key", the operator is "In", and the values array contains only "value". The
-                                            requirements are ANDed.
+                                          description: matchLabels is a map of {key,value} pairs.
                                           type: object
                                       type: object
                                     namespaces:
-                                      description: >-
-                                        namespaces specifies a static list of namespace names that the term applies to.
-                                        The term is applied to the union of the namespaces listed in this field and the
-                                        ones selected by namespaceSelector. null or empty namespaces list and null
-                                        namespaceSelector means "this pod's namespace".
+                                      description: namespaces specifies a static list of namespace names that the term applies to.
                                       items:
                                         type: string
                                       type: array
@@ -992,8 +757,7 @@ spec:
                                         This pod should be co-located (affinity) or not co-located (anti-affinity) with
                                         the pods matching the labelSelector in the specified namespaces, where
                                         co-located is defined as running on a node whose value of the label with key topologyKey
-                                        matches that of any node on which any of the selected pods is running. Empty
-                                        topologyKey is not allowed.
+                                        matches that of any node on which any of the selected pods is running.
                                       type: string
                                   required:
                                   - topologyKey
@@ -1055,34 +819,22 @@ spec:
                             triple <key,value,effect> using the matching operator <operator>.
                           properties:
                             effect:
-                              description: >-
-                                Effect indicates the taint effect to match. Empty means match all taint
-                                effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                              description: Effect indicates the taint effect to match.
                               type: string
                             key:
-                              description: >-
-                                Key is the taint key that the toleration applies to. Empty means match all
-                                taint keys. If the key is empty, operator must be Exists; this combination means to
-                                match all values and all keys.
+                              description: Key is the taint key that the toleration applies to.
                               type: string
                             operator:
-                              description: >-
-                                Operator represents a key's relationship to the value. Valid operators are
-                                Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
-                                that a pod can tolerate all taints of a particular category.
+                              description: Operator represents a key's relationship to the value.
                               type: string
                             tolerationSeconds:
                               description: >-
                                 TolerationSeconds represents the period of time the toleration (which must be
-                                of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
-                                default, it is not set, which means tolerate the taint forever (do not evict). Zero
-                                and negative values will be treated as 0 (evict immediately) by the system.
+                                of effect NoExecute, otherwise this field is ignored) tolerates the taint.
                               format: int64
                               type: integer
                             value:
-                              description: >-
-                                Value is the taint value the toleration matches to. If the operator is Exists,
-                                the value should be empty, otherwise just a regular string.
+                              description: Value is the taint value the toleration matches to.
                               type: string
                           type: object
                         type: array
@@ -1094,15 +846,10 @@ spec:
                             topology.
                           properties:
                             labelSelector:
-                              description: >-
-                                LabelSelector is used to find matching pods. Pods that match this label
-                                selector are counted to determine the number of pods in their corresponding topology
-                                domain.
+                              description: LabelSelector is used to find matching pods.
                               properties:
                                 matchExpressions:
-                                  description: >-
-                                    matchExpressions is a list of label selector requirements. The requirements are
-                                    ANDed.
+                                  description: matchExpressions is a list of label selector requirements.
                                   items:
                                     description: >-
                                       A label selector requirement is a selector that contains values, a key, and an
@@ -1112,15 +859,10 @@ spec:
                                         description: key is the label key that the selector applies to.
                                         type: string
                                       operator:
-                                        description: >-
-                                          operator represents a key's relationship to a set of values. Valid operators
-                                          are In, NotIn, Exists and DoesNotExist.
+                                        description: operator represents a key's relationship to a set of values.
                                         type: string
                                       values:
-                                        description: >-
-                                          values is an array of string values. If the operator is In or NotIn, the values
-                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                                          array must be empty. This array is replaced during a strategic merge patch.
+                                        description: values is an array of string values.
                                         items:
                                           type: string
                                         type: array
@@ -1132,57 +874,41 @@ spec:
                                 matchLabels:
                                   additionalProperties:
                                     type: string
-                                  description: >-
-                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                                    "key", the operator is "In", and the values array contains only "value". The
-                                    requirements are ANDed.
+                                  description: matchLabels is a map of {key,value} pairs.
                                   type: object
                               type: object
                             matchLabelKeys:
-                              description: |-
-                                MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
-
-                                This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                              description: >-
+                                MatchLabelKeys is a set of pod label keys to select the pods over which
+                                spreading will be calculated.
                               items:
                                 type: string
                               type: array
                             maxSkew:
-                              description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
+                              description: MaxSkew describes the degree to which pods may be unevenly distributed.
                               format: int32
                               type: integer
                             minDomains:
-                              description: |-
-                                MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
-
-                                For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                              description: MinDomains indicates a minimum number of eligible domains.
                               format: int32
                               type: integer
                             nodeAffinityPolicy:
-                              description: |-
-                                NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
-
-                                If this value is nil, the behavior is equivalent to the Honor policy.
+                              description: >-
+                                NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector
+                                when calculating pod topology spread skew.
                               type: string
                             nodeTaintsPolicy:
-                              description: |-
-                                NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
-
-                                If this value is nil, the behavior is equivalent to the Ignore policy.
+                              description: >-
+                                NodeTaintsPolicy indicates how we will treat node taints when calculating pod
+                                topology spread skew.
                               type: string
                             topologyKey:
-                              description: >-
-                                TopologyKey is the key of node labels. Nodes that have a label with this key
-                                and identical values are considered to be in the same topology. We consider each
-                                <key, value> as a "bucket", and try to put balanced number of pods into each
-                                bucket. We define a domain as a particular instance of a topology. Also, we define an
-                                eligible domain as a domain whose nodes meet the requirements of
-                                nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
-                                Node is a domain of that topology. And, if TopologyKey is
-                                "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                              description: TopologyKey is the key of node labels.
                               type: string
                             whenUnsatisfiable:
-                              description: "WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,   but giving higher precedence to topologies that would help reduce the   skew. A constraint is considered \"Unsatisfiable\" for an incoming pod if and only if every possible node assignment for that pod would violate \"MaxSkew\" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field."
+                              description: >-
+                                WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the
+                                spread constraint.
                               type: string
                           required:
                           - maxSkew
@@ -1200,20 +926,17 @@ spec:
 
                           This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
 
-                          This field is immutable. It can only be set for containers.
+                          This field is immutable.
                         items:
                           description: ResourceClaim references one entry in PodSpec.ResourceClaims.
                           properties:
                             name:
                               description: >-
                                 Name must match the name of one entry in pod.spec.resourceClaims of the Pod
-                                where this field is used. It makes that resource available inside a container.
+                                where this field is used.
                               type: string
                             request:
-                              description: >-
-                                Request is the name chosen for a request in the referenced claim. If empty,
-                                everything from the claim is made available, otherwise only the result of this
-                                request.
+                              description: Request is the name chosen for a request in the referenced claim.
                               type: string
                           required:
                           - name
@@ -1221,89 +944,130 @@ spec:
                         type: array
                       limits:
                         additionalProperties:
-                          description: |-
-                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                            The serialization format is:
-
-                            ``` <quantity>        ::= <signedNumber><suffix>
-
-                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                            The sign will be omitted unless the number is negative.
-
-                            Examples:
-
-                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          description: Quantity is a fixed-point representation of a number.
                           x-kubernetes-int-or-string: true
-                        description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        description: Limits describes the maximum amount of compute resources allowed.
                         type: object
                       requests:
                         additionalProperties:
-                          description: |-
-                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
-
-                            The serialization format is:
-
-                            ``` <quantity>        ::= <signedNumber><suffix>
-
-                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
-
-                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
-
-                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
-
-                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
-
-                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
-
-                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
-
-                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
-
-                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
-
-                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
-
-                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
-
-                            The sign will be omitted unless the number is negative.
-
-                            Examples:
-
-                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
-
-                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
-
-                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
-
-                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          description: Quantity is a fixed-point representation of a number.
                           x-kubernetes-int-or-string: true
-                        description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        description: Requests describes the minimum amount of compute resources required.
+                        type: object
+                    type: object
+                  runtimeClassName:
+                    description: The RuntimeClass of the workers' pods.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  securityContext:
+                    description: >-
+                      Replaces the default, which is privileged. A worker runs as root, and must be
+                      able to mount and make cgroups.
+                    properties:
+                      allowPrivilegeEscalation:
+                        description: >-
+                          AllowPrivilegeEscalation controls whether a process can gain more privileges
+                          than its parent process.
+                        type: boolean
+                      appArmorProfile:
+                        description: appArmorProfile is the AppArmor options to use by this container.
+                        properties:
+                          localhostProfile:
+                            description: localhostProfile indicates a profile loaded on the node that should be used.
+                            type: string
+                          type:
+                            description: type indicates which kind of AppArmor profile will be applied.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      capabilities:
+                        description: The capabilities to add/drop when running containers.
+                        properties:
+                          add:
+                            description: Added capabilities
+                            items:
+                              type: string
+                            type: array
+                          drop:
+                            description: Removed capabilities
+                            items:
+                              type: string
+                            type: array
+                        type: object
+                      privileged:
+                        description: Run container in privileged mode.
+                        type: boolean
+                      procMount:
+                        description: procMount denotes the type of proc mount to use for the containers.
+                        type: string
+                      readOnlyRootFilesystem:
+                        description: Whether this container has a read-only root filesystem.
+                        type: boolean
+                      runAsGroup:
+                        description: The GID to run the entrypoint of the container process.
+                        format: int64
+                        type: integer
+                      runAsNonRoot:
+                        description: Indicates that the container must run as a non-root user.
+                        type: boolean
+                      runAsUser:
+                        description: The UID to run the entrypoint of the container process.
+                        format: int64
+                        type: integer
+                      seLinuxOptions:
+                        description: The SELinux context to be applied to the container.
+                        properties:
+                          level:
+                            description: Level is SELinux level label that applies to the container.
+                            type: string
+                          role:
+                            description: Role is a SELinux role label that applies to the container.
+                            type: string
+                          type:
+                            description: Type is a SELinux type label that applies to the container.
+                            type: string
+                          user:
+                            description: User is a SELinux user label that applies to the container.
+                            type: string
+                        type: object
+                      seccompProfile:
+                        description: The seccomp options to use by this container.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile defined in a file on the node should be
+                              used.
+                            type: string
+                          type:
+                            description: type indicates which kind of seccomp profile will be applied.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      windowsOptions:
+                        description: The Windows specific settings applied to all containers.
+                        properties:
+                          gmsaCredentialSpec:
+                            description: >-
+                              GMSACredentialSpec is where the GMSA admission webhook
+                              (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
+                              by the GMSACredentialSpecName field.
+                            type: string
+                          gmsaCredentialSpecName:
+                            description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            type: string
+                          hostProcess:
+                            description: >-
+                              HostProcess determines if a container should be run as a 'Host Process'
+                              container.
+                            type: boolean
+                          runAsUserName:
+                            description: The UserName in Windows to run the entrypoint of the container process.
+                            type: string
                         type: object
                     type: object
                 type: object
@@ -1323,29 +1087,22 @@ spec:
                     lastTransitionTime:
                       description: >-
                         lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                        to another.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: message is a human readable message indicating details about the transition.
                       type: string
                     observedGeneration:
                       description: >-
                         observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                        set based upon.
                       format: int64
                       type: integer
                     reason:
                       description: >-
                         reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                        condition's last transition.
                       type: string
                     status:
                       description: status of the condition, one of True, False, Unknown.
@@ -1368,6 +1125,19 @@ spec:
                 description: The generation of the spec that this status is about.
                 format: int64
                 type: integer
+              policy:
+                description: What the namespace's policy does to the pool.
+                properties:
+                  name:
+                    default: ""
+                    description: The TenantPolicy that holds in this namespace.
+                    type: string
+                  overridden:
+                    description: The fields of the spec in whose place its values are used.
+                    items:
+                      type: string
+                    type: array
+                type: object
               readyReplicas:
                 description: How many of them are ready Nodes of the tenant.
                 format: int32
@@ -1378,6 +1148,9 @@ spec:
                 type: integer
               selector:
                 description: The label selector of the workers' pods.
+                type: string
+              version:
+                description: The Kubernetes version that all its workers last had.
                 type: string
             type: object
         required:
