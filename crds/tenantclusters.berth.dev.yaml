@@ -364,6 +364,26 @@ spec:
                             type: object
                         type: object
                     type: object
+                  loadBalancers:
+                    description: >-
+                      Gives the tenant's LoadBalancer Services an address, while it has virtual
+                      workers.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations of those Services. None is copied from the tenant.
+                        type: object
+                      class:
+                        description: >-
+                          The loadBalancerClass of the Services in the management cluster. Changing it
+                          replaces them.
+                        type: string
+                      enabled:
+                        default: true
+                        description: False removes what Berth made, and leaves room for your own implementation.
+                        type: boolean
+                    type: object
                   manifests:
                     description: >-
                       YAML that Berth keeps applied in the tenant. An object that is dropped from it

@@ -60,6 +60,65 @@ spec:
                   rule: >-
                     self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
                     self.matches('[1-9]')
+              node:
+                description: Kept on the pool's Nodes. A change replaces no worker.
+                properties:
+                  labels:
+                    additionalProperties:
+                      description: The value of a label or a taint.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters and digits, with - _ and . between them
+                        rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9_.]*[a-zA-Z0-9])?)?$')
+                    description: >-
+                      Labels, also those that a kubelet may not set, such as
+                      node-role.kubernetes.io/worker.
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have keys such as team or example.com/team
+                      rule: self.all(k, !format.qualifiedName().validate(k).hasValue())
+                    - message: >-
+                        cannot set kubernetes.io/hostname or a key under berth.dev/, which Berth relies
+                        on
+                      rule: self.all(k, !k.startsWith('berth.dev/') && k != 'kubernetes.io/hostname')
+                  taints:
+                    description: Taints. No pod is scheduled on a new Node before it has them.
+                    items:
+                      properties:
+                        effect:
+                          description: What it does to pods that do not tolerate it.
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                        key:
+                          description: The taint's key.
+                          maxLength: 317
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a key such as team or example.com/team
+                            rule: "!format.qualifiedName().validate(self).hasValue()"
+                        value:
+                          description: The taint's value.
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be letters and digits, with - _ and . between them
+                            rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9_.]*[a-zA-Z0-9])?)?$')
+                      required:
+                      - effect
+                      - key
+                      type: object
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - key
+                    - effect
+                    x-kubernetes-list-type: map
+                type: object
               replicas:
                 default: 1
                 description: How many workers there are.
@@ -72,6 +131,94 @@ spec:
                   Workers that are pods, each with a kubelet and containerd. They are privileged
                   unless set otherwise.
                 properties:
+                  containerd:
+                    description: How each worker pulls the tenant's images.
+                    properties:
+                      credentialSecrets:
+                        description: >-
+                          Secrets of this namespace, of type kubernetes.io/dockerconfigjson, with logins
+                          for registries and mirrors. The tenant's admin can read them on the worker.
+                        items:
+                          description: The name of an object.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        maxItems: 16
+                        type: array
+                      proxy:
+                        description: >-
+                          The proxy through which images are pulled. The kubelet and the tenant's pods do
+                          not use it.
+                        properties:
+                          credentialSecret:
+                            description: A Secret of this namespace with the keys username and password.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, - and ."
+                              rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          noProxy:
+                            description: Hosts, domains and ranges that are dialled directly.
+                            items:
+                              type: string
+                            maxItems: 64
+                            type: array
+                          url:
+                            description: The proxy, for http and https alike.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an http or https URL with no query, user or password: credentials go in a Secret"
+                              rule: isURL(self) && self.matches('^https?://[^@?#/ ]+(/[^@?# ]*)?$')
+                        required:
+                        - url
+                        type: object
+                      registries:
+                        description: Mirrors and CAs, by registry.
+                        items:
+                          properties:
+                            caSecret:
+                              description: >-
+                                A Secret of this namespace whose key ca.crt is trusted for the registry and its
+                                mirrors, beside the usual roots.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: "must be an object's name: lower-case letters, digits, - and ."
+                                rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                            host:
+                              description: The registry, such as docker.io, or * for all that are not listed.
+                              maxLength: 260
+                              type: string
+                              x-kubernetes-validations:
+                              - message: >-
+                                  must be a host with no scheme or path, such as docker.io or
+                                  registry.example.com:5000, or *
+                                rule: self.matches('^([*]|[a-z0-9]([-a-z0-9.]*[a-z0-9])?(:[0-9]{1,5})?)$')
+                            mirrors:
+                              description: >-
+                                Tried in this order, before the registry itself. /v2 is added to a path that
+                                does not start with it.
+                              items:
+                                description: An http or https URL.
+                                maxLength: 512
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an http or https URL with no query, user or password: credentials go in a Secret"
+                                  rule: isURL(self) && self.matches('^https?://[^@?#/ ]+(/[^@?# ]*)?$')
+                              maxItems: 8
+                              type: array
+                          required:
+                          - host
+                          type: object
+                        maxItems: 32
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - host
+                        x-kubernetes-list-type: map
+                    type: object
                   env:
                     description: Environment variables. One with the name of a default replaces it.
                     items:
@@ -168,6 +315,84 @@ spec:
                       rule: >-
                         self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
                         && !self.endsWith('/')
+                  imageClaim:
+                    description: >-
+                      Gives each worker a claim on which pulled images outlast its pod. It cannot be
+                      added or removed later.
+                    properties:
+                      size:
+                        default: 2Gi
+                        description: The size to ask for. It can grow if the storage class allows that.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a size such as 2Gi
+                          rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
+                      storageClassName:
+                        description: The storage class, if not the cluster's default. It cannot be changed.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    type: object
+                  images:
+                    description: >-
+                      Overrides the tenant's settings for pulling the workers' image and their pause
+                      image.
+                    properties:
+                      pullPolicy:
+                        description: When to pull.
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        type: string
+                      pullSecrets:
+                        description: "Secrets to pull with: in this namespace for pods of the management cluster, and in the tenant's kube-system for addons. Berth copies none of them."
+                        items:
+                          description: The name of an object.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        maxItems: 16
+                        type: array
+                      registry:
+                        description: Used in place of registry.k8s.io.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            must be written as in an image's name, such as example.com/team, with no
+                            scheme, space or final /
+                          rule: >-
+                            self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
+                            && !self.endsWith('/')
+                    type: object
+                  kubelet:
+                    description: The kubelet in each worker.
+                    properties:
+                      extraArgs:
+                        description: Flags, which win over Berth's configuration file.
+                        items:
+                          description: A flag, written --name=value, or --name- to remove a default.
+                          maxLength: 8192
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one item written --name=value or --name, or --name- to remove a default
+                            rule: self.matches('^--[a-zA-Z0-9][-a-zA-Z0-9_.]*(=|$)')
+                        maxItems: 64
+                        type: array
+                        x-kubernetes-validations:
+                        - message: >-
+                            cannot change the kubelet's name, address, directories, configuration file or
+                            kubeconfigs, which Berth relies on
+                          rule: >-
+                            self.all(f,
+                            !f.matches('^--(config|kubeconfig|bootstrap.kubeconfig|hostname.override|node.ip|(root|cert).dir)(=|-?$)'))
+                    type: object
                   pod:
                     description: The workers' pods.
                     properties:
@@ -917,6 +1142,123 @@ spec:
                           type: object
                         type: array
                     type: object
+                  podResources:
+                    description: >-
+                      Requests and limits of the whole pod. The management cluster must have the
+                      PodLevelResources feature.
+                    properties:
+                      claims:
+                        description: |-
+                          Claims lists the names of resources, defined in spec.resourceClaims, that are used by this container.
+
+                          This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
+
+                          This field is immutable. It can only be set for containers.
+                        items:
+                          description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                          properties:
+                            name:
+                              description: >-
+                                Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                                where this field is used. It makes that resource available inside a container.
+                              type: string
+                            request:
+                              description: >-
+                                Request is the name chosen for a request in the referenced claim. If empty,
+                                everything from the claim is made available, otherwise only the result of this
+                                request.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      limits:
+                        additionalProperties:
+                          description: |-
+                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                            The serialization format is:
+
+                            ``` <quantity>        ::= <signedNumber><suffix>
+
+                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                            The sign will be omitted unless the number is negative.
+
+                            Examples:
+
+                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          x-kubernetes-int-or-string: true
+                        description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        type: object
+                      requests:
+                        additionalProperties:
+                          description: |-
+                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                            The serialization format is:
+
+                            ``` <quantity>        ::= <signedNumber><suffix>
+
+                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                            The sign will be omitted unless the number is negative.
+
+                            Examples:
+
+                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          x-kubernetes-int-or-string: true
+                        description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        type: object
+                    type: object
                   resources:
                     description: Replaces the default requests.
                     properties:
@@ -956,7 +1298,9 @@ spec:
                         type: object
                     type: object
                   runtimeClassName:
-                    description: The RuntimeClass of the workers' pods.
+                    description: >-
+                      The RuntimeClass of the workers' pods. One with kata in its name is taken for
+                      Kata Containers.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
@@ -1070,10 +1414,67 @@ spec:
                             type: string
                         type: object
                     type: object
+                  volumes:
+                    description: Each worker's claim for the tenant's PersistentVolumes.
+                    properties:
+                      enabled:
+                        default: true
+                        description: False gives the workers no such claim. It cannot be changed.
+                        type: boolean
+                      onRemoval:
+                        default: Keep
+                        description: >-
+                          For a worker that is to go while it holds volumes. Keep leaves the worker
+                          running, or leaves its claim if the pool is deleted. Delete destroys the volumes.
+                        enum:
+                        - Keep
+                        - Delete
+                        type: string
+                      size:
+                        default: 10Gi
+                        description: >-
+                          The size of each worker's claim, which its volumes share. It can grow if the
+                          storage class allows that.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a size such as 2Gi
+                          rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
+                      storageClassName:
+                        description: >-
+                          The storage class in the management cluster, if not its default. It cannot be
+                          changed.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    type: object
                 type: object
             required:
             - cluster
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .virtual.volumes.enabled
+              message: "cannot be changed, since the workers' claims exist: create another pool"
+              rule: "(has(self.virtual) && has(self.virtual.volumes) && has(self.virtual.volumes.enabled) ? self.virtual.volumes.enabled : true) == (has(oldSelf.virtual) && has(oldSelf.virtual.volumes) && has(oldSelf.virtual.volumes.enabled) ? oldSelf.virtual.volumes.enabled : true)"
+            - fieldPath: .virtual.volumes.storageClassName
+              message: "cannot be changed, since the workers' claims exist: create another pool"
+              rule: "(has(self.virtual) && has(self.virtual.volumes) && has(self.virtual.volumes.storageClassName) ? self.virtual.volumes.storageClassName : '') == (has(oldSelf.virtual) && has(oldSelf.virtual.volumes) && has(oldSelf.virtual.volumes.storageClassName) ? oldSelf.virtual.volumes.storageClassName : '')"
+            - fieldPath: .virtual.imageClaim.storageClassName
+              message: "cannot be changed, since the workers' claims exist: create another pool"
+              rule: "(has(self.virtual) && has(self.virtual.imageClaim) && has(self.virtual.imageClaim.storageClassName) ? self.virtual.imageClaim.storageClassName : '') == (has(oldSelf.virtual) && has(oldSelf.virtual.imageClaim) && has(oldSelf.virtual.imageClaim.storageClassName) ? oldSelf.virtual.imageClaim.storageClassName : '')"
+            - fieldPath: .virtual.imageClaim
+              message: "cannot be changed, since the workers' claims exist: create another pool"
+              rule: >-
+                (has(self.virtual) && has(self.virtual.imageClaim)) == (has(oldSelf.virtual) &&
+                has(oldSelf.virtual.imageClaim))
+            - fieldPath: .virtual.volumes.size
+              message: a claim can grow but not shrink
+              rule: "!quantity((has(self.virtual) && has(self.virtual.volumes) && has(self.virtual.volumes.size) ? self.virtual.volumes.size : '10Gi')).isLessThan(quantity((has(oldSelf.virtual) && has(oldSelf.virtual.volumes) && has(oldSelf.virtual.volumes.size) ? oldSelf.virtual.volumes.size : '10Gi')))"
+            - fieldPath: .virtual.imageClaim.size
+              message: a claim can grow but not shrink
+              rule: "!quantity((has(self.virtual) && has(self.virtual.imageClaim) && has(self.virtual.imageClaim.size) ? self.virtual.imageClaim.size : '2Gi')).isLessThan(quantity((has(oldSelf.virtual) && has(oldSelf.virtual.imageClaim) && has(oldSelf.virtual.imageClaim.size) ? oldSelf.virtual.imageClaim.size : '2Gi')))"
           status:
             description: What Berth last saw of the pool.
             properties:

@@ -18,6 +18,10 @@ pub const ADDONS_APPLIED: &str = "AddonsApplied";
 pub const MANIFESTS_APPLIED: &str = "ManifestsApplied";
 /// Every node runs a ready tunnel agent.
 pub const TUNNEL_READY: &str = "TunnelReady";
+/// Every LoadBalancer Service of the tenant has an address.
+pub const LOAD_BALANCERS_READY: &str = "LoadBalancersReady";
+/// The tenant's ranges have no address in common with the management cluster's, on which a virtual pool runs.
+pub const NETWORK_DISTINCT: &str = "NetworkDistinct";
 /// The pods run the current spec.
 pub const UP_TO_DATE: &str = "UpToDate";
 /// The policy of the namespace allows the spec.

@@ -18,6 +18,7 @@ pub mod settings;
 pub mod span;
 pub mod tenant;
 pub mod version;
+pub mod workers;
 
 pub use join_token::JoinToken;
 pub use policy::TenantPolicy;

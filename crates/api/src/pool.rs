@@ -1,13 +1,16 @@
 //! `WorkerPool`: some of a tenant's nodes.
 
-use k8s_openapi::api::core::v1::SecurityContext;
+use std::collections::BTreeMap;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
-use crate::pod::{Container, ObjectName, PodSettings};
+use crate::pod::ObjectName;
+use crate::schema::{field_or, unchanged};
 use crate::span::Span;
+pub use crate::workers::VirtualWorkers;
 
 /// What the pool should be.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,6 +35,15 @@ use crate::span::Span;
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    unchanged("virtual.volumes.enabled", "true") => FIXED, at ".virtual.volumes.enabled";
+    unchanged("virtual.volumes.storageClassName", "''") => FIXED, at ".virtual.volumes.storageClassName";
+    unchanged("virtual.imageClaim.storageClassName", "''") => FIXED, at ".virtual.imageClaim.storageClassName";
+    "(has(self.virtual) && has(self.virtual.imageClaim)) == (has(oldSelf.virtual) && has(oldSelf.virtual.imageClaim))"
+        => FIXED, at ".virtual.imageClaim";
+    not_smaller("virtual.volumes.size", "'10Gi'") => "a claim can grow but not shrink", at ".virtual.volumes.size";
+    not_smaller("virtual.imageClaim.size", "'2Gi'") => "a claim can grow but not shrink", at ".virtual.imageClaim.size";
+]))]
 pub struct WorkerPoolSpec {
     /// The TenantCluster that the workers join. Deleting it deletes the pool.
     #[schemars(extend("x-kubernetes-validations" = rules![
@@ -45,9 +57,19 @@ pub struct WorkerPoolSpec {
     /// How long a worker that is removed or replaced waits for its pods to move, as disruption budgets allow.
     #[serde(default = "five_minutes")]
     pub drain_timeout: Span,
+    /// Kept on the pool's Nodes. A change replaces no worker.
+    #[serde(default)]
+    pub node: NodeSettings,
     /// Workers that are pods, each with a kubelet and containerd. They are privileged unless set otherwise.
     #[serde(default)]
     pub r#virtual: VirtualWorkers,
+}
+
+const FIXED: &str = "cannot be changed, since the workers' claims exist: create another pool";
+
+fn not_smaller(path: &str, default: &str) -> String {
+    let [new, old] = ["self", "oldSelf"].map(|root| field_or(root, path, default));
+    format!("!quantity({new}).isLessThan(quantity({old}))")
 }
 
 fn five_minutes() -> Span {
@@ -58,19 +80,48 @@ fn one() -> i32 {
     1
 }
 
+checked_string! {
+    /// The key of a label or a taint.
+    LabelKey, 317,
+    "!format.qualifiedName().validate(self).hasValue()" => "must be a key such as team or example.com/team"
+}
+
+checked_string! {
+    /// The value of a label or a taint.
+    LabelValue, 63,
+    "self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9_.]*[a-zA-Z0-9])?)?$')" => "must be letters and digits, with - _ and . between them"
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct VirtualWorkers {
-    #[serde(flatten)]
-    pub container: Container,
-    /// The workers' pods.
-    pub pod: PodSettings,
-    /// Replaces the default, which is privileged. A worker runs as root, and must be able to mount and make cgroups.
-    pub security_context: Option<SecurityContext>,
-    /// The RuntimeClass of the workers' pods.
-    pub runtime_class_name: Option<ObjectName>,
-    /// False gives each worker a user namespace, in which its root is nobody on the management node.
-    pub host_users: Option<bool>,
+#[serde(default)]
+pub struct NodeSettings {
+    /// Labels, also those that a kubelet may not set, such as node-role.kubernetes.io/worker.
+    #[schemars(extend("maxProperties" = 64, "x-kubernetes-validations" = rules![
+        "self.all(k, !format.qualifiedName().validate(k).hasValue())" => "must have keys such as team or example.com/team";
+        "self.all(k, !k.startsWith('berth.dev/') && k != 'kubernetes.io/hostname')"
+            => "cannot set kubernetes.io/hostname or a key under berth.dev/, which Berth relies on";
+    ]))]
+    pub labels: BTreeMap<String, LabelValue>,
+    /// Taints. No pod is scheduled on a new Node before it has them.
+    #[schemars(length(max = 32), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["key", "effect"]))]
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Taint {
+    /// The taint's key.
+    pub key: LabelKey,
+    /// The taint's value.
+    pub value: Option<LabelValue>,
+    /// What it does to pods that do not tolerate it.
+    pub effect: TaintEffect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
 }
 
 /// What Berth last saw of the pool.

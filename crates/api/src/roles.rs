@@ -139,6 +139,57 @@ pub struct WorkerConfig {
     pub cluster_domain: String,
     pub pause_image: String,
     pub node_labels: BTreeMap<String, String>,
+    pub kubelet_flags: Vec<String>,
+    pub registries: Vec<RegistryConfig>,
+    /// Files in the form of Docker's `config.json`. They may change while the worker runs.
+    pub logins: Vec<PathBuf>,
+    pub proxy: Option<ProxyConfig>,
+    /// Whether images have a disk to themselves, which the kubelet must keep from filling up.
+    pub collects_images: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RegistryConfig {
+    pub host: String,
+    pub mirrors: Vec<String>,
+    pub ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProxyConfig {
+    pub url: String,
+    pub no_proxy: Vec<String>,
+    /// A directory with the files `username` and `password`.
+    pub login: Option<PathBuf>,
+}
+
+/// What the operator asks of a virtual worker, as JSON under [`ORDERS_ANNOTATION`] of its Node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WorkerOrders {
+    /// The directories that must exist in [`WORKER_VOLUME_DIRECTORY`].
+    pub make: Vec<String>,
+    /// Those that must not. The worker repeats them under [`ERASED_ANNOTATION`] once they are gone.
+    pub erase: Vec<String>,
+    /// Whether the worker is of no use to a load balancer until kube-proxy runs on it.
+    pub awaits_kube_proxy: bool,
+}
+
+pub const ORDERS_ANNOTATION: &str = "berth.dev/orders";
+/// Names, separated by commas.
+pub const ERASED_ANNOTATION: &str = "berth.dev/erased";
+/// A virtual worker's Node starts with it, and loses it as it gets its pool's labels and taints.
+pub const UNPREPARED_TAINT: &str = "berth.dev/unprepared";
+/// Where a virtual worker's claim for the tenant's volumes is mounted.
+pub const WORKER_VOLUME_DIRECTORY: &str = "/var/lib/berth/volumes";
+/// containerd's root in a virtual worker.
+pub const WORKER_IMAGE_DIRECTORY: &str = "/var/lib/containerd";
+
+/// Whether Berth could have given a volume this name. No other is used as a directory's.
+pub fn is_volume_name(name: &str) -> bool {
+    let is_uid = |uid: &str| uid.len() == 36 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    name.strip_prefix("pvc-").is_some_and(is_uid)
 }
 
 /// The volume that holds all that a virtual worker writes, since overlay mounts cannot sit on the image's own.

@@ -51,7 +51,7 @@ pub struct Connection {
     watches: OnceLock<JoinSet<()>>,
 }
 
-/// Stands for the Nodes of a tenant, for resources that follow them.
+/// Stands for the Nodes of a tenant and their volumes, for resources that follow them.
 pub fn nodes_of(tenant: &Key) -> Key {
     Key { kind: kind::NODE, ..tenant.clone() }
 }
@@ -82,11 +82,14 @@ impl Connections {
     pub fn watch(&self, tenant: &Key, connection: &Connection) {
         connection.watches.get_or_init(|| {
             let requests = watcher::Config::default().fields(&format!("spec.signerName={SIGNER}"));
-            let watches: [(Kind, _); 4] = [
+            let watches: [(Kind, _); 7] = [
                 (kind::SIGNING_REQUEST, requests),
                 (kind::CONFIG_MAP, triggers::made_by_berth()),
                 (kind::DAEMON_SET, triggers::made_by_berth()),
+                (kind::SERVICE, watcher::Config::default().fields(berth_plan::load_balancers::OF_TYPE)),
                 (kind::NODE, watcher::Config::default()),
+                (kind::CLAIM, watcher::Config::default()),
+                (kind::VOLUME, watcher::Config::default()),
             ];
             let tasks = watches.into_iter().map(|(kind, config)| {
                 let mut events = triggers::stubs(&connection.cluster, &kind, config).ready_chunks(1000);
@@ -95,7 +98,7 @@ impl Connections {
                     let mut paid_until = Instant::now();
                     while let Some(batch) = events.next().await {
                         if batch.iter().any(Result::is_ok) {
-                            if kind == kind::NODE {
+                            if [kind::NODE, kind::CLAIM, kind::VOLUME].contains(&kind) {
                                 triggers.changed(&nodes_of(&tenant));
                             } else {
                                 triggers.wake(&tenant);

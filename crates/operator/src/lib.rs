@@ -11,6 +11,7 @@ pub mod client;
 mod connections;
 mod error;
 mod join_token;
+mod load_balancers;
 mod management;
 mod policy;
 mod pool;

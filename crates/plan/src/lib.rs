@@ -19,6 +19,7 @@ pub mod diagnosis;
 pub mod inside;
 pub mod install;
 pub mod join_token;
+pub mod load_balancers;
 pub mod objects;
 pub mod policy;
 pub mod pool;

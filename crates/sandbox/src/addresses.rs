@@ -33,6 +33,11 @@ pub const fn ordinary_v6(number: u8) -> Ipv6Addr {
     Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, number as u16)
 }
 
+/// The range that the switch routes to the first machine, for LoadBalancer Services.
+pub const fn balancer(number: u8) -> Ipv4Addr {
+    Ipv4Addr::new(10, 77, 2, number)
+}
+
 pub const fn behind_nat(number: u8) -> Ipv4Addr {
     Ipv4Addr::new(192, 168, 77, number)
 }

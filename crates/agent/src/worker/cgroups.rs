@@ -8,7 +8,7 @@ use anyhow::Context;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 
-const ROOT: &str = "/sys/fs/cgroup";
+pub const ROOT: &str = "/sys/fs/cgroup";
 
 pub fn enter() -> anyhow::Result<()> {
     let root = Path::new(ROOT);
@@ -21,6 +21,8 @@ pub fn enter() -> anyhow::Result<()> {
 
 fn mount_unified(root: &Path) -> anyhow::Result<()> {
     mount_new("cgroup2", root, "")?;
+    // Otherwise one process that is killed for the container's memory takes the whole node along. Not always allowed.
+    let _ = fs::write(root.join("memory.oom.group"), "0");
     // A group can hand its controllers down only while it has no process of its own.
     let leaf = root.join("init");
     fs::create_dir_all(&leaf).context("cannot make a cgroup")?;

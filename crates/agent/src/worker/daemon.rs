@@ -16,6 +16,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(3);
 pub struct Daemon {
     program: &'static str,
     arguments: Vec<String>,
+    /// Added to the container's own.
+    pub environment: Vec<(&'static str, String)>,
     process: Option<(Pid, Instant)>,
     next_start: Instant,
     pause: Duration,
@@ -23,7 +25,14 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(program: &'static str, arguments: Vec<String>) -> Self {
-        Self { program, arguments, process: None, next_start: Instant::now(), pause: FIRST_PAUSE }
+        Self {
+            program,
+            arguments,
+            environment: Vec::new(),
+            process: None,
+            next_start: Instant::now(),
+            pause: FIRST_PAUSE,
+        }
     }
 
     pub fn is_running(&self) -> bool {
@@ -37,8 +46,9 @@ impl Daemon {
         }
         // These would point it at the management cluster.
         let environment = std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"KUBERNETES_"));
-        let child =
-            Command::new(self.program).args(&self.arguments).env_clear().envs(environment).stdin(Stdio::null()).spawn();
+        let mut command = Command::new(self.program);
+        command.args(&self.arguments).env_clear().envs(environment).envs(self.environment.iter().cloned());
+        let child = command.stdin(Stdio::null()).spawn();
         let child = child.with_context(|| format!("cannot start {}; is it in the node image?", self.program))?;
         self.process = Some((Pid::from_raw(child.id().try_into()?), Instant::now()));
         tracing::info!("started {}", self.program);

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
-use berth_api::roles::WORKER_STATE_DIRECTORY;
-use nix::mount::{MsFlags, mount};
+use berth_api::roles::{WORKER_IMAGE_DIRECTORY, WORKER_STATE_DIRECTORY};
+use nix::mount::{MsFlags, mount, umount};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
+use super::capacity::Capacity;
 use super::cgroups;
 use crate::files;
 
-const STAND_INS: &str = "/run/berth/sysctl";
+const STAND_INS: &str = "/run/berth/stand-ins";
 const NONE: Option<&str> = None;
 
 /// The kubelet writes these unless it reads these values, and no namespace confines them.
@@ -24,10 +25,16 @@ const COMPUTER_WIDE: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-pub fn prepare() -> anyhow::Result<()> {
+pub fn prepare() -> anyhow::Result<Capacity> {
     // Private first, so that the shared mounts that pods need have no peer outside the container.
     propagate(MsFlags::MS_PRIVATE)?;
     cgroups::enter()?;
+    // It is read-only in a container that is not privileged, and no mount of its own in one that is.
+    let _ = mount(NONE, "/proc/sys", NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND, NONE);
+    let capacity = Capacity::read()?;
+    for (path, contents) in capacity.stand_ins()? {
+        cover(Path::new(path), &contents)?;
+    }
     for (setting, value) in COMPUTER_WIDE {
         mask(setting, value)?;
     }
@@ -53,7 +60,24 @@ pub fn prepare() -> anyhow::Result<()> {
     fs::write("/proc/sys/net/ipv4/ip_forward", "1").context("cannot turn on IP forwarding")?;
     // Absent where IPv6 is off.
     let _ = fs::write("/proc/sys/net/ipv6/conf/all/forwarding", "1");
-    propagate(MsFlags::MS_SHARED)
+    propagate(MsFlags::MS_SHARED)?;
+    Ok(capacity)
+}
+
+/// Whether an overlay can be mounted on containerd's disk. It cannot on another overlay, nor on what Kata shares.
+pub fn has_overlays() -> anyhow::Result<bool> {
+    let trial = Path::new(WORKER_IMAGE_DIRECTORY).join("berth-trial");
+    let [lower, upper, work, merged] = ["lower", "upper", "work", "merged"].map(|name| trial.join(name));
+    for directory in [&lower, &upper, &work, &merged] {
+        fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
+    }
+    let options = format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display());
+    let works = mount(Some("overlay"), &merged, Some("overlay"), MsFlags::empty(), Some(&*options)).is_ok();
+    if works {
+        umount(&merged).context("cannot unmount an overlay")?;
+    }
+    fs::remove_dir_all(&trial).with_context(|| format!("cannot remove {}", trial.display()))?;
+    Ok(works)
 }
 
 fn propagate(kind: MsFlags) -> anyhow::Result<()> {
@@ -61,12 +85,16 @@ fn propagate(kind: MsFlags) -> anyhow::Result<()> {
 }
 
 fn mask(setting: &str, value: &str) -> anyhow::Result<()> {
-    let (real, stand_in) = (Path::new("/proc/sys").join(setting), Path::new(STAND_INS).join(setting));
+    cover(&Path::new("/proc/sys").join(setting), &format!("{value}\n"))
+}
+
+fn cover(real: &Path, contents: &str) -> anyhow::Result<()> {
     if !real.exists() {
         return Ok(());
     }
-    files::replace(&stand_in, &format!("{value}\n"))?;
-    bind(&stand_in, &real)
+    let stand_in = Path::new(STAND_INS).join(real.strip_prefix("/")?);
+    files::replace(&stand_in, contents)?;
+    bind(&stand_in, real)
 }
 
 fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {

@@ -12,7 +12,7 @@ use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessR
 use kube::api::PostParams;
 use kube::config::AuthInfo;
 use kube::{Api, Client, Config};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::settings::{CLIENT_CERTIFICATE, KUBECONFIG, SERVING_CERTIFICATE};
@@ -68,6 +68,21 @@ pub fn forget() -> anyhow::Result<()> {
     [KUBECONFIG, SERVING_CERTIFICATE, CLIENT_CERTIFICATE].into_iter().try_for_each(files::remove)
 }
 
+pub fn has_serving_certificate() -> bool {
+    Path::new(SERVING_CERTIFICATE).exists()
+}
+
+/// Does not return. A kubelet that asked with the address of an earlier pod, which the operator was not there to
+/// remove from the Node, asks again only when it is restarted.
+pub async fn retry_serving_request(mut standing: watch::Receiver<Standing>, restart_kubelet: &Notify) {
+    drop(standing.wait_for(|now| *now == Standing::Joined).await);
+    sleep(JOIN_DEADLINE).await;
+    if !has_serving_certificate() {
+        restart_kubelet.notify_one();
+    }
+    std::future::pending().await
+}
+
 fn has_certificate() -> bool {
     Path::new(CLIENT_CERTIFICATE).exists()
 }
@@ -95,11 +110,9 @@ async fn accepted_token(config: &WorkerConfig) -> String {
 
 /// An API that cannot be reached says nothing about the certificate.
 async fn certificate_lost(config: &WorkerConfig) {
-    let file = Some(CLIENT_CERTIFICATE.to_owned());
-    let identity = AuthInfo { client_certificate: file.clone(), client_key: file, ..AuthInfo::default() };
     let mut refusals = 0;
     while refusals < REFUSALS_BELIEVED && has_certificate() {
-        let error = may_request_certificates(config, identity.clone()).await.err();
+        let error = may_request_certificates(config, kubelet_identity()).await.err();
         match error.as_ref().and_then(anyhow::Error::downcast_ref) {
             Some(kube::Error::Api(status)) if status.code == 401 => refusals += 1,
             _ => refusals = 0,
@@ -108,13 +121,22 @@ async fn certificate_lost(config: &WorkerConfig) {
     }
 }
 
-async fn may_request_certificates(worker: &WorkerConfig, identity: AuthInfo) -> anyhow::Result<bool> {
+pub fn kubelet_identity() -> AuthInfo {
+    let file = Some(CLIENT_CERTIFICATE.to_owned());
+    AuthInfo { client_certificate: file.clone(), client_key: file, ..AuthInfo::default() }
+}
+
+pub fn client(worker: &WorkerConfig, identity: AuthInfo) -> anyhow::Result<Client> {
     let mut config = Config::new(worker.server.parse()?);
     config.root_cert = Some(Vec::new());
     config.root_cert_file = Some(worker.ca.clone());
     config.auth_info = identity;
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(2));
+    Ok(Client::try_from(config)?)
+}
+
+async fn may_request_certificates(worker: &WorkerConfig, identity: AuthInfo) -> anyhow::Result<bool> {
     let request = ResourceAttributes {
         group: Some("certificates.k8s.io".into()),
         resource: Some("certificatesigningrequests".into()),
@@ -123,7 +145,7 @@ async fn may_request_certificates(worker: &WorkerConfig, identity: AuthInfo) -> 
     };
     let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(request), non_resource_attributes: None };
     let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
-    let api = Api::all(Client::try_from(config)?);
+    let api = Api::all(client(worker, identity)?);
     let answer = timeout(Duration::from_secs(10), api.create(&PostParams::default(), &review)).await;
     Ok(answer.context("the API does not answer")??.status.is_some_and(|status| status.allowed))
 }

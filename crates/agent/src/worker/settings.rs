@@ -1,16 +1,17 @@
-//! The files and arguments that containerd and the kubelet are started with.
+//! The files and arguments that the kubelet is started with.
 
 use std::fs;
 use std::net::IpAddr;
 
 use anyhow::{Context, ensure};
-use berth_api::roles::WorkerConfig;
+use berth_api::roles::{UNPREPARED_TAINT, WorkerConfig};
 use serde_json::{Value, json};
 
+use super::capacity::Capacity;
+use super::containerd;
 use crate::files;
 
-pub const CONTAINERD_CONFIG: &str = "/run/berth/containerd.toml";
-pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+pub const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 pub const KUBELET_HEALTH_PORT: u16 = 10248;
 /// The kubelet writes these three.
 pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
@@ -20,16 +21,13 @@ pub const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-curre
 const KUBELET_CONFIG: &str = "/run/berth/kubelet.json";
 const BOOTSTRAP_KUBECONFIG: &str = "/run/berth/bootstrap.json";
 const RESOLV_CONF: &str = "/run/berth/resolv.conf";
-const CAP_SYS_RESOURCE: u32 = 24;
 
-pub fn write(config: &WorkerConfig) -> anyhow::Result<()> {
+pub fn write(config: &WorkerConfig, capacity: &Capacity) -> anyhow::Result<()> {
     let read = |path| fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
-    let may_lower_oom_scores = has_capability(&read("/proc/self/status")?, CAP_SYS_RESOURCE);
-    files::replace(CONTAINERD_CONFIG, &toml(&[], &containerd(config, may_lower_oom_scores)))?;
-    files::replace(KUBELET_CONFIG, &format!("{:#}\n", kubelet(config)))?;
+    files::replace(KUBELET_CONFIG, &format!("{:#}\n", kubelet(config, capacity)))?;
     files::replace(BOOTSTRAP_KUBECONFIG, &format!("{:#}\n", bootstrap_kubeconfig(config)))?;
     files::replace(RESOLV_CONF, &name_servers(&read("/etc/resolv.conf")?))?;
-    fs::create_dir_all("/etc/cni/net.d").context("cannot make /etc/cni/net.d")
+    fs::create_dir_all(CNI_DIRECTORY).with_context(|| format!("cannot make {CNI_DIRECTORY}"))
 }
 
 pub fn kubelet_arguments(config: &WorkerConfig, name: &str, address: IpAddr) -> anyhow::Result<Vec<String>> {
@@ -47,27 +45,11 @@ pub fn kubelet_arguments(config: &WorkerConfig, name: &str, address: IpAddr) -> 
         );
         arguments.push(format!("--node-labels={key}={value}"));
     }
+    arguments.extend(config.kubelet_flags.iter().cloned());
     Ok(arguments)
 }
 
-fn containerd(config: &WorkerConfig, may_lower_oom_scores: bool) -> Value {
-    let runc = json!({"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": false}});
-    json!({
-        "version": 2,
-        "grpc": {"address": CONTAINERD_SOCKET},
-        "plugins": {"io.containerd.grpc.v1.cri": {
-            "sandbox_image": config.pause_image,
-            "restrict_oom_score_adj": !may_lower_oom_scores,
-            // Profiles are loaded into the kernel that the worker shares.
-            "disable_apparmor": true,
-            "registry": {"config_path": "/etc/containerd/certs.d"},
-            "cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
-            "containerd": {"default_runtime_name": "runc", "runtimes": {"runc": runc}},
-        }},
-    })
-}
-
-fn kubelet(config: &WorkerConfig) -> Value {
+fn kubelet(config: &WorkerConfig, capacity: &Capacity) -> Value {
     json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -84,13 +66,15 @@ fn kubelet(config: &WorkerConfig) -> Value {
         "clusterDNS": config.cluster_dns,
         "clusterDomain": config.cluster_domain,
         "resolvConf": RESOLV_CONF,
-        "containerRuntimeEndpoint": format!("unix://{CONTAINERD_SOCKET}"),
+        "containerRuntimeEndpoint": format!("unix://{}", containerd::SOCKET),
         "cgroupDriver": "cgroupfs",
         "serializeImagePulls": false,
+        "registerWithTaints": [{"key": UNPREPARED_TAINT, "effect": "NoSchedule"}],
+        "systemReserved": capacity.reserved(),
         // The kernel, the swap and the disk are the computer's, and its own kubelet looks after them.
         "failCgroupV1": false,
         "failSwapOn": false,
-        "imageGCHighThresholdPercent": 100,
+        "imageGCHighThresholdPercent": if config.collects_images { 85 } else { 100 },
         "evictionHard": {"memory.available": "100Mi", "nodefs.available": "0%", "imagefs.available": "0%"},
     })
 }
@@ -112,40 +96,13 @@ fn name_servers(resolv_conf: &str) -> String {
     servers.flat_map(|line| [line, "\n"]).collect()
 }
 
-fn has_capability(process_status: &str, capability: u32) -> bool {
-    let effective = process_status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask >> capability & 1 == 1)
-}
-
-/// Objects become tables. TOML reads keys, strings, numbers and booleans as JSON writes them.
-fn toml(path: &[String], table: &Value) -> String {
-    let mut lines = if path.is_empty() { Vec::new() } else { vec![format!("[{}]\n", path.join("."))] };
-    let entries = table.as_object().into_iter().flatten().map(|(key, value)| (json!(key).to_string(), value));
-    let (tables, values): (Vec<_>, Vec<_>) = entries.partition(|(_, value)| value.is_object());
-    lines.extend(values.into_iter().map(|(key, value)| format!("{key} = {value}\n")));
-    lines.extend(tables.into_iter().map(|(key, table)| toml(&[path, &[key]].concat(), table)));
-    lines.concat()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn text_cannot_leave_its_toml_string() {
-        let written = toml(&[], &json!({"a.b": {"image": "x\"\n[evil]"}, "version": 2}));
-        assert_eq!(written, "\"version\" = 2\n[\"a.b\"]\n\"image\" = \"x\\\"\\n[evil]\"\n");
-    }
-
-    #[test]
     fn only_name_servers_are_kept() {
         let pod = "search team.svc.cluster.local\nnameserver 10.96.0.10\noptions ndots:5\n";
         assert_eq!(name_servers(pod), "nameserver 10.96.0.10\n");
-    }
-
-    #[test]
-    fn finds_a_capability_in_the_mask() {
-        assert!(has_capability("CapPrm:\t0\nCapEff:\t000001ffffffffff\n", CAP_SYS_RESOURCE));
-        assert!(!has_capability("CapEff:\t000001fffeffffff\n", CAP_SYS_RESOURCE));
     }
 }

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,8 @@ pub struct Addons {
     pub kube_proxy: KubeProxy,
     /// Connects pods across nodes with VXLAN. It does not enforce NetworkPolicies.
     pub pod_network: PodNetwork,
+    /// Gives the tenant's LoadBalancer Services an address, while it has virtual workers.
+    pub load_balancers: LoadBalancers,
     /// YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted.
     #[schemars(length(max = 64))]
     pub manifests: Vec<ManifestSource>,
@@ -64,6 +68,17 @@ pub struct PodNetwork {
     /// The UDP port on which nodes reach each other, if not 8473.
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LoadBalancers {
+    /// False removes what Berth made, and leaves room for your own implementation.
+    pub enabled: Enabled,
+    /// The loadBalancerClass of the Services in the management cluster. Changing it replaces them.
+    pub class: Option<String>,
+    /// Annotations of those Services. None is copied from the tenant.
+    pub annotations: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

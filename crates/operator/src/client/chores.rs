@@ -1,6 +1,7 @@
 //! Requests that several controllers make in the management cluster.
 
-use berth_plan::objects::{Key, kind, name};
+use berth_plan::objects::{Key, Kind, kind, name};
+use berth_plan::verdict::Cause;
 use serde_json::Value;
 
 use super::{Cluster, Query};
@@ -17,6 +18,16 @@ impl Cluster {
             tracing::debug!("{error}");
         }
         warnings
+    }
+
+    /// Tells a tenant's users why Berth does not serve `subject`, once for as long as the Event lasts.
+    pub(crate) async fn warn(&self, kind: &Kind, subject: &Value, cause: &Cause) -> Result<()> {
+        let event = berth_plan::render::event::warning(kind, subject, cause, jiff::Timestamp::now());
+        if self.get(&event.key).await?.is_none() {
+            // Its namespace may be on its way out, and an Event only adds to what the object itself shows.
+            drop(self.create(&event).await.inspect_err(|error| tracing::debug!("{error}")));
+        }
+        Ok(())
     }
 
     /// Ends the pods of a deleted resource, which have nobody to hand over to, and returns those that were there.

@@ -135,6 +135,12 @@ impl Cluster {
         self.send(Call::on(key, Method::PATCH, "change").body("application/merge-patch+json", patch)).await
     }
 
+    /// The same for the status.
+    pub async fn patch_status(&self, key: &Key, patch: &Value) -> Result<Value> {
+        let call = Call::on(key, Method::PATCH, "report on").part("status");
+        self.send(call.body("application/merge-patch+json", patch)).await
+    }
+
     /// Sends `body` to a subresource.
     pub async fn send_to(&self, key: &Key, method: Method, subresource: &str, body: &Value) -> Result<Value> {
         self.send(Call::on(key, method, &format!("request the {subresource} of")).part(subresource).body(JSON, body))

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use berth_api::roles::WorkerOrders;
 use berth_plan::bootstrap_token;
 use berth_plan::objects::{Key, is_terminating, kind, name, text};
 use berth_plan::pool::steps::{self, Step};
-use berth_plan::pool::{Pool, ROLE};
+use berth_plan::pool::{Pool, ROLE, node};
 use http::Method;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -46,6 +47,32 @@ impl Nodes {
         }
         let tokens = Keeper::observe(cluster, bootstrap_token::set(ROLE, &pool.name)).await?;
         Ok(Self { cluster: cluster.clone(), all, evictable, tokens })
+    }
+
+    /// Gives each Node the pool's labels and taints, and its worker's orders.
+    pub async fn prepare(&mut self, pool: &Pool<'_>, orders: impl Fn(&Value) -> WorkerOrders) -> Result<()> {
+        for found in &mut self.all {
+            let Some(patch) = node::preparation(pool, found, &orders(found)) else { continue };
+            match self.cluster.patch(&Key::new(kind::NODE, "", name(found)), &patch).await {
+                Ok(changed) => *found = changed,
+                // The change that came first calls for another round.
+                Err(error) if error.has_code(404) || error.has_code(409) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn forget_stale_addresses(&self, pods: &[Value]) -> Result<()> {
+        for found in self.all.iter().filter(|found| node::has_stale_address(found, pods)) {
+            let unchanged = json!({ "resourceVersion": found["metadata"]["resourceVersion"] });
+            let patch = json!({ "metadata": unchanged, "status": { "addresses": null } });
+            match self.cluster.patch_status(&Key::new(kind::NODE, "", name(found)), &patch).await {
+                Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Returns why a pod could not be evicted, if one could not.

@@ -143,7 +143,7 @@ pub fn key_of(kind: &Kind, stub: &Stub) -> Key {
 
 fn owner_of(stub: &Stub) -> Option<Key> {
     let kind = match stub.labels().get(SET_LABEL)?.split_once('.')?.0 {
-        berth_plan::tenant::ROLE => kind::TENANT_CLUSTER,
+        berth_plan::tenant::ROLE | berth_plan::load_balancers::ROLE => kind::TENANT_CLUSTER,
         berth_plan::pool::ROLE => kind::WORKER_POOL,
         berth_plan::join_token::ROLE => kind::JOIN_TOKEN,
         berth_plan::policy::ROLE => kind::TENANT_POLICY,

@@ -1,7 +1,9 @@
 //! The part of a round that talks to the tenant's own API. What goes wrong here is the tenant's state, not an error.
 
 use berth_api::TenantCluster;
-use berth_api::condition::{ADDONS_APPLIED, CONTROL_PLANE_READY, MANIFESTS_APPLIED, TUNNEL_READY};
+use berth_api::condition::{
+    ADDONS_APPLIED, CONTROL_PLANE_READY, LOAD_BALANCERS_READY, MANIFESTS_APPLIED, TUNNEL_READY,
+};
 use berth_plan::inside::serving_requests::{SIGNER, ServingRequest};
 use berth_plan::inside::{self, Inside};
 use berth_plan::objects::{Inventory, Key, kind, name};
@@ -59,6 +61,9 @@ pub async fn keep(
     let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, &keeper.inventory).unzip();
     report.status.tunnel = status;
     report.conditions.set_if_relevant(TUNNEL_READY, verdict);
+
+    let balancers = crate::load_balancers::keep(resource, operator, cluster).await;
+    report.conditions.set_if_relevant(LOAD_BALANCERS_READY, balancers.unwrap_or_else(|error| Some(Err(error.cause()))));
 
     let manifests = manifests::keep(&operator.management, cluster, tenant).await;
     report.conditions.set_if_relevant(

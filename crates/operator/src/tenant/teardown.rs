@@ -46,6 +46,8 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
     }
     operator.connections.close(&resource.key());
 
+    left.extend(crate::pool::leftovers::remove(resource, management).await?);
+
     let spared = |key: &Key| retains && home.holds_data(key);
     let mut keeper = Keeper::observe(management, home.set.clone()).await?;
     // An API server that has lost its datastore takes its whole grace period to stop.

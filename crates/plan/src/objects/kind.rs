@@ -79,6 +79,8 @@ pub const SERVICE_CIDR: Kind = Kind::global(NETWORKING, "ServiceCIDR", "servicec
 pub const SIGNING_REQUEST: Kind =
     Kind::global("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
 pub const STATEFUL_SET: Kind = Kind::namespaced("apps/v1", "StatefulSet", "statefulsets");
+pub const STORAGE_CLASS: Kind = Kind::global("storage.k8s.io/v1", "StorageClass", "storageclasses");
 pub const TENANT_CLUSTER: Kind = Kind::namespaced(BERTH, "TenantCluster", "tenantclusters");
 pub const TENANT_POLICY: Kind = Kind::global(BERTH, "TenantPolicy", "tenantpolicies");
+pub const VOLUME: Kind = Kind::global("v1", "PersistentVolume", "persistentvolumes");
 pub const WORKER_POOL: Kind = Kind::namespaced(BERTH, "WorkerPool", "workerpools");

@@ -4,9 +4,14 @@ use std::collections::BTreeMap;
 
 use berth_api::TenantCluster;
 use berth_api::condition::{self, Conditioned, READY};
+use berth_api::tenant::Record;
+use serde_json::Value;
 
+use super::Pool;
 use super::steps::{NodeState, PodState, Worker};
 use crate::diagnosis::Evidence;
+use crate::tenant::Management;
+use crate::tenant::record::overlap;
 use crate::verdict::{Cause, Verdict};
 
 pub struct Verdicts {
@@ -50,4 +55,36 @@ pub fn waiting_for(tenant: &TenantCluster) -> Cause {
         _ => "it is starting",
     };
     Cause::new("WaitingForTenant", format!("the tenant is not ready: {why}"))
+}
+
+/// A worker has addresses of both networks, and could not tell them apart.
+pub fn network_distinct(record: &Record, management: &Management) -> Verdict {
+    for (field, ranges) in [("podCIDRs", &record.pod_cidrs), ("serviceCIDRs", &record.service_cidrs)] {
+        for range in ranges {
+            // The widest, since the list also has single addresses that come and go.
+            let theirs =
+                management.ranges.iter().filter(|it| overlap(it, range)).min_by_key(|it| (it.prefix_len(), *it));
+            if let Some(theirs) = theirs {
+                let advice = "virtual workers need a tenant with other ranges, which Berth chooses if none are given";
+                let message =
+                    format!("{range} in network.{field} overlaps {theirs} of the management cluster: {advice}");
+                return Err(Cause::new("NetworkOverlap", message));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// An API server drops the fields of a feature that is off, and the workers would then run unconfined.
+pub fn settings_kept(pool: &Pool, stateful_set: &Value) -> Verdict {
+    let (settings, stored) = (&pool.resource.spec.r#virtual, &stateful_set["spec"]["template"]["spec"]);
+    let features = [
+        (settings.pod_resources.is_some(), "resources", "podResources", "PodLevelResources"),
+        (settings.host_users == Some(false), "hostUsers", "hostUsers", "UserNamespacesSupport"),
+    ];
+    let dropped = features.into_iter().find(|(asked, stored_as, ..)| *asked && stored[stored_as].is_null());
+    dropped.map_or(Ok(()), |(_, _, field, feature)| {
+        let message = format!("the management cluster ignores virtual.{field}: turn on its feature gate {feature}");
+        Err(Cause::new("FeatureOff", message))
+    })
 }

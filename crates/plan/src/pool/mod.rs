@@ -3,9 +3,13 @@
 //! Workers are the pods of a StatefulSet, and each one's Node has its pod's name. So a worker that is killed comes back
 //! as the same Node, and leaves no ghost.
 
+pub mod claims;
+mod containerd;
 pub mod health;
+pub mod node;
 pub mod steps;
 pub mod token;
+pub mod volumes;
 mod workers;
 
 use berth_api::WorkerPool;
@@ -18,7 +22,7 @@ use crate::objects::{Key, Kind, Set, kind};
 
 pub const ROLE: &str = "pool";
 pub const WORKER: &str = "worker";
-const KINDS: &[Kind] = &[kind::SECRET, kind::STATEFUL_SET];
+const KINDS: &[Kind] = &[kind::CLAIM, kind::SECRET, kind::STATEFUL_SET];
 
 /// What can be said of a pool without its tenant.
 #[derive(Clone, Debug)]

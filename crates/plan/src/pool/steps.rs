@@ -14,7 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::Pool;
-use crate::objects::{annotation, count, is_ready, is_terminating, items, name, text};
+use crate::objects::{annotation, is_ready, is_terminating, items, name, text};
 
 /// On a Node: when Berth began to drain it.
 const DRAINING_ANNOTATION: &str = "berth.dev/draining-since";
@@ -132,16 +132,15 @@ impl Seen<'_> {
         let names = self.pods.iter().chain(self.nodes).map(name);
         names.filter_map(|name| Some((pool.ordinal(name)?, worker(name)))).collect()
     }
-
-    pub fn replicas(&self) -> i32 {
-        self.stateful_set.map_or(0, |it| count(&it["spec"]["replicas"]))
-    }
 }
 
 /// A Node stays ready for a while after its pod has gone, so the address tells whether it speaks of this pod.
 fn serves_as(pod: &Value, node: &Value) -> bool {
     let addresses = items(&node["status"]["addresses"]);
-    is_ready(pod) && is_ready(node) && addresses.iter().any(|it| it["address"] == pod["status"]["podIP"])
+    is_ready(pod)
+        && is_ready(node)
+        && super::node::is_prepared(node)
+        && addresses.iter().any(|it| it["address"] == pod["status"]["podIP"])
 }
 
 pub fn draining_since(node: &Value) -> Option<Timestamp> {

@@ -5,10 +5,13 @@ use std::collections::BTreeMap;
 use berth_api::names::POOL_LABEL;
 use berth_api::roles::{WORKER_STATE_DIRECTORY, WorkerConfig, port};
 use berth_api::version::Version;
+use berth_api::workers::VirtualWorkers;
 use serde_json::{Value, json};
 
-use super::{Pool, WORKER};
+use super::containerd::Pulling;
+use super::{Pool, WORKER, claims};
 use crate::objects::{Inventory, Object, kind, merged};
+use crate::render::flags::with_extra;
 use crate::render::images::node_image;
 use crate::render::pod::{self, http, probe};
 use crate::tenant::Tenant;
@@ -37,51 +40,74 @@ impl Workers<'_> {
                 "updateStrategy": { "type": "OnDelete" },
                 "selector": { "matchLabels": pool.labels() },
                 "template": self.template(berth),
+                "volumeClaimTemplates": claims::templates(pool, inventory.0.get(&key)),
             });
             Object::new(kind::STATEFUL_SET, &pool.namespace, &key.name, json!({ "spec": spec }))
         })
     }
 
-    fn config(&self) -> WorkerConfig {
+    fn config(&self, pause_image: String, pulling: Pulling) -> WorkerConfig {
+        let settings = &self.pool.resource.spec.r#virtual;
         WorkerConfig {
             server: self.address.nodes.https_url(),
             ca: format!("{BOOTSTRAP_DIRECTORY}/ca.crt").into(),
             token: format!("{BOOTSTRAP_DIRECTORY}/token").into(),
             cluster_dns: vec![self.tenant.dns_service_ip()],
             cluster_domain: self.tenant.record.domain.clone(),
-            pause_image: self.tenant.images.pause(),
+            pause_image,
             node_labels: BTreeMap::from([(POOL_LABEL.to_owned(), self.pool.name.short())]),
+            kubelet_flags: with_extra(Vec::new(), &settings.kubelet.extra_args),
+            registries: pulling.registries,
+            logins: pulling.logins,
+            proxy: pulling.proxy,
+            collects_images: settings.image_claim.is_some(),
         }
     }
 
     fn template(&self, berth: &str) -> Value {
         let Self { pool, tenant, address, .. } = self;
         let settings = &pool.resource.spec.r#virtual;
-        let mut mounts =
-            vec![pod::read_only_mount("bootstrap", BOOTSTRAP_DIRECTORY), pod::mount("state", WORKER_STATE_DIRECTORY)];
-        mounts.extend(pod::secret_mounts(&settings.pod));
+        let (images, pulling) = (tenant.images.overridden_by(&settings.images), Pulling::of(&settings.containerd));
+        // Kata shares an emptyDir from outside its virtual machine, and sockets and mounts do not work on that.
+        let is_kata = settings.runtime_class_name.as_ref().is_some_and(|class| class.contains("kata"));
+        let state = (!is_kata)
+            .then(|| (json!({ "name": "state", "emptyDir": {} }), pod::mount("state", WORKER_STATE_DIRECTORY)));
+        let bootstrap = (
+            json!({ "name": "bootstrap", "secret": { "secretName": pool.secret_key().name, "defaultMode": 0o400 } }),
+            pod::read_only_mount("bootstrap", BOOTSTRAP_DIRECTORY),
+        );
+        let (volumes, mut mounts): (Vec<_>, Vec<_>) =
+            [Some(bootstrap), state, pulling.volume()].into_iter().flatten().unzip();
+        mounts.extend(claims::mounts(pool).chain(pod::secret_mounts(&settings.pod)));
+
         let powers = settings.security_context.as_ref().map_or(json!({ "privileged": true }), |context| json!(context));
         let own = json!({
-            "resources": pod::requests("100m", "256Mi"),
+            "resources": default_resources(settings),
             "securityContext": merged(json!({ "runAsUser": 0 }), powers),
             "volumeMounts": mounts,
+            // Load balancers need a moment to stop sending it traffic.
+            "lifecycle": { "preStop": { "sleep": { "seconds": 5 } } },
             "readinessProbe": probe(http(port::HEALTH, "/readyz"), 2, 3),
         });
-        let container = merged(pod::berth_role(WORKER, &node_image(berth, self.version), &self.config()), own);
+        let config = self.config(images.pause(), pulling);
+        let container = merged(pod::berth_role(WORKER, &node_image(berth, self.version), &config), own);
         // Straight to the gateway's Service, with or without DNS for its names.
         let aliases = self.gateway_ip.filter(|_| address.route.is_some());
         let spec = json!({
             "hostAliases": [aliases.map(|ip| json!({ "ip": ip, "hostnames": [address.nodes.host(), address.tunnel.host()] }))],
             "runtimeClassName": settings.runtime_class_name,
             "hostUsers": settings.host_users,
+            "resources": settings.pod_resources,
             "topologySpreadConstraints": pod::spread(&pool.labels()),
-            "containers": [pod::container(container, &settings.container, &tenant.images)],
-            "volumes": [
-                { "name": "bootstrap", "secret": { "secretName": pool.secret_key().name, "defaultMode": 0o400 } },
-                { "name": "state", "emptyDir": {} },
-            ],
+            "containers": [pod::container(container, &settings.container, &images)],
+            "volumes": volumes,
         });
         let metadata = pool.set().with_common(&tenant.spec.common_metadata).metadata();
-        pod::template(merged(metadata, json!({ "labels": pool.labels() })), spec, &settings.pod, &tenant.images)
+        pod::template(merged(metadata, json!({ "labels": pool.labels() })), spec, &settings.pod, &images)
     }
+}
+
+/// A container's requests must fit within its pod's.
+fn default_resources(settings: &VirtualWorkers) -> Option<Value> {
+    settings.pod_resources.is_none().then(|| pod::requests("100m", "256Mi"))
 }

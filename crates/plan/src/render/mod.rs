@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod flags;
+pub mod event;
 pub mod images;
 pub mod kubeconfig;
 pub(crate) mod pod;

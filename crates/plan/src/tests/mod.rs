@@ -1,5 +1,7 @@
 //! Whole plans, from a spec to its objects.
 
 mod fixture;
+mod load_balancers;
+mod pools;
 mod snapshots;
 mod tenants;

@@ -41,6 +41,7 @@ pub fn create(paths: &Paths, ipv6: bool) -> Result<()> {
     process::isolated(|| {
         new_namespace(ipv6)?;
         bridge(&format!("{SWITCH}/24"))?;
+        ip(&format!("route add {}/24 via {FIRST_MACHINE}", crate::addresses::balancer(0)))?;
         if ipv6 {
             ip(&format!("address add {}/64 dev lan", ordinary_v6(1)))?;
         }

@@ -4,6 +4,7 @@
 //! network, for the uplink. A socket belongs for good to the side on which it was made, which is how a listener on the
 //! computer's loopback address can be served from inside.
 
+mod balancers;
 mod dns;
 mod forward;
 pub mod volumes;
@@ -68,6 +69,7 @@ pub fn run(paths: &Paths) -> Result<()> {
     process::runtime()?.block_on(async {
         tokio::spawn(supervise("docker-registry", registry(paths, registry_address)?, stopped));
         tokio::spawn(volumes::provide(paths.clone()));
+        tokio::spawn(balancers::provide(paths.clone()));
         dns::serve(paths.clone(), state.uplink.then(|| outside.handle().clone())).await?;
         for forward in forwards {
             forward.serve()?;

@@ -1,0 +1,114 @@
+//! Follows the worker's own Node, on which the operator says which volumes to make and to erase.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use berth_api::roles::{
+    ERASED_ANNOTATION, ORDERS_ANNOTATION, WORKER_VOLUME_DIRECTORY, WorkerConfig, WorkerOrders, is_volume_name,
+};
+use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use super::membership::{self, Standing};
+use crate::complaints::Complaints;
+
+/// The client is then made anew, with the kubelet's newest certificate. This is also the deadline of all that it does.
+const SESSION: Duration = Duration::from_mins(5);
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// Does not return.
+pub async fn follow(
+    config: &WorkerConfig,
+    name: &str,
+    mut standing: watch::Receiver<Standing>,
+    awaits_kube_proxy: &watch::Sender<Option<bool>>,
+    restart_kubelet: &Notify,
+) {
+    let (mut complaints, mut is_registered) = (Complaints::default(), false);
+    while standing.wait_for(|now| *now == Standing::Joined).await.is_ok() {
+        let session = async {
+            let nodes = Api::<Node>::all(membership::client(config, membership::kubelet_identity())?);
+            let mut states = watcher::watch_object(nodes.clone(), name).boxed();
+            while let Some(node) = states.try_next().await? {
+                // A kubelet registers only as it starts.
+                if std::mem::replace(&mut is_registered, node.is_some()) && node.is_none() {
+                    restart_kubelet.notify_one();
+                }
+                if let Some(node) = node {
+                    obey(&nodes, &node, awaits_kube_proxy).await?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        if let Ok(Err(error)) = timeout(SESSION, session).await {
+            complaints.note("follow the orders on this Node", &error);
+            sleep(PAUSE).await;
+        }
+    }
+}
+
+async fn obey(nodes: &Api<Node>, node: &Node, awaits_kube_proxy: &watch::Sender<Option<bool>>) -> anyhow::Result<()> {
+    let Some(orders) = node.annotations().get(ORDERS_ANNOTATION) else { return Ok(()) };
+    let orders: WorkerOrders = serde_json::from_str(orders).context("the orders cannot be read")?;
+    awaits_kube_proxy.send_replace(Some(orders.awaits_kube_proxy));
+    let erased = orders.erase.join(",");
+    tokio::task::spawn_blocking(move || carry_out(Path::new(WORKER_VOLUME_DIRECTORY), &orders)).await??;
+    if node.annotations().get(ERASED_ANNOTATION).map_or("", String::as_str) != erased {
+        let patch = json!({"metadata": {"annotations": {ERASED_ANNOTATION: erased}}});
+        nodes.patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+    }
+    Ok(())
+}
+
+fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
+    let path = |name: &String| is_volume_name(name).then(|| root.join(name));
+    for volume in orders.make.iter().filter_map(path).filter(|volume| !volume.exists()) {
+        // Open to any user, as a pod with no fsGroup needs, before the kubelet can find it.
+        let draft = volume.with_extension("draft");
+        fs::create_dir_all(&draft)
+            .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o777)))
+            .and_then(|()| fs::rename(&draft, &volume))
+            .with_context(|| format!("cannot make {}", volume.display()))?;
+    }
+    for volume in orders.erase.iter().filter_map(path) {
+        match fs::remove_dir_all(&volume) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            outcome => outcome.with_context(|| format!("cannot erase {}", volume.display()))?,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_volumes_are_made_and_erased() {
+        let root = tempfile::tempdir().unwrap();
+        let names = vec![format!("pvc-{:036}", 1), "other".to_owned(), ".".to_owned()];
+        let make = WorkerOrders { make: names.clone(), ..WorkerOrders::default() };
+        carry_out(root.path(), &make).unwrap();
+        let file = root.path().join(&names[0]).join("file");
+        fs::write(&file, "kept").unwrap();
+        carry_out(root.path(), &make).unwrap();
+        assert!(file.exists());
+
+        fs::create_dir(root.path().join("other")).unwrap();
+        for _ in 0..2 {
+            carry_out(root.path(), &WorkerOrders { erase: names.clone(), ..WorkerOrders::default() }).unwrap();
+        }
+        let left: Vec<_> = fs::read_dir(root.path()).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        assert_eq!(left, ["other"]);
+    }
+}

@@ -1,0 +1,170 @@
+//! The tenant's PersistentVolumes: directories on the claim of one worker each, to which their pods are tied.
+//!
+//! ```text
+//! claim, once a worker is chosen ─► volume ─► orders.make ─► the worker makes the directory
+//! volume released ─► orders.erase ─► the worker erases it and says so ─► volume deleted
+//! ```
+
+use std::collections::BTreeMap;
+
+use berth_api::roles::{ERASED_ANNOTATION, WORKER_VOLUME_DIRECTORY, WorkerOrders, is_volume_name};
+use berth_api::workers::OnRemoval;
+use serde_json::{Value, json};
+
+use super::Pool;
+use crate::objects::{Object, annotation, is_terminating, items, kind, name, text};
+use crate::verdict::Cause;
+
+pub const CLASS: &str = "berth";
+/// On the Nodes of workers that have a claim for volumes.
+pub const HOLDER_LABEL: &str = "berth.dev/volumes";
+/// Set on a claim by the scheduler, which chooses again if it is removed.
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// Keeps the orders on a Node small.
+pub const MOST_PER_WORKER: usize = 256;
+
+const PROVISIONER: &str = "berth.dev/worker";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
+const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
+
+/// For a tenant that has the `existing` classes. Once it is there it is the tenant's, whose admin may choose another default.
+pub fn storage_class(existing: &[Value]) -> Option<Object> {
+    let has_default = existing.iter().any(|class| annotation(class, DEFAULT_CLASS) == Some("true"));
+    let body = json!({
+        "metadata": { "annotations": { DEFAULT_CLASS: (!has_default).to_string() } },
+        "provisioner": PROVISIONER,
+        "volumeBindingMode": "WaitForFirstConsumer",
+        "allowedTopologies": [{ "matchLabelExpressions": [{ "key": HOLDER_LABEL, "values": ["true"] }] }],
+    });
+    existing.iter().all(|class| name(class) != CLASS).then(|| Object::global(kind::STORAGE_CLASS, CLASS, body))
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Volume {
+    pub name: String,
+    pub uid: String,
+    /// As NAMESPACE/NAME.
+    claim: String,
+    /// Its claim is gone, and its policy is to be deleted.
+    is_abandoned: bool,
+}
+
+/// The volumes on a pool's workers, by the number of the worker.
+#[derive(Clone, Debug, Default)]
+pub struct Volumes(BTreeMap<i32, Vec<Volume>>);
+
+impl Volumes {
+    /// Passes over a PersistentVolume that is not on this pool.
+    pub fn add(&mut self, pool: &Pool, found: &Value) {
+        let worker = found.pointer("/spec/nodeAffinity/required/nodeSelectorTerms/0/matchExpressions/0/values/0");
+        let is_ours = annotation(found, PROVISIONED_BY) == Some(PROVISIONER) && is_volume_name(name(found));
+        let Some(ordinal) = worker.and_then(|it| pool.ordinal(text(it))).filter(|_| is_ours) else { return };
+        let (claim, on_worker) = (&found["spec"]["claimRef"], self.0.entry(ordinal).or_default());
+        let volume = Volume {
+            name: name(found).to_owned(),
+            uid: text(&found["metadata"]["uid"]).to_owned(),
+            claim: format!("{:.63}/{:.253}", text(&claim["namespace"]), text(&claim["name"])),
+            is_abandoned: found["status"]["phase"] == "Released"
+                && found["spec"]["persistentVolumeReclaimPolicy"] == "Delete",
+        };
+        if on_worker.len() < MOST_PER_WORKER && on_worker.iter().all(|it| it.name != volume.name) {
+            on_worker.push(volume);
+        }
+    }
+
+    pub fn on(&self, ordinal: i32) -> &[Volume] {
+        self.0.get(&ordinal).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether the worker's claim must outlast it.
+    pub fn are_kept_on(&self, pool: &Pool, ordinal: i32) -> bool {
+        pool.resource.spec.r#virtual.volumes.on_removal == OnRemoval::Keep
+            && self.on(ordinal).iter().any(|volume| !volume.is_abandoned)
+    }
+
+    /// How many workers must stay, if more than are `wanted`, and why. The tenant writes the volumes, so they can hold
+    /// on to `existing` workers but never call for more.
+    pub fn hold(&self, pool: &Pool, wanted: i32, existing: i32) -> Option<(i32, Cause)> {
+        let last = (wanted..existing).rfind(|ordinal| self.are_kept_on(pool, *ordinal))?;
+        let kept = self.on(last).iter().filter(|volume| !volume.is_abandoned);
+        let claims: Vec<_> = kept.take(5).map(|volume| format!("{} ({})", volume.claim, volume.name)).collect();
+        let message = format!(
+            "{} stays, since it holds the volumes of {}: delete those in the tenant, or set virtual.volumes.onRemoval to Delete",
+            pool.worker_name(last),
+            claims.join(", "),
+        );
+        Some((last + 1, Cause::new("VolumesBound", message)))
+    }
+
+    pub fn orders(&self, ordinal: i32, awaits_kube_proxy: bool) -> WorkerOrders {
+        let names = |abandoned| {
+            let chosen = self.on(ordinal).iter().filter(|volume| volume.is_abandoned == abandoned);
+            let mut names: Vec<_> = chosen.map(|volume| volume.name.clone()).collect();
+            names.sort();
+            names
+        };
+        WorkerOrders { make: names(false), erase: names(true), awaits_kube_proxy }
+    }
+
+    /// The abandoned volumes whose data the worker of `node` has erased.
+    pub fn erased<'a>(&'a self, ordinal: i32, node: &'a Value) -> impl Iterator<Item = &'a Volume> {
+        let erased = annotation(node, ERASED_ANNOTATION).unwrap_or_default();
+        self.on(ordinal).iter().filter(move |it| it.is_abandoned && erased.split(',').any(|name| name == it.name))
+    }
+
+    /// What to do with a claim that [`is_waiting`], while the pool keeps its first `staying` workers.
+    pub fn answer(&self, pool: &Pool, claim: &Value, class: Option<&Value>, staying: i32) -> Answer {
+        let (spec, worker) = (&claim["spec"], annotation(claim, SELECTED_NODE).unwrap_or_default());
+        let volume = format!("pvc-{}", text(&claim["metadata"]["uid"]));
+        let Some(ordinal) = pool.ordinal(worker).filter(|_| is_volume_name(&volume)) else { return Answer::Wait };
+        if self.on(ordinal).iter().any(|it| it.name == volume) {
+            return Answer::Wait;
+        }
+        if spec["volumeMode"] == "Block" || !spec["dataSourceRef"].is_null() || !spec["selector"].is_null() {
+            let message = "this class gives empty directories: no block volumes, data sources or selectors";
+            return Answer::Refuse(Cause::new("ProvisioningFailed", message));
+        }
+        let has_room = pool.resource.spec.r#virtual.volumes.enabled.0 && self.on(ordinal).len() < MOST_PER_WORKER;
+        if ordinal >= staying || !has_room {
+            return Answer::ChooseAgain;
+        }
+        let on_worker = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": [worker] });
+        let body = json!({
+            "metadata": { "annotations": { PROVISIONED_BY: PROVISIONER } },
+            "spec": {
+                "accessModes": items(&spec["accessModes"]),
+                "capacity": { "storage": spec["resources"]["requests"]["storage"] },
+                "claimRef": {
+                    "apiVersion": "v1",
+                    "kind": kind::CLAIM.name,
+                    "namespace": claim["metadata"]["namespace"],
+                    "name": name(claim),
+                    "uid": claim["metadata"]["uid"],
+                },
+                // The kubelet applies fsGroup to a local volume, and not to a hostPath.
+                "local": { "path": format!("{WORKER_VOLUME_DIRECTORY}/{volume}") },
+                "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [on_worker] }] } },
+                "persistentVolumeReclaimPolicy": class.and_then(|it| it["reclaimPolicy"].as_str()).unwrap_or("Delete"),
+                "storageClassName": spec["storageClassName"],
+            },
+        });
+        Answer::Make(Object::global(kind::VOLUME, volume, body))
+    }
+}
+
+pub enum Answer {
+    Make(Object),
+    /// Its volume exists, and Kubernetes has yet to bind it.
+    Wait,
+    ChooseAgain,
+    Refuse(Cause),
+}
+
+/// Whether a claim of the tenant waits for a volume on one of the pool's workers.
+pub fn is_waiting(pool: &Pool, claim: &Value) -> bool {
+    annotation(claim, WANTED_FROM) == Some(PROVISIONER)
+        && annotation(claim, SELECTED_NODE).is_some_and(|worker| pool.ordinal(worker).is_some())
+        && text(&claim["spec"]["volumeName"]).is_empty()
+        && !is_terminating(claim)
+}

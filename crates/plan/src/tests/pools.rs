@@ -1,0 +1,163 @@
+//! Virtual pools: their workers, their Nodes and the tenant's volumes on them.
+
+use berth_api::WorkerPool;
+use berth_api::roles::{ERASED_ANNOTATION, UNPREPARED_TAINT, WorkerOrders};
+use serde_json::{Value, json};
+
+use super::fixture::Fixture;
+use super::snapshots::manifests;
+use crate::objects::{Inventory, Object, merge, merged};
+use crate::pool::claims::Purpose;
+use crate::pool::volumes::{Answer, MOST_PER_WORKER, SELECTED_NODE, Volumes, storage_class};
+use crate::pool::{Pool, Workers, health, node};
+use crate::tenant::{Tenant, record};
+
+fn resource(name: &str, spec: Value) -> WorkerPool {
+    let spec = merged(json!({ "cluster": "demo" }), spec);
+    serde_json::from_value(json!({ "metadata": { "namespace": "team", "name": name }, "spec": spec })).unwrap()
+}
+
+fn objects(resource: &WorkerPool, inventory: &Inventory) -> Vec<Object> {
+    let (mut fixture, pool) = (Fixture::new(&json!({})), Pool::of(resource));
+    let address = fixture.plan().unwrap().address;
+    let record = record::choose(&fixture.resource, &fixture.settings, &fixture.management).unwrap();
+    let tenant = Tenant::new(&fixture.resource, &fixture.settings, record).unwrap();
+    let workers =
+        Workers { pool: &pool, tenant: &tenant, address: &address, version: tenant.version, gateway_ip: None };
+    let claims = [Purpose::Images, Purpose::Volumes].map(|purpose| purpose.objects(&pool, 1)).concat();
+    [vec![workers.object(1, inventory)], claims].concat()
+}
+
+#[test]
+fn a_pool_with_every_setting() {
+    let containerd = json!({
+        "registries": [{ "host": "docker.io", "mirrors": ["https://mirror.test"], "caSecret": "trust" }],
+        "credentialSecrets": ["login"],
+        "proxy": { "url": "http://proxy.test:3128", "noProxy": [".test"], "credentialSecret": "proxy" },
+    });
+    let workers = json!({
+        "env": [{ "name": "GOGC", "value": "50" }],
+        "podResources": { "limits": { "memory": "2Gi" } },
+        "pod": { "priorityClassName": "low", "secretMounts": [{ "secret": "extra", "mountPath": "/etc/extra" }] },
+        "images": { "registry": "mirror.test/k8s", "pullPolicy": "Always", "pullSecrets": ["pull"] },
+        "kubelet": { "extraArgs": ["--max-pods=40"] },
+        "containerd": containerd,
+        "imageClaim": { "size": "20Gi", "storageClassName": "fast" },
+    });
+    insta::assert_snapshot!(manifests(&objects(
+        &resource("full", json!({ "virtual": workers })),
+        &Inventory::default()
+    )));
+}
+
+/// An end-to-end test gives this snapshot to a real API server.
+#[test]
+fn confined_pools() {
+    let kata = resource("kata", json!({ "virtual": { "runtimeClassName": "kata-qemu" } }));
+    let powers = json!({ "capabilities": { "add": ["ALL"] }, "procMount": "Unmasked", "seccompProfile": { "type": "Unconfined" } });
+    let mapped = resource("mapped", json!({ "virtual": { "hostUsers": false, "securityContext": powers } }));
+    let [kata, mapped] = [kata, mapped].map(|pool| objects(&pool, &Inventory::default()));
+    assert!(!manifests(&kata).contains("emptyDir") && !manifests(&mapped).contains("privileged"));
+    insta::assert_snapshot!(manifests(kata.iter().chain(&mapped)));
+}
+
+#[test]
+fn a_larger_size_changes_only_the_claims() {
+    let first = objects(&resource("demo", json!({})), &Inventory::default());
+    let inventory = Inventory([(first[0].key.clone(), first[0].body.clone())].into());
+    let grown = objects(&resource("demo", json!({ "virtual": { "volumes": { "size": "20Gi" } } })), &inventory);
+    assert_eq!(grown[0].body, first[0].body);
+    assert_eq!(grown[1].body["spec"]["resources"]["requests"]["storage"], "20Gi");
+}
+
+#[test]
+fn a_setting_that_the_api_server_drops_is_reported() {
+    let resource = resource("demo", json!({ "virtual": { "podResources": { "limits": { "cpu": "1" } } } }));
+    let mut stored = objects(&resource, &Inventory::default()).remove(0).body;
+    assert_eq!(health::settings_kept(&Pool::of(&resource), &stored), Ok(()));
+    stored["spec"]["template"]["spec"]["resources"].take();
+    assert!(health::settings_kept(&Pool::of(&resource), &stored).unwrap_err().message.contains("PodLevelResources"));
+}
+
+#[test]
+fn a_node_is_changed_once_and_keeps_what_others_set() {
+    let theirs = json!({ "key": "theirs", "effect": "NoExecute", "timeAdded": "2030-01-01T00:00:00Z" });
+    let mut found = json!({ "spec": { "taints": [{ "key": UNPREPARED_TAINT, "effect": "NoSchedule" }, theirs] } });
+    let taint = |value: &str| json!({ "key": "ours", "value": value, "effect": "NoSchedule" });
+    for (settings, label, taints) in [
+        (json!({ "labels": { "a": "1" }, "taints": [taint("1")] }), json!("1"), json!([theirs, taint("1")])),
+        (json!({ "labels": { "a": "2" }, "taints": [taint("2")] }), json!("2"), json!([theirs, taint("2")])),
+        (json!({}), Value::Null, json!([theirs])),
+    ] {
+        let resource = resource("demo", json!({ "node": settings }));
+        let patch = |found: &Value| node::preparation(&Pool::of(&resource), found, &WorkerOrders::default());
+        let change = patch(&found).unwrap();
+        merge(&mut found, change);
+        assert_eq!((&found["metadata"]["labels"]["a"], &found["spec"]["taints"]), (&label, &taints));
+        assert_eq!(patch(&found), None);
+    }
+}
+
+fn claim(number: usize, worker: i32) -> Value {
+    let annotations = json!({ SELECTED_NODE: format!("demo-worker-{worker}") });
+    json!({ "metadata": { "namespace": "app", "name": "data", "uid": format!("{number:036}"), "annotations": annotations } })
+}
+
+fn volume(pool: &Pool, number: usize, worker: i32) -> Value {
+    let Answer::Make(volume) = Volumes::default().answer(pool, &claim(number, worker), None, i32::MAX) else {
+        panic!()
+    };
+    volume.body
+}
+
+#[test]
+fn volumes_hold_workers_that_exist_and_call_for_no_more() {
+    let (keeps, deletes) =
+        (resource("demo", json!({})), resource("demo", json!({ "virtual": { "volumes": { "onRemoval": "Delete" } } })));
+    let (pool, mut volumes) = (Pool::of(&keeps), Volumes::default());
+    volumes.add(&pool, &volume(&pool, 1, 1));
+    volumes.add(&pool, &merged(volume(&pool, 2, 2), json!({ "status": { "phase": "Released" } })));
+    volumes.add(&pool, &volume(&pool, 3, 900));
+    assert_eq!(volumes.hold(&pool, 0, 4).map(|(staying, _)| staying), Some(2));
+    assert_eq!(volumes.hold(&pool, 2, 4), None);
+    assert_eq!(volumes.hold(&Pool::of(&deletes), 0, 4), None);
+}
+
+#[test]
+fn only_a_released_volume_that_is_to_be_deleted_is_erased() {
+    let resource = resource("demo", json!({}));
+    let (pool, mut volumes) = (Pool::of(&resource), Volumes::default());
+    for (number, (phase, policy)) in
+        [("Bound", "Delete"), ("Released", "Retain"), ("Released", "Delete")].iter().enumerate()
+    {
+        let state = json!({ "spec": { "persistentVolumeReclaimPolicy": policy }, "status": { "phase": phase } });
+        volumes.add(&pool, &merged(volume(&pool, number, 0), state));
+    }
+    let WorkerOrders { make, erase, .. } = volumes.orders(0, true);
+    assert_eq!((make.len(), &erase[..]), (2, &[format!("pvc-{:036}", 2)][..]));
+    assert_eq!(volumes.erased(0, &json!({})).count(), 0);
+    let node = json!({ "metadata": { "annotations": { ERASED_ANNOTATION: format!("{},{}", make[0], erase[0]) } } });
+    assert_eq!(volumes.erased(0, &node).map(|it| &it.name).collect::<Vec<_>>(), [&erase[0]]);
+}
+
+#[test]
+fn a_claim_that_a_worker_cannot_take_is_turned_away() {
+    let resource = resource("demo", json!({}));
+    let (pool, mut volumes) = (Pool::of(&resource), Volumes::default());
+    (0..MOST_PER_WORKER).for_each(|number| volumes.add(&pool, &volume(&pool, number, 0)));
+    let answer = |claim: Value| volumes.answer(&pool, &claim, None, 2);
+    assert!(matches!(answer(claim(0, 0)), Answer::Wait));
+    assert!(matches!(answer(claim(999, 0)), Answer::ChooseAgain));
+    assert!(matches!(answer(claim(999, 2)), Answer::ChooseAgain));
+    assert!(matches!(answer(merged(claim(999, 1), json!({ "spec": { "volumeMode": "Block" } }))), Answer::Refuse(_)));
+}
+
+#[test]
+fn the_storage_class_is_the_default_unless_another_is() {
+    let first = storage_class(&[]).unwrap().body;
+    assert!(storage_class(std::slice::from_ref(&first)).is_none());
+    let beside = storage_class(&[merged(first.clone(), json!({ "metadata": { "name": "own" } }))]).unwrap().body;
+    let is_default =
+        |class: &Value| class["metadata"]["annotations"]["storageclass.kubernetes.io/is-default-class"] == "true";
+    assert!(is_default(&first) && !is_default(&beside));
+}
