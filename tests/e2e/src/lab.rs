@@ -67,6 +67,11 @@ impl Lab {
         self.bare_berth("sandbox exec").args([machine, "--", "sh", "-ec", script]).run()
     }
 
+    /// Makes an HTTP request from the management cluster's machine.
+    pub fn fetch(&self, url: &str) -> Result<String> {
+        self.bare_berth("sandbox exec management -- curl --fail --silent --show-error --max-time 10").arg(url).run()
+    }
+
     /// With SIGKILL, so that it finishes nothing. The kubelet starts it again.
     pub fn kill(&self, namespace: &str, pod: &str, container: &str) -> Result<()> {
         let status = self.kubectl.within(namespace).get(&format!("pod {pod}"))?["status"].take();

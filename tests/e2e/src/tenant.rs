@@ -45,6 +45,15 @@ impl Tenant<'_> {
         self.space.kubectl.list(&format!("pods -l berth.dev/tenant={tenant},app.kubernetes.io/component={component}"))
     }
 
+    /// Waits until one of its LoadBalancer Services has an address.
+    pub fn load_balancer(&self, service: &str) -> Result<String> {
+        crate::eventually(|| {
+            let status = self.kubectl.get(&format!("service {service}"))?["status"].take();
+            let address = status["loadBalancer"]["ingress"][0]["ip"].as_str();
+            address.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("{service} has no address"))
+        })
+    }
+
     /// Runs a Deployment of web servers that answer with their pod's name, behind a Service on port 80.
     pub fn serve_web(&self, name: &str, replicas: u32) -> Result<()> {
         let labels = json!({ "app": name });

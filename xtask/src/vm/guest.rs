@@ -19,6 +19,7 @@ const CHECKS: &[Check] = &[
     ("The computer has cgroup v2", has_cgroup_v2),
     ("The first command makes a tenant", first_command),
     ("The log of a tenant's pod can be read", pod_runs),
+    ("A memory hog is killed inside its worker", memory_hog_dies_alone),
     ("The sandbox leaves nothing", sandbox_leaves_nothing),
 ];
 
@@ -57,6 +58,43 @@ fn pod_runs() -> Result<()> {
     })?;
     ensure!(log == "hello from a pod\n", "the pod's log is {log:?}");
     Ok(())
+}
+
+fn memory_hog_dies_alone() -> Result<()> {
+    let management = |words: &str| {
+        let words: Vec<_> = "sandbox exec management -- kubectl".split(' ').chain(words.split(' ')).collect();
+        berth(&words)
+    };
+    let limits = r#"{"requests":{"cpu":"50m","memory":"64Mi"},"limits":{"cpu":"1500m","memory":"1Gi"}}"#;
+    management(&format!(
+        r#"patch workerpool demo --type=merge --patch={{"spec":{{"virtual":{{"resources":{limits}}}}}}}"#
+    ))?;
+    eventually(|| {
+        let size = kubectl(&[
+            "get",
+            "node",
+            "demo-worker-0",
+            "-o=jsonpath={.status.capacity.memory} {.status.allocatable.cpu}",
+        ])?;
+        ensure!(size == "1Gi 1500m", "the node reports {size}, and not its limits");
+        Ok(())
+    })?;
+    management("wait workerpool/demo --for=condition=UpToDate --timeout=20m")?;
+
+    // It has no limit of its own, and would end well if the worker's did not hold it.
+    let hog = "run hog --image=sandbox.local/busybox --restart=Never -- dd if=/dev/zero of=/dev/null bs=1500M count=1";
+    kubectl(&hog.split(' ').collect::<Vec<_>>())?;
+    let code = eventually(|| {
+        let code =
+            kubectl(&["get", "pod/hog", "-o=jsonpath={.status.containerStatuses[0].state.terminated.exitCode}"])?;
+        ensure!(!code.is_empty(), "the hog has not ended");
+        Ok(code)
+    })?;
+    ensure!(code == "137", "the hog ended with code {code}, and was not killed");
+    let restarts = management("get pod/demo-worker-0 -o=jsonpath={.status.containerStatuses[0].restartCount}")?;
+    ensure!(restarts == "0", "the worker was killed with the hog");
+    management("wait node/management --for=condition=MemoryPressure=false --timeout=1m")?;
+    management("wait node/management --for=condition=Ready --timeout=1m").map(drop)
 }
 
 fn sandbox_leaves_nothing() -> Result<()> {

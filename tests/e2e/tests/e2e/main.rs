@@ -1,10 +1,13 @@
 //! End-to-end tests, against real Kubernetes in the sandbox.
 
 mod access;
+mod apps;
 mod causes;
 mod installation;
 mod lifecycle;
 mod main_job;
 mod policy;
+mod pools;
+mod registries;
 mod sandbox;
 mod validation;

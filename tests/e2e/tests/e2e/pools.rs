@@ -1,0 +1,207 @@
+//! Pools that grow, shrink and are replaced under a running app.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{BUSYBOX, Run, Space, Tenant, eventually, refusal};
+use berth_plan::objects::{items, name, text};
+use serde_json::{Value, json};
+
+const POOL: &str = "workerpool demo";
+/// Asks through the load balancer five times a second, for twenty minutes at most, until a file appears.
+const CLIENT: &str = r#"rm -f "$2"; for turn in $(seq 6000); do
+    [ -e "$2" ] && break; curl -fsS -m 20 "http://$1" 2>&1 || echo "failed at $(date +%T)"; sleep 0.2; done"#;
+const CONFINED_POOLS: &str = "../../crates/plan/src/tests/snapshots/berth_plan__tests__pools__confined_pools.snap";
+const STOP_FILE: &str = "/run/pools-client-stop";
+
+#[test]
+fn pools_scale_and_roll_without_a_failed_request() -> Result<()> {
+    Space::test("pools", |space| {
+        let tenant = space.create("demo", &json!({}), 1)?;
+        tenant.serve_web("web", 2)?;
+        tenant.kubectl.run("create pdb web --selector=app=web --min-available=1")?;
+        tenant.kubectl.patch("service web", &json!({ "spec": { "type": "LoadBalancer" } }))?;
+        let address = tenant.load_balancer("web")?;
+        eventually(|| space.lab.fetch(&address))?;
+
+        let mut client = space.lab.bare_berth("sandbox exec management -- sh -c");
+        let client = client.args([CLIENT, "client", &address, STOP_FILE]).start()?;
+        let changes = grows(&tenant).and_then(|()| rolls(&tenant)).and_then(|()| shrinks(&tenant));
+        space.lab.shell("management", &format!("touch {STOP_FILE}"))?;
+        changes?;
+        let answers = client.finish()?;
+        let failures: Vec<_> = answers.lines().filter(|line| !line.starts_with("web-")).collect();
+        assert_eq!(failures, [""; 0], "of {} requests", answers.lines().count());
+        assert!(answers.lines().count() > 50, "{answers}");
+
+        a_second_pool_has_its_own_settings(&tenant)?;
+        a_blocked_drain_ends_at_its_deadline(&tenant)
+    })
+}
+
+fn nodes(tenant: &Tenant) -> Result<Vec<String>> {
+    Ok(tenant.kubectl.list("nodes")?.iter().map(|node| name(node).to_owned()).collect())
+}
+
+fn grows(tenant: &Tenant) -> Result<()> {
+    let kubectl = &tenant.kubectl;
+    tenant.space.berth("scale demo --workers 3").run()?;
+    assert_eq!(nodes(tenant)?, ["demo-worker-0", "demo-worker-1", "demo-worker-2"]);
+
+    // Onto the new workers, so that shrinking has to move every pod.
+    kubectl.run("cordon demo-worker-0")?;
+    kubectl.run("rollout restart deploy/web")?;
+    kubectl.run("rollout status deploy/web --timeout=5m")?;
+    kubectl.run("uncordon demo-worker-0")?;
+    let placed = json!({ "spec": { "nodeName": "demo-worker-0", "terminationGracePeriodSeconds": 0 } });
+    kubectl
+        .command(&format!("run near --image={BUSYBOX}"))
+        .arg(format!("--overrides={placed}"))
+        .args(["--", "sleep", "1h"])
+        .run()?;
+    kubectl.run("wait pod/near --for=condition=Ready --timeout=5m")?;
+    let pods = kubectl.list("pods -l app=web")?;
+    for pod in pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()) {
+        assert_ne!(pod["spec"]["nodeName"], "demo-worker-0");
+        let answer = kubectl.shell("near", &format!("wget -qO- -T20 http://{}:8080", text(&pod["status"]["podIP"])))?;
+        assert_eq!(answer, name(pod));
+    }
+    kubectl.run("delete pod near").map(drop)
+}
+
+fn rolls(tenant: &Tenant) -> Result<()> {
+    let management = &tenant.space.kubectl;
+    management.run("scale workerpool demo --replicas=2")?;
+    let kubelet = json!({ "extraArgs": ["--max-pods=40"] });
+    management.patch(POOL, &json!({ "spec": { "virtual": { "kubelet": kubelet } } }))?;
+    management.wait_until(POOL, &["Ready", "UpToDate"])?;
+    let nodes = tenant.kubectl.list("nodes")?;
+    assert_eq!(nodes.iter().map(|node| &node["status"]["capacity"]["pods"]).collect::<Vec<_>>(), ["40", "40"]);
+    assert!(nodes.iter().all(|node| node["spec"]["unschedulable"].is_null()));
+    Ok(())
+}
+
+fn shrinks(tenant: &Tenant) -> Result<()> {
+    tenant.space.berth("scale demo --workers 1").run()?;
+    assert_eq!(nodes(tenant)?, ["demo-worker-0"]);
+    tenant.space.kubectl.wait_until_gone("pvc volumes-demo-worker-1 volumes-demo-worker-2")
+}
+
+/// Its runtime class has Kata's name and runc's handler, which runs all that Berth does for Kata but Kata itself.
+fn a_second_pool_has_its_own_settings(tenant: &Tenant) -> Result<()> {
+    let (space, kubectl) = (tenant.space, &tenant.kubectl);
+    let class = json!({ "name": "not-kata" });
+    space.kubectl.apply(
+        &json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": class, "handler": "runc" }),
+    )?;
+    let node = json!({
+        "labels": { "node-role.kubernetes.io/batch": "", "shift": "night" },
+        "taints": [{ "key": "batch", "value": "yes", "effect": "NoSchedule" }],
+    });
+    let workers = json!({
+        "runtimeClassName": "not-kata",
+        "podResources": { "requests": { "cpu": "50m", "memory": "64Mi" }, "limits": { "cpu": "1", "memory": "768Mi" } },
+        "volumes": { "enabled": false },
+    });
+    space.apply(
+        "WorkerPool",
+        "batch",
+        &json!({ "cluster": "demo", "drainTimeout": "15s", "node": node, "virtual": workers }),
+    )?;
+    let pod = |space: &Space| anyhow::Ok(space.kubectl.get("pod batch-worker-0")?["metadata"]["uid"].take());
+    space.kubectl.wait_until("workerpool batch", &["Ready"])?;
+    refusal(space.berth("scale demo --workers 2").run(), "add --pool with one of batch, demo");
+    let (found, first_pod) = (kubectl.get("node batch-worker-0")?, pod(space)?);
+    assert_eq!(found["metadata"]["labels"]["node-role.kubernetes.io/batch"], "");
+    assert!(items(&found["spec"]["taints"]).contains(&node["taints"][0]), "{found}");
+    assert_eq!([&found["status"]["capacity"]["memory"], &found["status"]["capacity"]["cpu"]], ["768Mi", "1"]);
+
+    kubectl.run("label node batch-worker-0 own=yes")?;
+    kubectl.run("taint node batch-worker-0 own:PreferNoSchedule")?;
+    let change =
+        json!({ "labels": { "shift": null, "tier": "2" }, "taints": [{ "key": "slow", "effect": "NoSchedule" }] });
+    space.kubectl.patch("workerpool batch", &json!({ "spec": { "node": change } }))?;
+    eventually(|| {
+        let found = kubectl.get("node batch-worker-0")?;
+        let labels = ["shift", "tier", "own"].map(|key| found["metadata"]["labels"][key].as_str());
+        let taints: Vec<_> = items(&found["spec"]["taints"]).iter().map(|taint| text(&taint["key"])).collect();
+        ensure!(labels == [None, Some("2"), Some("yes")] && taints == ["own", "slow"], "{labels:?} {taints:?}");
+        Ok(())
+    })?;
+    assert_eq!(pod(space)?, first_pod);
+    Ok(())
+}
+
+fn a_blocked_drain_ends_at_its_deadline(tenant: &Tenant) -> Result<()> {
+    let (space, kubectl) = (tenant.space, &tenant.kubectl);
+    let placed = json!({ "spec": { "nodeName": "batch-worker-0" } });
+    kubectl
+        .command(&format!("run stubborn --image={BUSYBOX}"))
+        .arg(format!("--overrides={placed}"))
+        .args(["--", "sleep", "1h"])
+        .run()?;
+    kubectl.run("create pdb never --selector=run=stubborn --min-available=1")?;
+    kubectl.run("wait pod/stubborn --for=condition=Ready --timeout=5m")?;
+
+    let began = std::time::Instant::now();
+    space.berth("scale demo --pool batch --workers 0").run()?;
+    assert!(began.elapsed().as_secs() >= 15);
+    assert_eq!(nodes(tenant)?, ["demo-worker-0"]);
+    let events = space.kubectl.list("events --field-selector=reason=DrainBlocked,involvedObject.name=batch")?;
+    let message = text(&events.first().context("no Event tells of the blocked drain")?["message"]);
+    assert!(message.contains("Pod default/stubborn") && message.contains("disruption budget never"), "{message}");
+    space.kubectl.run("delete workerpool batch --timeout=5m")?;
+    space.kubectl.run("delete runtimeclass not-kata").map(drop)
+}
+
+#[test]
+fn pools_that_cannot_work_say_why() -> Result<()> {
+    Space::test("pool-faults", |space| {
+        let pool = |spec: Value| {
+            space.apply("WorkerPool", "bad", &berth_plan::objects::merged(json!({ "cluster": "none" }), spec))
+        };
+        let workers = |settings: Value| json!({ "virtual": settings });
+        let mirror = json!([{ "host": "docker.io", "mirrors": ["https://me:secret@mirror.test"] }]);
+        for (spec, cause) in [
+            (json!({ "node": { "labels": { "a b": "c" } } }), "must have keys such as"),
+            (json!({ "node": { "labels": { "berth.dev/pool": "c" } } }), "which Berth relies on"),
+            (
+                json!({ "node": { "taints": [{ "key": "a", "value": "b c", "effect": "NoSchedule" }] } }),
+                "letters and digits",
+            ),
+            (workers(json!({ "kubelet": { "extraArgs": ["--hostname-override=x"] } })), "the kubelet's name"),
+            (workers(json!({ "containerd": { "registries": mirror } })), "credentials go in a Secret"),
+            (
+                workers(json!({ "containerd": { "registries": [{ "host": "https://r.test" }] } })),
+                "with no scheme or path",
+            ),
+        ] {
+            refusal(pool(spec), cause);
+        }
+        pool(json!({}))?;
+        refusal(pool(workers(json!({ "imageClaim": {} }))), "create another pool");
+        refusal(pool(workers(json!({ "volumes": { "enabled": false } }))), "create another pool");
+        refusal(pool(workers(json!({ "volumes": { "size": "1Gi" } }))), "can grow but not shrink");
+        space.kubectl.run("delete workerpool bad")?;
+
+        // What needs a runtime that the sandbox lacks is at least accepted by a real API server.
+        let snapshot = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(CONFINED_POOLS))?;
+        let manifests = snapshot.splitn(3, "---\n").nth(2).context("an empty snapshot")?;
+        let manifests = manifests.replace("namespace: team", "namespace: pool-faults");
+        let accepted = space
+            .kubectl
+            .command("create --dry-run=server --validate=strict --output=yaml --filename=-")
+            .run_with(&manifests)?;
+        assert!(
+            accepted.contains("runtimeClassName: kata-qemu") && accepted.contains("hostUsers: false"),
+            "{accepted}"
+        );
+
+        space.apply("TenantCluster", "clash", &json!({ "network": { "serviceCIDRs": ["10.96.0.0/12"] } }))?;
+        space.apply("WorkerPool", "clash", &json!({ "cluster": "clash" }))?;
+        let message = space.kubectl.wait_for_fault("workerpool clash", "Ready", "NetworkOverlap")?;
+        assert!(message.starts_with("10.96.0.0/12 in network.serviceCIDRs overlaps 10.96.0.0/16"), "{message}");
+        assert_eq!(space.kubectl.run("get statefulsets -l berth.dev/pool --output=name")?, "");
+        Ok(())
+    })
+}
