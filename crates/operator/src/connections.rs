@@ -73,7 +73,7 @@ impl Connections {
             client(host, signer, now).map_err(|why| Cause::new("NoClient", format!("cannot make a client: {why}")))?;
         let renew_at = now + CERTIFICATE_LIFETIME / 2;
         let connection =
-            Arc::new(Connection { cluster: Cluster::new(client), origin, renew_at, watches: OnceLock::new() });
+            Arc::new(Connection { cluster: Cluster::untrusted(client), origin, renew_at, watches: OnceLock::new() });
         open.insert(tenant.clone(), connection.clone());
         Ok(connection)
     }

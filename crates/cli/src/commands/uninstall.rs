@@ -37,6 +37,8 @@ pub async fn run(global: &Global) -> Result<()> {
     }
     let remove = async || {
         let mut keeper = Keeper::observe(&target.cluster, install::set()).await?;
+        // The namespace may hold other things, such as retained data.
+        keeper.inventory.0.retain(|key, _| key.kind != kind::NAMESPACE);
         keeper.prune(|_| false).await?;
         Ok(keeper
             .inventory
@@ -46,7 +48,7 @@ pub async fn run(global: &Global) -> Result<()> {
             .map_or(Check::Done(()), |key| Check::NotYet(format!("{key} is still there"))))
     };
     target.wait_for("the removal of Berth", remove).await?;
-    eprintln!("Berth is removed. Data that tenants retained is kept.");
+    eprintln!("Berth is removed. Its namespace, and data that tenants retained, are kept.");
     Ok(())
 }
 

@@ -23,11 +23,14 @@ use crate::{Error, Result};
 const DEADLINE: Duration = Duration::from_secs(15);
 const PAGE: &str = "100";
 const MOST_PAGES: usize = 200;
+const MOST_FROM_A_TENANT: usize = 500;
 const JSON: &str = "application/json";
 
 #[derive(Clone)]
 pub struct Cluster {
     pub client: Client,
+    /// How many objects [`Self::list`] may hold at once.
+    most_listed: usize,
     /// By uid, the version at which an object was last left by an apply that does not look like it took.
     settled: Arc<Mutex<HashMap<String, String>>>,
 }
@@ -62,7 +65,12 @@ struct Page {
 
 impl Cluster {
     pub fn new(client: Client) -> Self {
-        Self { client, settled: Arc::default() }
+        Self { client, most_listed: usize::MAX, settled: Arc::default() }
+    }
+
+    /// For a tenant, whose admin can put Berth's labels on any number of objects.
+    pub fn untrusted(client: Client) -> Self {
+        Self { most_listed: MOST_FROM_A_TENANT, ..Self::new(client) }
     }
 
     pub async fn get(&self, key: &Key) -> Result<Option<Value>> {
@@ -75,7 +83,11 @@ impl Cluster {
 
     pub async fn list(&self, kind: &Kind, query: Query<'_>) -> Result<Vec<Value>> {
         let mut all = Vec::new();
-        self.each(kind, query, |item| all.push(item)).await?;
+        self.each(kind, query, |item| all.extend((all.len() <= self.most_listed).then_some(item))).await?;
+        if all.len() > self.most_listed {
+            let why = format!("there are more than {}", self.most_listed);
+            return Err(Error::Unanswered { action: format!("list {}", kind.plural), why });
+        }
         Ok(all)
     }
 

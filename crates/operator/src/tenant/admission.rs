@@ -8,6 +8,7 @@ use berth_plan::objects::{Inventory, kind};
 use berth_plan::policy::effective::{self, Admitted};
 use berth_plan::tenant::{Home, record, upgrade};
 use berth_plan::verdict::{Cause, Verdict};
+use tokio::sync::SemaphorePermit;
 
 use super::Report;
 use crate::client::Query;
@@ -23,11 +24,12 @@ pub struct Admission {
     pub whole: Verdict,
 }
 
-/// Fails for a tenant that may not start.
+/// Fails for a tenant that may not start. Gives up `turn` before it asks the tenant's own API anything.
 pub async fn decide(
     asked: &TenantCluster,
     operator: &Operator,
     inventory: &Inventory,
+    turn: &mut Option<SemaphorePermit<'_>>,
     report: &mut Report,
 ) -> Result<Admission> {
     let home = Home::of(asked);
@@ -44,6 +46,7 @@ pub async fn decide(
     let is_under_way = admitted.is_some_and(|admitted| admitted.version == resource.spec.version);
     let reached = record::existing(asked, inventory).ok().flatten().and_then(|record| record.version?.parse().ok());
     if let (Some(reached), Ok(wanted), false) = (reached, resource.spec.version.parse(), is_under_way) {
+        turn.take();
         whole = check_upgrade(asked, operator, reached, wanted).await;
         if whole.is_err() {
             resource.spec.version = VersionText(reached.to_string());

@@ -40,9 +40,9 @@ impl Controlled for TenantCluster {
 async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut Report) -> Result<Outcome> {
     let (home, management) = (Home::of(resource), &operator.management);
     operator.triggers.follow(&resource.key(), outside::references(resource, &operator.settings));
-    let turn = operator.turns.acquire().await;
+    let mut turn = operator.turns.acquire().await.ok();
     let mut keeper = Keeper::observe(management, home.set.clone()).await?;
-    let admission = admission::decide(resource, operator, &keeper.inventory, report).await?;
+    let admission = admission::decide(resource, operator, &keeper.inventory, &mut turn, report).await?;
     let resource = &admission.resource;
     let built = outside::build(&admission, operator, &mut keeper, report).await;
 
@@ -65,6 +65,9 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
         report.conditions.set(CONTROL_PLANE_READY, api_server.clone());
     }
     let built = built?;
+    if built.minor.is_err() {
+        report.conditions.set(UP_TO_DATE, built.minor.clone());
+    }
     if api_server.is_err() {
         return built.applied.map(|()| Outcome::WATCHING);
     }

@@ -27,6 +27,8 @@ pub struct Built<'a> {
     pub renew_at: Timestamp,
     /// If the management cluster refused an object, what ran before still does.
     pub applied: Result<()>,
+    /// A refusal that holds nothing else up, such as that of a claim which cannot grow.
+    pub minor: Verdict,
 }
 
 /// The objects that are not the tenant's own, and that a round reads.
@@ -69,8 +71,13 @@ pub async fn build<'a>(
     let mut workloads = etcd::objects(&tenant, &credentials, &keeper.inventory);
     workloads.extend(control_plane::objects(&tenant, &address, &credentials, &keeper.inventory));
     let management = operator.network.get(&operator.management).await?;
-    let mut files = isolation::objects(&tenant, &address, &management, &admission.isolation);
-    files.extend([address.object(home), Admitted::object(home, tenant.spec)]);
+    let isolated = keeper.apply(isolation::objects(&tenant, &address, &management, &admission.isolation)).await;
+    // No pod starts unconfined, but a tenant that runs is still looked after.
+    let isolated = match isolated {
+        Err(error) if !keeper.inventory.0.contains_key(&control_plane::key(home)) => return Err(error),
+        isolated => isolated,
+    };
+    let files = [address.object(home), Admitted::object(home, tenant.spec)];
     // Pods must not be rolled for files that were never stored.
     keeper.apply(credentials.objects(home).into_iter().chain(files)).await?;
     report.status.endpoint = Some(address.users.https_url());
@@ -78,13 +85,15 @@ pub async fn build<'a>(
     report.status.gateway.clone_from(&address.route);
     report.status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
 
+    let (claims, workloads): (Vec<_>, Vec<_>) = workloads.into_iter().partition(|it| it.key.kind == kind::CLAIM);
+    let minor = isolated.and(keeper.apply(claims).await).map_err(|error| error.cause());
     let applied = async {
         keeper.apply(workloads).await?;
         // The old address stays reachable until there is a new one.
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };
     let applied = applied.await.and(exposed);
-    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, applied })
+    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, applied, minor })
 }
 
 /// The keys are stored before the record, so a tenant that has a record has had them all.

@@ -6,7 +6,7 @@
 
 use berth_api::pod::PodSettings;
 use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
-use berth_api::tenant::{Endpoint, TenantClusterSpec, Tunnel};
+use berth_api::tenant::{Endpoint, TenantClusterSpec, Tunnel, TunnelProvider};
 use berth_api::version::VersionText;
 use berth_api::{TenantCluster, TenantPolicy, WorkerPool};
 use kube::ResourceExt;
@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use super::namespaces::POD_SECURITY_LABEL;
 use crate::objects::{Inventory, Key, Object, kind, text};
+use crate::render::flags;
 use crate::tenant::Home;
 use crate::verdict::{Cause, Verdict};
 
@@ -66,6 +67,12 @@ pub fn tenant(
     changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);
     if storage_kind(spec) == StorageKind::Etcd {
         changes.place("storage.etcd.pod", &mut spec.storage.etcd.pod, &rules.overrides.control_plane);
+    }
+
+    if rules.allowed.tunnels.as_ref().is_some_and(|allowed| !allowed.contains(&TunnelProvider::None)) {
+        let flags = &mut spec.control_plane.api_server.extra_args;
+        let kept = flags.iter().filter(|flag| flags::name(flag) != "egress-selector-config-file").cloned().collect();
+        changes.set("controlPlane.apiServer.extraArgs", flags, Some(kept));
     }
 
     let [version, exposure, tunnel, storage] = refusals(spec, &rules.allowed);

@@ -50,6 +50,14 @@ fn a_forbidden_edit_is_held_back_and_the_rest_goes_through() {
 }
 
 #[test]
+fn a_flag_is_no_way_around_the_tunnel() {
+    let rules = policy("p", json!({ "allowed": { "tunnels": ["Builtin"] } }));
+    let spec = json!({ "controlPlane": { "apiServer": { "extraArgs": ["--egress-selector-config-file-", "--v=2"] } } });
+    let effective = effective::tenant(&made("t", 1, &spec, &Value::Null), Some(&rules), None, &[]);
+    assert_eq!(effective.resource.spec.control_plane.api_server.extra_args, ["--v=2".into()]);
+}
+
+#[test]
 fn running_tenants_come_before_older_ones_and_forbidden_ones_take_no_place() {
     let rules = policy("p", json!({ "limits": { "tenants": 2 }, "allowed": { "tunnels": ["Builtin"] } }));
     let record = json!({ "record": { "podCIDRs": [], "serviceCIDRs": [], "domain": "d", "etcdVersion": "e" } });

@@ -35,7 +35,7 @@ fn is_removal(flag: &str) -> bool {
     !flag.contains('=') && flag.ends_with('-')
 }
 
-fn name(flag: &str) -> String {
+pub fn name(flag: &str) -> String {
     flag.split_once('=').map_or(flag, |(name, _)| name).trim_matches('-').replace('_', "-")
 }
 

@@ -44,21 +44,21 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
     };
 
     let callers = address.route.is_some().then(|| [berth("gateway"), berth("operator"), all_own.clone()]);
-    let issuer = tenant.spec.control_plane.oidc.as_ref().and_then(|oidc| oidc.issuer_url.parse::<url::Url>().ok());
-    let issuer = issuer.and_then(|url| url.port_or_known_default()).map(|port| json!({ "ports": tcp(&[port]) }));
     let to_api = if address.route.is_some() {
-        json!({ "to": [berth("gateway")], "ports": tcp(&[port::GATEWAY]) })
+        Some(json!({ "to": [berth("gateway")], "ports": tcp(&[port::GATEWAY]) }))
     } else {
-        // On their way to a node port or a load balancer, packets may be judged by that address.
-        let host = address.nodes.ip().map(|ip| [json!({ "ipBlock": { "cidr": IpNet::from(ip) } })]);
-        json!({ "to": host, "ports": tcp(&[address.nodes.port(), address.tunnel.port()]) })
+        // On their way to a node port or a load balancer, packets may be judged by that address. One that the spec
+        // chose could be anything, and opens nothing.
+        let found = address.nodes.ip().filter(|_| tenant.spec.endpoint.address.is_none());
+        let ports = tcp(&[address.nodes.port(), address.tunnel.port()]);
+        found.map(|ip| json!({ "to": [{ "ipBlock": { "cidr": IpNet::from(ip) } }], "ports": ports }))
     };
     vec![
         policy(
             "api",
             CONTROL_PLANE,
             json!([{ "from": callers, "ports": doors }]),
-            outward(vec![json!({ "to": [all_own] }), json!(issuer)]),
+            outward(vec![json!({ "to": [all_own] })]),
         ),
         policy(
             "etcd",
@@ -76,7 +76,7 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
             outward(vec![
                 json!({ "to": [own(WORKER)] }),
                 json!({ "to": [own(CONTROL_PLANE)], "ports": doors }),
-                to_api,
+                json!(to_api),
             ]),
         ),
     ]

@@ -11,9 +11,10 @@ use crate::objects::{is_ready, items, text};
 pub struct Management {
     /// Its nodes, pods and Services use these.
     pub ranges: Vec<IpNet>,
-    /// Of its ready nodes, the external ones first.
+    /// Of its nodes: first the external and then the other addresses of ready ones, and then the rest.
     pub node_addresses: Vec<IpAddr>,
     external: usize,
+    ready: usize,
 }
 
 impl Management {
@@ -22,12 +23,16 @@ impl Management {
         for address in items(&node["status"]["addresses"]) {
             let Ok(ip) = text(&address["address"]).parse::<IpAddr>() else { continue };
             self.ranges.push(ip.into());
-            if is_ready(node) && address["type"] == "ExternalIP" {
-                self.node_addresses.insert(self.external, ip);
-                self.external += 1;
-            } else if is_ready(node) {
-                self.node_addresses.push(ip);
-            }
+            // An address that is in use is kept while its node reboots, so those of unready nodes count too.
+            let (ready, external) = (is_ready(node), address["type"] == "ExternalIP");
+            let place = match (ready, external) {
+                (true, true) => self.external,
+                (true, false) => self.ready,
+                (false, _) => self.node_addresses.len(),
+            };
+            self.node_addresses.insert(place, ip);
+            self.ready += usize::from(ready);
+            self.external += usize::from(ready && external);
         }
     }
 

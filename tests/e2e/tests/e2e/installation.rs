@@ -43,7 +43,7 @@ fn two_replicas_serve_a_wildcard_domain_and_berth_is_removed_whole() -> Result<(
             refusal(list.env("KUBECONFIG", &space.kubectl.kubeconfig).run(), "Berth is not installed");
             space
                 .kubectl
-                .run("get crds,namespaces,clusterroles,clusterrolebindings,validatingadmissionpolicies --output=name")
+                .run("get -A crds,deployments,services,serviceaccounts,clusterroles,clusterrolebindings,validatingadmissionpolicies --output=name")
         });
         space.lab.berth("install").run()?;
         assert!(!removed?.contains("berth"));

@@ -56,6 +56,12 @@ fn what_cannot_change_is_refused_and_the_version_is_recorded() -> Result<()> {
 
         space.kubectl.wait_until("tc fixed", &["Paused"])?;
         assert_eq!(space.kubectl.run("get secrets,statefulsets --output=name")?, "");
+        let images = space.berth("image list --version 1.33.4").run()?;
+        assert!(
+            images.contains("sandbox.local/kube-proxy:v1.33.4") && images.contains("berth-node:v1.33.4-"),
+            "{images}"
+        );
+        assert!(space.lab.bare_berth("completion bash").run()?.contains("join-command"));
         let printed = space.lab.bare_berth("create dry --workers 2 --expose nodeport --dry-run").run()?;
         let accepted = space.kubectl.command("apply --dry-run=server --output=name --filename=-").run_with(&printed)?;
         assert_eq!(accepted, "tenantcluster.berth.dev/dry\nworkerpool.berth.dev/dry");
