@@ -19,8 +19,12 @@ pub(crate) const LINGER: Duration = Duration::from_secs(10);
 
 /// Adds the bytes that pass either way to `moved`.
 pub(crate) async fn join(mut client: TcpStream, mut server: TcpStream, moved: &Counter) -> io::Result<()> {
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    both_ways(one_way(from_client, to_server, moved), one_way(from_server, to_client, moved)).await
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let requests = async {
+        let passed = one_way(&mut from_client, &mut to_server, moved).await;
+        if passed.is_ok() { passed } else { discard(from_client, to_server).await }
+    };
+    both_ways(requests, one_way(&mut from_server, &mut to_client, moved)).await
 }
 
 /// For streams whose bytes must pass through the process, such as TLS.
@@ -28,8 +32,21 @@ pub(crate) async fn join_streams(
     client: impl AsyncRead + AsyncWrite,
     server: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
-    let ((from_client, to_client), (from_server, to_server)) = (tokio::io::split(client), tokio::io::split(server));
-    both_ways(buffered(from_client, to_server), buffered(from_server, to_client)).await.map(drop)
+    let ((mut from_client, to_client), (from_server, mut to_server)) =
+        (tokio::io::split(client), tokio::io::split(server));
+    let requests = async {
+        let passed = buffered(&mut from_client, &mut to_server).await;
+        if passed.is_ok() { passed } else { discard(from_client, to_server).await.map(|()| 0) }
+    };
+    both_ways(requests, buffered(from_server, to_client)).await.map(drop)
+}
+
+/// For a client that may write on, as kubectl's pings do, while it reads the last answers of a server that has closed.
+/// Closing its socket now would answer those writes with a reset, and throw the unread answers away.
+async fn discard(mut from_client: impl AsyncRead + Unpin, mut to_server: impl AsyncWrite + Unpin) -> io::Result<()> {
+    // It may as well be the client that has gone.
+    let _ = to_server.shutdown().await;
+    tokio::io::copy(&mut from_client, &mut tokio::io::sink()).await.map(drop)
 }
 
 async fn both_ways<T>(
@@ -55,16 +72,16 @@ async fn buffered(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Un
 }
 
 #[cfg(not(target_os = "linux"))]
-async fn one_way(from: ReadHalf<'_>, to: WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
+async fn one_way(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
     moved.inc_by(buffered(from, to).await?);
     Ok(())
 }
 
 #[cfg(target_os = "linux")]
-async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
+async fn one_way(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>, moved: &Counter) -> io::Result<()> {
     use tokio::io::Interest;
 
-    let (source, sink): (&TcpStream, &TcpStream) = (from.as_ref(), to.as_ref());
+    let (source, sink): (&TcpStream, &TcpStream) = ((*from).as_ref(), (*to).as_ref());
     loop {
         let mut pipe = source.async_io(Interest::READABLE, || pipe::Pipe::filled_from(source)).await?;
         if pipe.held() == 0 {

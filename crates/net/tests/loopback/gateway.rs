@@ -82,6 +82,33 @@ async fn an_unknown_or_missing_name_gets_a_tls_alert() {
 }
 
 #[tokio::test]
+async fn a_client_that_writes_after_the_servers_close_still_gets_the_whole_answer() {
+    const LENGTH: usize = 400_000;
+    let (gateway, hello) = (RunningGateway::start(), hello("a.test"));
+    let (expected, closed) = (hello.len(), Arc::new(tokio::sync::Notify::new()));
+    let closing = closed.clone();
+    let server = serve(move |mut stream| {
+        let closing = closing.clone();
+        async move {
+            stream.read_exact(&mut vec![0; expected]).await?;
+            stream.write_all(&vec![7; LENGTH]).await?;
+            drop(stream);
+            closing.notify_one();
+            Ok(())
+        }
+    });
+    gateway.routes.add("a.test", server);
+    let mut client = send(&gateway, &hello).await;
+    closed.notified().await;
+    until("the gateway to have the answer", || gateway.bytes() >= LENGTH).await;
+    for _ in 0..5 {
+        client.write_all(b"ping").await.unwrap();
+        sleep(Duration::from_millis(20)).await;
+    }
+    assert_eq!(rest(&mut client).await.len(), LENGTH);
+}
+
+#[tokio::test]
 async fn a_dead_backend_is_passed_over() {
     let (gateway, (_kept, dead)) = (RunningGateway::start(), closed_port());
     gateway.routes.add("a.test", dead);

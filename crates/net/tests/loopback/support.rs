@@ -214,6 +214,10 @@ impl RunningGateway {
         metric(&self.registry, &format!("berth_gateway_connections_total{{outcome=\"{outcome}\"}}"))
     }
 
+    pub fn bytes(&self) -> usize {
+        metric(&self.registry, "berth_gateway_bytes_total")
+    }
+
     pub fn open(&self) -> usize {
         metric(&self.registry, "berth_gateway_open_connections")
     }
