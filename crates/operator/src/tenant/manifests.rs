@@ -5,15 +5,14 @@
 use std::collections::BTreeMap;
 
 use berth_api::tenant::TenantClusterSpec;
-use berth_plan::inside::manifests::{self, Document, Manifests};
+use berth_plan::inside::manifests::{self, Document, MOST_FAULTS_SHOWN, Manifests};
 use berth_plan::objects::{Key, Kind, kind};
 use berth_plan::tenant::{Home, Tenant};
 use berth_plan::verdict::Cause;
+use kube::core::Status;
 
 use crate::Result;
 use crate::client::{Cluster, Keeper};
-
-const MOST_FAULTS_SHOWN: usize = 5;
 
 pub fn sources(home: &Home, spec: &TenantClusterSpec) -> Vec<Key> {
     let keys = spec.addons.manifests.iter().flat_map(|source| {
@@ -102,7 +101,11 @@ impl Round<'_> {
         ledger.extend(self.wanted.iter().filter(|key| !self.ledger.contains(key)).cloned());
         self.write_ledger(ledger).await?;
         for (key, error) in self.keeper.apply_each(objects).await {
-            self.faults.push(format!("{}: {error}", positions[&key]));
+            let position = positions[&key];
+            self.faults.push(match error.status().filter(|_| position.is_secret) {
+                Some(status) => format!("{position}: {}", without_values(&key, status)),
+                None => format!("{position}: {error}"),
+            });
         }
         Ok(())
     }
@@ -124,4 +127,12 @@ impl Round<'_> {
         }
         Ok(())
     }
+}
+
+/// The API's own message may quote the value that it refuses.
+fn without_values(key: &Key, status: &Status) -> String {
+    let causes = status.details.iter().flat_map(|details| &details.causes);
+    let fields: Vec<_> = causes.map(|cause| cause.field.as_str()).filter(|field| !field.is_empty()).collect();
+    let place = if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
+    format!("{key} was refused with code {}{place}; `kubectl apply --server-side` shows why", status.code)
 }

@@ -10,6 +10,7 @@ use crate::objects::{Key, Kind, Object, Set, items, kind, text};
 use crate::render::secret::decode;
 
 const MOST_OBJECTS: usize = 2000;
+pub const MOST_FAULTS_SHOWN: usize = 5;
 const LEDGER_FILE: &str = "objects.json";
 
 /// Its members can be of any kind, so they are listed in a ledger and not searched for.
@@ -37,6 +38,8 @@ pub struct Position {
     file: String,
     document: usize,
     line: usize,
+    /// Whether its text must stay out of messages.
+    pub is_secret: bool,
 }
 
 impl fmt::Display for Position {
@@ -104,13 +107,17 @@ impl Manifests {
 
     fn read_file(&mut self, file: &str, content: &str, is_secret: bool) {
         for (index, (line, document)) in split(content).into_iter().enumerate() {
-            let position = Position { file: file.to_owned(), document: index + 1, line };
-            let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
-            match serde_saphyr::from_str_with_options::<Value>(&document, options) {
+            let position = Position { file: file.to_owned(), document: index + 1, line, is_secret };
+            match parse(&document) {
                 Ok(body) => self.add(&position, body),
                 // The parser's words may quote the text.
                 Err(_) if is_secret => self.faults.push(format!("{position}: it is not valid YAML")),
-                Err(error) => self.faults.push(format!("{position}: {error}")),
+                Err(error) if self.faults.len() < MOST_FAULTS_SHOWN => {
+                    // In its place in the file, so that the parser counts lines as an editor does.
+                    let error = parse(&format!("{}{document}", "\n".repeat(line - 1))).err().unwrap_or(error);
+                    self.faults.push(format!("{position}: {error}"));
+                }
+                Err(_) => self.faults.push(format!("{position}: it is not valid YAML")),
             }
         }
     }
@@ -137,6 +144,11 @@ impl Manifests {
     }
 }
 
+fn parse(document: &str) -> Result<Value, String> {
+    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
+    serde_saphyr::from_str_with_options(document, options).map_err(|error| error.to_string())
+}
+
 /// UTF-8, or the UTF-16 that PowerShell writes.
 fn to_text(bytes: &[u8]) -> Option<String> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -153,7 +165,7 @@ fn to_text(bytes: &[u8]) -> Option<String> {
 fn split(content: &str) -> Vec<(usize, String)> {
     let mut documents = Vec::new();
     let mut open: Option<(usize, String)> = None;
-    for (index, line) in content.lines().enumerate() {
+    for (index, line) in content.replace("\r\n", "\n").split_terminator(['\n', '\r']).enumerate() {
         let mut line = line.strip_prefix('\u{feff}').unwrap_or(line);
         let after_marker = line.strip_prefix("---").or_else(|| line.strip_prefix("..."));
         if let Some(rest) = after_marker.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t'])) {
@@ -195,8 +207,10 @@ mod tests {
         let list =
             r#"{"apiVersion":"v1","kind":"List","items":[{"apiVersion":"v1","kind":"A","metadata":{"name":"c"}}]}"#;
         let file = format!("\u{feff}---\n# one\n{}--- # two\n\n---\n{}...\n--- {list}", document("a"), document("b"));
-        let manifests = read(&file.replace('\n', "\r\n"));
-        assert_eq!((names(&manifests), &manifests.faults), (vec!["a", "b", "c"], &vec![]));
+        for line_end in ["\n", "\r\n", "\r"] {
+            let manifests = read(&file.replace('\n', line_end));
+            assert_eq!((names(&manifests), &manifests.faults), (vec!["a", "b", "c"], &vec![]));
+        }
 
         let wide: Vec<u8> = "\u{feff}é: 1".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(to_text(&wide).as_deref(), Some("é: 1"));
@@ -215,6 +229,12 @@ mod tests {
         assert_eq!(names(&manifests), ["a", "b"]);
         assert!(manifests.faults[0].starts_with("ConfigMap m, key f, document 2 at line 6: "));
         assert_eq!(manifests.faults[1], "ConfigMap m, key f, document 3 at line 8: it has no apiVersion");
+    }
+
+    #[test]
+    fn the_parser_counts_lines_from_the_top_of_the_file() {
+        let manifests = read(&format!("{}---\nkind: Pod\nmetadata:\n\tname: b\n", document("a")));
+        assert!(manifests.faults[0].contains("at line 8, column"), "{:?}", manifests.faults);
     }
 
     proptest! {
