@@ -1,7 +1,7 @@
 //! Which kubelets get a serving certificate.
 //!
 //! It is signed by the CA that everybody in the tenant trusts, and a node writes its own list of addresses. So a name
-//! must be in that list, and must also be neither the API's nor another node's.
+//! must be in that list, and must not be the API's, a Service's or another node's.
 
 use std::net::IpAddr;
 
@@ -49,6 +49,7 @@ impl ServingRequest {
         };
         self.names.iter().all(|name| {
             (is_dns_name(name) || name.parse::<IpAddr>().is_ok())
+                && !name.split('.').skip(2).any(|label| label == "svc")
                 && items(&node["status"]["addresses"]).iter().any(|own| same(text(&own["address"]), name))
                 && !reserved.iter().any(|reserved| same(reserved, name))
         })
@@ -63,7 +64,7 @@ mod tests {
 
     #[test]
     fn a_node_cannot_have_the_apis_names_by_claiming_them() {
-        let claimed = ["a", "10.0.0.5", "kubernetes", "*.example.com", "fd00::1"];
+        let claimed = ["a", "10.0.0.5", "kubernetes", "*.example.com", "fd00::1", "hook.default.svc"];
         let node = json!({ "status": { "addresses": claimed.map(|address| json!({ "address": address })) } });
         let reserved = ["kubernetes".to_owned(), "fd00:0::1".to_owned()];
         let allowed = |name: &str| {
@@ -71,7 +72,7 @@ mod tests {
                 .asks_only_for_own_names(&node, &reserved)
         };
         assert!(allowed("10.0.0.5"));
-        for name in ["10.0.0.6", "b", "kubernetes", "*.example.com", "fd00::1"] {
+        for name in ["10.0.0.6", "b", "kubernetes", "*.example.com", "fd00::1", "hook.default.svc"] {
             assert!(!allowed(name), "{name}");
         }
     }
