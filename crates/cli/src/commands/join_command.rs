@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berth_api::JoinToken;
-use berth_api::condition::READY;
+use berth_api::address::{HostPort, is_dns_name};
+use berth_api::condition::{ENDPOINT_READY, READY, UP_TO_DATE};
 use berth_api::gateway::UNRESOLVED_DOMAIN;
 use berth_api::join_token::key;
 use berth_api::names::Name;
 use berth_api::span::Span;
+use berth_api::{JoinToken, TenantCluster};
 use berth_plan::join_token::secret_key;
 use berth_plan::objects::{Object, kind, name};
 use berth_plan::render::secret;
@@ -16,7 +17,9 @@ use jiff::SignedDuration;
 use serde_json::json;
 
 use crate::output::{self, Data};
-use crate::target::{Global, parse_duration};
+use crate::target::{Global, Target, parse_duration};
+
+const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,12 +30,18 @@ pub struct Options {
     /// Print the command's parts as data
     #[arg(short, long)]
     output: Option<Data>,
+    /// Print what moves a machine that has already joined to the tenant's present address
+    #[arg(long, conflicts_with_all = ["ttl", "output"])]
+    r#move: bool,
 }
 
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
         target.tenant(&self.name).await?;
+        if self.r#move {
+            return print_move(&target, &self.name).await;
+        }
         let request = json!({
             "metadata": { "generateName": Name::new(&self.name).workload("") },
             "spec": { "cluster": self.name, "ttl": Span::from(SignedDuration::try_from(self.ttl)?), "deleteWhenExpired": true },
@@ -63,9 +72,29 @@ impl Options {
             token_key.name
         );
         if let Some(line) = part(key::HOSTS_LINE) {
-            let line = shlex::try_quote(&line)?;
-            output::print(&format!("grep -qxF {line} /etc/hosts || printf '\\n%s\\n' {line} >>/etc/hosts"))?;
+            output::print(&hosts_command(&line)?)?;
         }
         output::print(&part(key::COMMAND).context("the token's Secret holds no command")?)
     }
+}
+
+/// The kubelet's address is the only one on a machine that is not in a pod's spec, so the pods follow it.
+async fn print_move(target: &Target, name: &str) -> Result<()> {
+    let key = target.key(kind::TENANT_CLUSTER, name);
+    let tenant: TenantCluster = target.wait_until(&key, &[ENDPOINT_READY, UP_TO_DATE]).await?;
+    let nodes = tenant.status.and_then(|status| status.nodes).context("the tenant has no address yet")?;
+    let server = nodes.address.parse::<HostPort>()?.https_url();
+    eprintln!("Run this as root on each machine that has joined. Its pods keep running.\n");
+    if let Some(line) = &nodes.hosts_line {
+        output::print(&hosts_command(line)?)?;
+    }
+    let edit = format!(r"s|^\( *server:\).*|\1 {server}|");
+    output::print(&format!("sed -i {} {KUBELET_KUBECONFIG} && systemctl restart kubelet", shlex::try_quote(&edit)?))
+}
+
+/// Replaces an earlier line for the same names, which would win. It writes in place, since the file may be a mount.
+fn hosts_command(line: &str) -> Result<String> {
+    let name = line.split(' ').nth(1).filter(|name| is_dns_name(name)).context("the hosts line names no host")?;
+    let line = shlex::try_quote(line)?;
+    Ok(format!(r#"rest=$(sed '/ {name} /d' /etc/hosts) && printf '%s\n' "$rest" {line} >/etc/hosts"#))
 }
