@@ -12,6 +12,8 @@ use crate::{Run, eventually};
 #[derive(Clone)]
 pub struct Kubectl {
     pub(crate) program: PathBuf,
+    /// The program's first arguments, where it runs kubectl somewhere else.
+    pub(crate) lead_in: Vec<String>,
     pub kubeconfig: PathBuf,
     pub namespace: String,
 }
@@ -28,7 +30,7 @@ impl Kubectl {
     /// `words` is split at spaces. Add words that hold spaces to the result.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.env("KUBECONFIG", &self.kubeconfig).env("NO_PROXY", "*");
+        command.args(&self.lead_in).env("KUBECONFIG", &self.kubeconfig).env("NO_PROXY", "*");
         command.arg("--cache-dir").arg(self.kubeconfig_cache()).args(["--namespace", &self.namespace]);
         command.args(words.split_whitespace());
         command

@@ -39,7 +39,12 @@ impl Lab {
         let access = Sandbox::locate()?.with_executable(&berth).ensure_up()?;
         ensure!(!access.uplink, "tests need a sandbox with no way out: run `berth sandbox up --no-uplink`");
         let program = access.kubectl_directory.join("kubectl");
-        let kubectl = Kubectl { program, kubeconfig: access.kubeconfig.clone(), namespace: "default".into() };
+        let kubectl = Kubectl {
+            program,
+            lead_in: Vec::new(),
+            kubeconfig: access.kubeconfig.clone(),
+            namespace: "default".into(),
+        };
         let lab = Self { access, kubectl, berth };
         lab.berth("install").run()?;
         Ok(lab)

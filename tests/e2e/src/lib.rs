@@ -4,17 +4,21 @@
 //! Lab ──► Space (a namespace for one test) ──► Tenant ──► Kubectl
 //! ```
 
+mod konnectivity;
 mod kubectl;
 mod lab;
+mod machine;
 mod process;
 mod space;
 mod tenant;
+pub mod tls;
 pub mod tools;
 mod wait;
 mod writer;
 
 pub use kubectl::Kubectl;
 pub use lab::{Lab, berth_executable};
+pub use machine::Machine;
 pub use process::{Background, Run, refusal};
 pub use space::Space;
 pub use tenant::Tenant;

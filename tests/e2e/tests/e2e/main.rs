@@ -11,3 +11,4 @@ mod pools;
 mod registries;
 mod sandbox;
 mod validation;
+mod workers;
