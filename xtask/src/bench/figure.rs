@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 #[derive(Clone, Copy)]
 pub enum Target {
     AtMost(f64),
+    AtLeast(f64),
 }
 
 #[derive(Clone)]
@@ -26,6 +27,7 @@ impl Figure {
     fn verdict(&self) -> (String, bool) {
         match self.target {
             Target::AtMost(limit) => (format!("at most {limit}"), self.ratio() <= limit),
+            Target::AtLeast(limit) => (format!("at least {limit}"), self.ratio() >= limit),
         }
     }
 }

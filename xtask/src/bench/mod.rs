@@ -3,6 +3,7 @@
 mod bare_pod;
 mod create;
 mod figure;
+mod tunnel;
 
 use std::process::Command;
 
@@ -15,7 +16,7 @@ use crate::programs::{self, cargo, run as execute, step};
 
 type Benchmark = fn(&Options) -> Result<Vec<Figure>>;
 
-const BENCHMARKS: &[(&str, Benchmark)] = &[("create", create::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[("create", create::run), ("tunnel", tunnel::run)];
 
 #[derive(clap::Args)]
 pub struct Options {
