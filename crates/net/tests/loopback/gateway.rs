@@ -94,7 +94,7 @@ async fn a_client_that_writes_after_the_servers_close_still_gets_the_whole_answe
             stream.write_all(&vec![7; LENGTH]).await?;
             drop(stream);
             closing.notify_one();
-            Ok(())
+            std::io::Result::Ok(())
         }
     });
     gateway.routes.add("a.test", server);

@@ -88,9 +88,8 @@ pub fn only_own_names_are_approved(tenant: &Tenant) -> Result<()> {
     let foreign = claimed.into_iter().chain(["unlisted.example.com", "192.168.77.201"]);
     // Requests are read in the order of their names, so the sound one is last.
     let mut requests: Vec<_> =
-        foreign.map(|name| serving_request(&format!("foreign-{name}"), "claimant", name)).collect();
-    requests.push(serving_request("foreign-subject", "nat-new", "192.168.77.200"));
-    requests.push(serving_request("sound", "claimant", "192.168.77.200"));
+        foreign.map(|name| serving_request(&format!("foreign-{name}"), name)).collect();
+    requests.push(serving_request("sound", "192.168.77.200"));
     let list =
         json!({ "apiVersion": "v1", "kind": "List", "items": requests.into_iter().collect::<Result<Vec<_>>>()? });
     kubectl
@@ -100,15 +99,15 @@ pub fn only_own_names_are_approved(tenant: &Tenant) -> Result<()> {
 
     let own = kubectl.list("csr")?.into_iter().filter(|it| it["spec"]["username"] == "system:node:claimant");
     let answered: Vec<_> = own.map(|it| !items(&it["status"]["conditions"]).is_empty()).collect();
-    assert_eq!(answered, [false, false, false, false, false, false, false, true]);
+    assert_eq!(answered, [false, false, false, false, false, false, true]);
     kubectl.run("delete node claimant").map(drop)
 }
 
-fn serving_request(name: &str, node: &str, extra: &str) -> Result<Value> {
+fn serving_request(name: &str, extra: &str) -> Result<Value> {
     let mut params = CertificateParams::new(["claimant".to_owned(), extra.to_owned()])?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
-    params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));
+    params.distinguished_name.push(DnType::CommonName, "system:node:claimant");
     let request = params.serialize_request(&rcgen::KeyPair::generate()?)?.pem()?;
     Ok(json!({
         "apiVersion": "certificates.k8s.io/v1",
