@@ -96,7 +96,7 @@ async fn check_controllers(
     }
 }
 
-/// Requests that do not qualify are left for others to answer.
+/// Requests that neither qualify nor are outdated are left for others to answer.
 async fn approve_serving_requests(cluster: &Cluster, built: &Built<'_>) -> Result<()> {
     let mut pending = Vec::new();
     let fields = format!("spec.signerName={SIGNER}");
@@ -109,20 +109,24 @@ async fn approve_serving_requests(cluster: &Cluster, built: &Built<'_>) -> Resul
     let reserved = credentials::reserved_names(&built.tenant, &built.address);
     let node = async |name: &str| cluster.get(&Key::new(kind::NODE, "", name)).await;
     for (mut object, request) in pending {
-        let mut qualifies =
-            node(&request.node).await?.is_some_and(|own| request.asks_only_for_own_names(&own, &reserved));
+        let Some(own) = node(&request.node).await? else { continue };
+        let mut qualifies = request.asks_only_for_own_names(&own, &reserved);
         for other in request.other_host_names() {
             qualifies = qualifies && node(other).await?.is_none();
         }
-        if qualifies {
-            let message = "it asks only for the node's own names";
-            object["status"]["conditions"] =
-                json!([{ "type": "Approved", "status": "True", "reason": "BerthApproved", "message": message }]);
-            let key = Key::new(kind::SIGNING_REQUEST, "", name(&object));
-            match cluster.send_to(&key, Method::PUT, "approval", &object).await {
-                Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
-                _ => {}
-            }
+        let (answer, reason, message) = if qualifies {
+            ("Approved", "BerthApproved", "it asks only for the node's own names")
+        } else if request.is_outdated(&own) {
+            ("Denied", "BerthDenied", "it asks for a name that is not among the Node's addresses")
+        } else {
+            continue;
+        };
+        object["status"]["conditions"] =
+            json!([{ "type": answer, "status": "True", "reason": reason, "message": message }]);
+        let key = Key::new(kind::SIGNING_REQUEST, "", name(&object));
+        match cluster.send_to(&key, Method::PUT, "approval", &object).await {
+            Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
+            _ => {}
         }
     }
     Ok(())

@@ -26,9 +26,11 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
         "health-server-port" => HEALTH_PORT,
         // It finds the replicas by dialling again and again, and during a rollout there are more than they say.
         "sync-forever" => true,
-        "sync-interval" => "500ms",
-        "sync-interval-cap" => "3s",
+        "sync-interval" => "2s",
+        "sync-interval-cap" => "5s",
         "keepalive-time" => "30s",
+        // By default it logs every packet.
+        "v" => 1,
     };
     let check = |path| on_loopback(http(HEALTH_PORT, path));
     let container = json!({

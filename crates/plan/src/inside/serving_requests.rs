@@ -43,16 +43,26 @@ impl ServingRequest {
     }
 
     pub fn asks_only_for_own_names(&self, node: &Value, reserved: &[String]) -> bool {
-        let same = |one: &str, other: &str| match (one.parse::<IpAddr>(), other.parse::<IpAddr>()) {
-            (Ok(one), Ok(other)) => one.to_canonical() == other.to_canonical(),
-            _ => one.eq_ignore_ascii_case(other),
-        };
-        self.names.iter().all(|name| {
+        let is_harmless = |name: &String| {
             (is_dns_name(name) || name.parse::<IpAddr>().is_ok())
                 && !name.split('.').skip(2).any(|label| label == "svc")
-                && items(&node["status"]["addresses"]).iter().any(|own| same(text(&own["address"]), name))
                 && !reserved.iter().any(|reserved| same(reserved, name))
-        })
+        };
+        !self.is_outdated(node) && self.names.iter().all(is_harmless)
+    }
+
+    /// Whether it has a name that the Node lacks. A kubelet that starts with a new address may first ask for its old
+    /// one, and unless that is denied it waits a quarter of an hour before it asks again.
+    pub fn is_outdated(&self, node: &Value) -> bool {
+        let addresses = items(&node["status"]["addresses"]);
+        self.names.iter().any(|name| !addresses.iter().any(|own| same(text(&own["address"]), name)))
+    }
+}
+
+fn same(one: &str, other: &str) -> bool {
+    match (one.parse::<IpAddr>(), other.parse::<IpAddr>()) {
+        (Ok(one), Ok(other)) => one.to_canonical() == other.to_canonical(),
+        _ => one.eq_ignore_ascii_case(other),
     }
 }
 

@@ -143,5 +143,6 @@ pub fn konnectivity_server(tenant: &Tenant) -> Vec<String> {
         "authentication-audience" => konnectivity::AUDIENCE,
         "server-count" => tenant.spec.replicas,
         "proxy-strategies" => "destHost,default",
+        "v" => 1,
     }
 }

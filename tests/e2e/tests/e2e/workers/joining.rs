@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use berth_e2e::{Machine, Run, Tenant, eventually};
 use berth_pki::{Authority, Certificate, KeyPair, Leaf};
-use berth_plan::objects::{items, text};
+use berth_plan::objects::text;
 use berth_plan::render::secret::{self, encode};
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{CertificateParams, DistinguishedName, DnType};
@@ -85,10 +85,10 @@ pub fn only_own_names_are_approved(tenant: &Tenant) -> Result<()> {
         json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": { "addresses": addresses } });
     kubectl.command("create --validate=false --filename=-").run_with(&node.to_string())?;
 
-    let foreign = claimed.into_iter().chain(["unlisted.example.com", "192.168.77.201"]);
+    let unlisted = ["unlisted.example.com", "192.168.77.201"];
+    let foreign = claimed.into_iter().chain(unlisted);
     // Requests are read in the order of their names, so the sound one is last.
-    let mut requests: Vec<_> =
-        foreign.map(|name| serving_request(&format!("foreign-{name}"), name)).collect();
+    let mut requests: Vec<_> = foreign.map(|name| serving_request(&format!("foreign-{name}"), name)).collect();
     requests.push(serving_request("sound", "192.168.77.200"));
     let list =
         json!({ "apiVersion": "v1", "kind": "List", "items": requests.into_iter().collect::<Result<Vec<_>>>()? });
@@ -97,9 +97,11 @@ pub fn only_own_names_are_approved(tenant: &Tenant) -> Result<()> {
         .run_with(&list.to_string())?;
     eventually(|| kubectl.get("csr sound")?["status"]["certificate"].as_str().map(drop).context("it is not issued"))?;
 
-    let own = kubectl.list("csr")?.into_iter().filter(|it| it["spec"]["username"] == "system:node:claimant");
-    let answered: Vec<_> = own.map(|it| !items(&it["status"]["conditions"]).is_empty()).collect();
-    assert_eq!(answered, [false, false, false, false, false, false, true]);
+    for (names, answer) in [(&claimed[..], ""), (&unlisted[..], "Denied")] {
+        for name in names {
+            assert_eq!(text(&kubectl.get(&format!("csr foreign-{name}"))?["status"]["conditions"][0]["type"]), answer);
+        }
+    }
     kubectl.run("delete node claimant").map(drop)
 }
 

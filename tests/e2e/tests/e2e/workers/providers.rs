@@ -20,7 +20,7 @@ pub fn wait_for_agents(tenant: &Tenant, count: u32) -> Result<()> {
 pub fn konnectivity(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
     is_critical_and_repaired(tenant, "berth-agent")?;
     tenant.space.lab.push_konnectivity()?;
-    let settings = json!({ "version": KONNECTIVITY_VERSION, "agent": { "extraArgs": ["--agent-id=$(HOST_IP)"] } });
+    let settings = json!({ "version": KONNECTIVITY_VERSION, "agent": { "extraArgs": ["--v=2"] } });
     tenant.change(&json!({ "replicas": 2, "tunnel": { "provider": "Konnectivity", "konnectivity": settings } }))?;
     let system = tenant.kubectl.within("kube-system");
     system.run("rollout status daemonset/konnectivity-agent --timeout=5m")?;
@@ -29,7 +29,7 @@ pub fn konnectivity(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
     eventually(|| (0..4).try_for_each(|_| pods.iter().try_for_each(|pod| pod.exec(&tenant.kubectl))))?;
     streams::all_kinds(tenant, &pods[0])?;
     pods[0].reach_the_api(&tenant.kubectl)?;
-    assert!(system.run("logs daemonset/konnectivity-agent")?.contains(r#"agentID="1"#));
+    assert!(system.run("logs daemonset/konnectivity-agent")?.contains("Start serving"));
     webhooks::management_is_out_of_reach(tenant, "no such host")?;
     is_critical_and_repaired(tenant, "konnectivity-agent")?;
     system.wait_until_gone("clusterrole/berth:tunnel clusterrolebinding/berth:tunnel namespace/berth-tunnel")
