@@ -81,6 +81,12 @@ pub async fn keep(
         evictable: &nodes.evictable,
     };
     let by_ordinal = seen.workers(pool, pool.resource.spec.drain_timeout.duration(), report.now);
+    // Before anything is applied, which would make again what the last round removed.
+    if is_deleted && existing == 0 && by_ordinal.is_empty() {
+        nodes.tokens.prune(|_| false).await?;
+        outside.release_claims(0, &by_ordinal, &storage).await?;
+        return remove(pool, operator).await;
+    }
     let next = steps::next(wanted, &by_ordinal);
     let joining = (0..wanted).any(|ordinal| !by_ordinal.get(&ordinal).is_some_and(|worker| worker.ready));
     let token = PoolToken::ensure(pool, &outside.keeper.inventory, &nodes.tokens.inventory, joining, report.now)?;
@@ -89,9 +95,6 @@ pub async fn keep(
     nodes.tokens.prune(|_| false).await?;
     let blocker = nodes.take(&next.steps, pool, &outside.pods, management, report.now).await?;
     outside.release_claims(next.replicas.max(existing), &by_ordinal, &storage).await?;
-    if is_deleted && existing == 0 && by_ordinal.is_empty() {
-        return remove(pool, operator).await;
-    }
 
     let events = if joining { management.warnings(&pool.namespace).await } else { Vec::new() };
     let verdicts = health::judge(wanted, &by_ordinal, &outside.evidence(&events), blocker.as_deref());
