@@ -2129,8 +2129,24 @@ spec:
               storage:
                 description: Where the tenant's data is kept.
                 properties:
+                  connectionSecret:
+                    description: >-
+                      A Secret in this namespace whose key url names a PostgreSQL or MySQL database
+                      of the tenant's own. It may also have ca.crt, tls.crt and tls.key.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  dataStore:
+                    description: The name of a DataStore, in which the tenant gets an account of its own.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                   etcd:
-                    description: An etcd of the tenant's own, run by Berth.
+                    description: An etcd of the tenant's own, run by Berth. This is the default.
                     properties:
                       env:
                         description: Environment variables. One with the name of a default replaces it.
@@ -2239,10 +2255,10 @@ spec:
                             && !self.endsWith('/')
                       members:
                         default: 1
-                        description: How many members it has.
+                        description: "How many members it has: 1, 3 or 5. It can be changed at any time."
                         format: int32
-                        maximum: 1.0
-                        minimum: 1.0
+                        maximum: 255.0
+                        minimum: 0.0
                         type: integer
                       pod:
                         description: The members' pods.
@@ -3031,12 +3047,31 @@ spec:
                             description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                      version:
+                        description: >-
+                          The tag of etcd's image, such as 3.6.5-0. It can move up by one minor at a
+                          time. While it is unset, the tenant keeps the version that it has.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the tag of an etcd from 3.5 on, such as 3.6.5-0
+                          rule: self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$')
                       volume:
-                        description: Where each member keeps its data.
+                        description: Where each member keeps its data. The kind of volume cannot be changed.
                         properties:
                           claim:
-                            description: A PersistentVolumeClaim.
+                            description: A PersistentVolumeClaim for each member. This is the default.
                             properties:
+                              annotations:
+                                additionalProperties:
+                                  type: string
+                                description: Annotations.
+                                type: object
+                              labels:
+                                additionalProperties:
+                                  type: string
+                                description: Labels. Berth's own labels win.
+                                type: object
                               size:
                                 default: 2Gi
                                 description: The size to ask for. It can grow if the storage class allows that.
@@ -3045,6 +3080,134 @@ spec:
                                 x-kubernetes-validations:
                                 - message: must be a size such as 2Gi
                                   rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
+                              spec:
+                                description: Any other field of the claims' spec. It cannot be changed.
+                                properties:
+                                  accessModes:
+                                    description: "accessModes contains the desired access modes the volume should have. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#access-modes-1"
+                                    items:
+                                      type: string
+                                    type: array
+                                  dataSource:
+                                    description: "dataSource field can be used to specify either: * An existing VolumeSnapshot object (snapshot.storage.k8s.io/VolumeSnapshot) * An existing PVC (PersistentVolumeClaim) If the provisioner or an external controller can support the specified data source, it will create a new volume based on the contents of the specified data source. When the AnyVolumeDataSource feature gate is enabled, dataSource contents will be copied to dataSourceRef, and dataSourceRef contents will be copied to dataSource when dataSourceRef.namespace is not specified. If the namespace is specified, then dataSourceRef will not be copied to dataSource."
+                                    properties:
+                                      apiGroup:
+                                        description: APIGroup is the group for the resource being referenced.
+                                        type: string
+                                      kind:
+                                        description: Kind is the type of resource being referenced
+                                        type: string
+                                      name:
+                                        description: Name is the name of resource being referenced
+                                        type: string
+                                    required:
+                                    - kind
+                                    - name
+                                    type: object
+                                  dataSourceRef:
+                                    description: "dataSourceRef specifies the object from which to populate the volume with data, if a non-empty volume is desired. This may be any object from a non-empty API group (non core object) or a PersistentVolumeClaim object. When this field is specified, volume binding will only succeed if the type of the specified object matches some installed volume populator or dynamic provisioner. This field will replace the functionality of the dataSource field and as such if both fields are non-empty, they must have the same value. For backwards compatibility, when namespace isn't specified in dataSourceRef, both fields (dataSource and dataSourceRef) will be set to the same value automatically if one of them is empty and the other is non-empty. When namespace is specified in dataSourceRef, dataSource isn't set to the same value and must be empty. There are three important differences between dataSource and dataSourceRef: * While dataSource only allows two specific types of objects, dataSourceRef   allows any non-core object, as well as PersistentVolumeClaim objects. * While dataSource ignores disallowed values (dropping them), dataSourceRef   preserves all values, and generates an error if a disallowed value is   specified. * While dataSource only allows local objects, dataSourceRef allows objects   in any namespaces. (Beta) Using this field requires the AnyVolumeDataSource feature gate to be enabled. (Alpha) Using the namespace field of dataSourceRef requires the CrossNamespaceVolumeDataSource feature gate to be enabled."
+                                    properties:
+                                      apiGroup:
+                                        description: APIGroup is the group for the resource being referenced.
+                                        type: string
+                                      kind:
+                                        description: Kind is the type of resource being referenced
+                                        type: string
+                                      name:
+                                        description: Name is the name of resource being referenced
+                                        type: string
+                                      namespace:
+                                        description: >-
+                                          Namespace is the namespace of resource being referenced Note that when a
+                                          namespace is specified, a gateway.networking.k8s.io/ReferenceGrant object is required
+                                          in the referent namespace to allow that namespace's owner to accept the reference.
+                                        type: string
+                                    required:
+                                    - kind
+                                    - name
+                                    type: object
+                                  resources:
+                                    description: "resources represents the minimum resources the volume should have. If RecoverVolumeExpansionFailure feature is enabled users are allowed to specify resource requirements that are lower than previous value but must still be higher than capacity recorded in the status field of the claim. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#resources"
+                                    properties:
+                                      limits:
+                                        additionalProperties:
+                                          description: Quantity is a fixed-point representation of a number.
+                                          x-kubernetes-int-or-string: true
+                                        description: Limits describes the maximum amount of compute resources allowed.
+                                        type: object
+                                      requests:
+                                        additionalProperties:
+                                          description: Quantity is a fixed-point representation of a number.
+                                          x-kubernetes-int-or-string: true
+                                        description: Requests describes the minimum amount of compute resources required.
+                                        type: object
+                                    type: object
+                                  selector:
+                                    description: selector is a label query over volumes to consider for binding.
+                                    properties:
+                                      matchExpressions:
+                                        description: >-
+                                          matchExpressions is a list of label selector requirements. The requirements are
+                                          ANDed.
+                                        items:
+                                          description: >-
+                                            A label selector requirement is a selector that contains values, a key, and an
+                                            operator that relates the key and values.
+                                          properties:
+                                            key:
+                                              description: key is the label key that the selector applies to.
+                                              type: string
+                                            operator:
+                                              description: >-
+                                                operator represents a key's relationship to a set of values. Valid operators
+                                                are In, NotIn, Exists and DoesNotExist.
+                                              type: string
+                                            values:
+                                              description: >-
+                                                values is an array of string values. If the operator is In or NotIn, the values
+                                                array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                array must be empty. This array is replaced during a strategic merge patch.
+                                              items:
+                                                type: string
+                                              type: array
+                                          required:
+                                          - key
+                                          - operator
+                                          type: object
+                                        type: array
+                                      matchLabels:
+                                        additionalProperties:
+                                          type: string
+                                        description: >-
+                                          matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                          matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                          "key", the operator is "In", and the values array contains only "value". The
+                                          requirements are ANDed.
+                                        type: object
+                                    type: object
+                                  storageClassName:
+                                    description: "storageClassName is the name of the StorageClass required by the claim. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#class-1"
+                                    type: string
+                                  volumeAttributesClassName:
+                                    description: "volumeAttributesClassName may be used to set the VolumeAttributesClass used by this claim. If specified, the CSI driver will create or update the volume with the attributes defined in the corresponding VolumeAttributesClass. This has a different purpose than storageClassName, it can be changed after the claim is created. An empty string value means that no VolumeAttributesClass will be applied to the claim but it's not allowed to reset this field to empty string once it is set. If unspecified and the PersistentVolumeClaim is unbound, the default VolumeAttributesClass will be set by the persistentvolume controller if it exists. If the resource referred to by volumeAttributesClass does not exist, this PersistentVolumeClaim will be set to a Pending state, as reflected by the modifyVolumeStatus field, until such as a resource exists. More info: https://kubernetes.io/docs/concepts/storage/volume-attributes-classes/ (Beta) Using this field requires the VolumeAttributesClass feature gate to be enabled (off by default)."
+                                    type: string
+                                  volumeMode:
+                                    description: >-
+                                      volumeMode defines what type of volume is required by the claim. Value of
+                                      Filesystem is implied when not included in claim spec.
+                                    type: string
+                                  volumeName:
+                                    description: volumeName is the binding reference to the PersistentVolume backing this claim.
+                                    type: string
+                                type: object
+                                x-kubernetes-validations:
+                                - message: set size and storageClassName beside spec, not in it
+                                  rule: "!has(self.resources) && !has(self.storageClassName)"
+                                - fieldPath: .volumeMode
+                                  message: etcd needs a file system
+                                  rule: "!has(self.volumeMode) || self.volumeMode == 'Filesystem'"
+                                - message: "cannot be changed once the claim exists: create a new tenant"
+                                  rule: self == oldSelf
                               storageClassName:
                                 description: The storage class, if not the cluster's default. It cannot be changed.
                                 maxLength: 253
@@ -3053,9 +3216,217 @@ spec:
                                 - message: "must be an object's name: lower-case letters, digits, - and ."
                                   rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                             type: object
+                          emptyDir:
+                            description: "Throwaway storage: the data is gone for good when a majority of the members' pods are."
+                            properties:
+                              inMemory:
+                                description: Keeps the data in memory, which counts as the pod's.
+                                type: boolean
+                              sizeLimit:
+                                description: The most that it may hold.
+                                maxLength: 32
+                                type: string
+                                x-kubernetes-validations:
+                                - message: must be a size such as 2Gi
+                                  rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
+                            type: object
+                          hostPath:
+                            description: >-
+                              A directory on one node of the management cluster. etcd then runs as root, and
+                              the namespace must allow privileged pods.
+                            properties:
+                              node:
+                                description: The name of the node.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an object's name: lower-case letters, digits, - and ."
+                                  rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                              path:
+                                description: The directory in which the tenant gets one of its own.
+                                maxLength: 1024
+                                type: string
+                                x-kubernetes-validations:
+                                - message: must be an absolute path below /, without ..
+                                  rule: self.matches('^(/[^/]+)+/?$') && !self.matches('/[.][.](/|$)')
+                            required:
+                            - node
+                            - path
+                            type: object
+                            x-kubernetes-validations:
+                            - message: "cannot be changed, since the data is there: create a new tenant"
+                              rule: self == oldSelf
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set only one of claim, hostPath and emptyDir
+                          rule: "[has(self.claim), has(self.hostPath), has(self.emptyDir)].filter(set, set).size() <= 1"
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .members
+                      message: "must be 1, 3 or 5: an even number survives no more failures than the odd number below it"
+                      rule: self.members in [1, 3, 5]
+                    - fieldPath: .members
+                      message: "must be 1 on a hostPath, where all members would share one disk: use claims of a local storage class"
+                      rule: self.members == 1 || !has(self.volume) || !has(self.volume.hostPath)
+                    - fieldPath: .members
+                      message: must be 1 while the claim names its volume, since each member needs its own
+                      rule: >-
+                        self.members == 1 || !has(self.volume) || !has(self.volume.claim) ||
+                        !has(self.volume.claim.spec) || !has(self.volume.claim.spec.volumeName)
+                  kine:
+                    description: kine, which runs beside each API server whose data is in PostgreSQL or MySQL.
+                    properties:
+                      env:
+                        description: Environment variables. One with the name of a default replaces it.
+                        items:
+                          description: EnvVar represents an environment variable present in a Container.
+                          properties:
+                            name:
+                              description: Name of the environment variable.
+                              type: string
+                            value:
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
+                              type: string
+                            valueFrom:
+                              description: Source for the environment variable's value.
+                              properties:
+                                configMapKeyRef:
+                                  description: Selects a key of a ConfigMap.
+                                  properties:
+                                    key:
+                                      description: The key to select.
+                                      type: string
+                                    name:
+                                      description: Name of the referent.
+                                      type: string
+                                    optional:
+                                      description: Specify whether the ConfigMap or its key must be defined
+                                      type: boolean
+                                  required:
+                                  - key
+                                  - name
+                                  type: object
+                                fieldRef:
+                                  description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                                  properties:
+                                    apiVersion:
+                                      description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                      type: string
+                                    fieldPath:
+                                      description: Path of the field to select in the specified API version.
+                                      type: string
+                                  required:
+                                  - fieldPath
+                                  type: object
+                                resourceFieldRef:
+                                  description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                                  properties:
+                                    containerName:
+                                      description: "Container name: required for volumes, optional for env vars"
+                                      type: string
+                                    divisor:
+                                      description: Specifies the output format of the exposed resources, defaults to "1"
+                                      x-kubernetes-int-or-string: true
+                                    resource:
+                                      description: "Required: resource to select"
+                                      type: string
+                                  required:
+                                  - resource
+                                  type: object
+                                secretKeyRef:
+                                  description: Selects a key of a secret in the pod's namespace
+                                  properties:
+                                    key:
+                                      description: The key of the secret to select from.
+                                      type: string
+                                    name:
+                                      description: Name of the referent.
+                                      type: string
+                                    optional:
+                                      description: Specify whether the Secret or its key must be defined
+                                      type: boolean
+                                  required:
+                                  - key
+                                  - name
+                                  type: object
+                              type: object
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      extraArgs:
+                        description: >-
+                          Flags, passed in this order after the defaults. --name=value replaces the
+                          default of that name and may be repeated; --name- removes the default. As in any pod,
+                          $(NAME) stands for a variable of env.
+                        items:
+                          description: A flag, written --name=value, or --name- to remove a default.
+                          maxLength: 8192
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one item written --name=value or --name, or --name- to remove a default
+                            rule: self.matches('^--[a-zA-Z0-9][-a-zA-Z0-9_.]*(=|$)')
+                        maxItems: 128
+                        type: array
+                      image:
+                        description: A whole image reference, used in place of the default.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            must be written as in an image's name, such as example.com/team, with no
+                            scheme, space or final /
+                          rule: >-
+                            self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
+                            && !self.endsWith('/')
+                      resources:
+                        description: Replaces the default requests.
+                        properties:
+                          claims:
+                            description: |-
+                              Claims lists the names of resources, defined in spec.resourceClaims, that are used by this container.
+
+                              This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
+
+                              This field is immutable.
+                            items:
+                              description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                              properties:
+                                name:
+                                  description: >-
+                                    Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                                    where this field is used.
+                                  type: string
+                                request:
+                                  description: Request is the name chosen for a request in the referenced claim.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            type: array
+                          limits:
+                            additionalProperties:
+                              description: Quantity is a fixed-point representation of a number.
+                              x-kubernetes-int-or-string: true
+                            description: Limits describes the maximum amount of compute resources allowed.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              description: Quantity is a fixed-point representation of a number.
+                              x-kubernetes-int-or-string: true
+                            description: Requests describes the minimum amount of compute resources required.
+                            type: object
                         type: object
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - message: set only one of etcd, dataStore and connectionSecret
+                  rule: "[has(self.etcd), has(self.dataStore), has(self.connectionSecret)].filter(set, set).size() <= 1"
+                - fieldPath: .kine
+                  message: "has no effect without dataStore or connectionSecret: remove it"
+                  rule: "!has(self.kine) || has(self.dataStore) || has(self.connectionSecret)"
               tunnel:
                 description: How the API server reaches kubelets, webhooks and aggregated APIs.
                 properties:
@@ -3542,6 +3913,31 @@ spec:
             - fieldPath: .storage.etcd.volume.claim.size
               message: a claim can grow but not shrink
               rule: "!quantity((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.claim) && has(self.storage.etcd.volume.claim.size) ? self.storage.etcd.volume.claim.size : '2Gi')).isLessThan(quantity((has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) && has(oldSelf.storage.etcd.volume.claim.size) ? oldSelf.storage.etcd.volume.claim.size : '2Gi')))"
+            - fieldPath: .storage.etcd.volume.claim.spec
+              message: "cannot be changed once the claim exists: create a new tenant"
+              rule: >-
+                (has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume)
+                && has(self.storage.etcd.volume.claim) &&
+                has(self.storage.etcd.volume.claim.spec)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
+                has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) &&
+                has(oldSelf.storage.etcd.volume.claim.spec))
+            - fieldPath: .storage
+              message: "the kind of storage cannot be changed: create a new tenant"
+              rule: >-
+                (has(self.storage) && has(self.storage.connectionSecret)) ==
+                (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) && (has(self.storage) &&
+                has(self.storage.etcd) && has(self.storage.etcd.volume) &&
+                has(self.storage.etcd.volume.hostPath)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
+                has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.hostPath)) &&
+                (has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) &&
+                has(self.storage.etcd.volume.emptyDir)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
+                has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.emptyDir))
+            - fieldPath: .storage.dataStore
+              message: "the kind of storage and the DataStore cannot be changed: create a new tenant"
+              rule: "(has(self.storage) && has(self.storage.dataStore) ? self.storage.dataStore : '') == (has(oldSelf.storage) && has(oldSelf.storage.dataStore) ? oldSelf.storage.dataStore : '')"
+            - fieldPath: .deletion.data
+              message: "cannot be Retain on an emptyDir, which goes with its pod: use a claim"
+              rule: "!(has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.emptyDir)) || (has(self.deletion) && has(self.deletion.data) ? self.deletion.data : 'Delete') != 'Retain'"
           status:
             description: What Berth last saw of the tenant.
             properties:
@@ -3669,7 +4065,9 @@ spec:
                     description: The DNS domain of Services.
                     type: string
                   etcdVersion:
-                    description: The tag of etcd's image.
+                    description: >-
+                      The tag of etcd's image. It follows spec.storage.etcd.version once every member
+                      runs that.
                     type: string
                   podCIDRs:
                     description: The pods' ranges.
@@ -3681,6 +4079,27 @@ spec:
                     items:
                       type: string
                     type: array
+                  storage:
+                    description: Where the data is.
+                    properties:
+                      backend:
+                        default: Claim
+                        description: The kind of storage.
+                        enum:
+                        - Claim
+                        - HostPath
+                        - EmptyDir
+                        - DataStore
+                        - ConnectionSecret
+                        type: string
+                      identity:
+                        default: ""
+                        description: Names the tenant's account and its database, prefix or directory.
+                        type: string
+                      place:
+                        description: The DataStore's name, or the node and path of a hostPath.
+                        type: string
+                    type: object
                   version:
                     description: The Kubernetes version that the data is of.
                     type: string
@@ -3697,6 +4116,36 @@ spec:
               selector:
                 description: The label selector of the control-plane pods.
                 type: string
+              storage:
+                description: The tenant's etcd members, or its account in a DataStore.
+                properties:
+                  account:
+                    description: The tenant's account in its DataStore, once it has one.
+                    type: string
+                  members:
+                    description: The members of the tenant's own etcd.
+                    items:
+                      properties:
+                        name:
+                          description: The name of its pod.
+                          type: string
+                        role:
+                          description: What it does. A learner is catching up, and has no vote yet.
+                          enum:
+                          - Leader
+                          - Follower
+                          - Learner
+                          - Unreachable
+                          type: string
+                        version:
+                          description: The version that it reports.
+                          type: string
+                      required:
+                      - name
+                      - role
+                      type: object
+                    type: array
+                type: object
               tunnel:
                 description: The tunnel's agents.
                 properties:

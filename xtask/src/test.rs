@@ -8,7 +8,8 @@ use crate::programs::{self, Need, cargo, run as execute, step};
 
 const SANDBOX_VARIABLE: &str = "BERTH_SANDBOX";
 /// What checks and tests run on the computer itself.
-const NEEDS: [Need; 3] = [("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
+const NEEDS: [Need; 4] =
+    [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
 
 #[derive(clap::Args)]
 pub struct Options {

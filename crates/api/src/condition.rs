@@ -28,6 +28,10 @@ pub const UP_TO_DATE: &str = "UpToDate";
 pub const ALLOWED: &str = "Allowed";
 /// Berth leaves the tenant alone.
 pub const PAUSED: &str = "Paused";
+/// A DataStore keeps its tenants apart, as far as its version tells.
+pub const ISOLATED: &str = "Isolated";
+/// No tenant holds up the deletion of a DataStore.
+pub const REMOVABLE: &str = "Removable";
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.type_ == kind)
@@ -61,4 +65,4 @@ macro_rules! conditioned {
     )+};
 }
 
-conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken, crate::TenantPolicy);
+conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken, crate::TenantPolicy, crate::DataStore);

@@ -5,8 +5,11 @@
 #[macro_use]
 mod schema;
 
+pub mod account;
 pub mod address;
 pub mod condition;
+pub mod connection;
+pub mod data_store;
 pub mod gateway;
 pub mod join_token;
 pub mod names;
@@ -20,6 +23,7 @@ pub mod tenant;
 pub mod version;
 pub mod workers;
 
+pub use data_store::DataStore;
 pub use join_token::JoinToken;
 pub use policy::TenantPolicy;
 pub use pool::WorkerPool;

@@ -59,8 +59,8 @@ pub const TUNNEL_HOSTS_FILE: &str = "hosts";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SidecarConfig {
-    /// `/startupz` passes once this accepts connections, which holds the API server back until then.
-    pub datastore: HostPort,
+    /// `/startupz` passes once one of these accepts connections, which holds the API server back until then.
+    pub datastores: Vec<HostPort>,
     /// Served by the tunnel and the relay. Signed by the tenant's CA, for [`GatewayNames::tunnel`].
     pub certificate: PathBuf,
     pub key: PathBuf,

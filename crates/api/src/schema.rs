@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::names::{BERTH, MANAGED_BY_LABEL};
-use crate::{JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use crate::{DataStore, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
 pub const UPSTREAM_FIELDS: &[&str] = &[
@@ -57,9 +57,19 @@ macro_rules! checked_string {
 /// The CEL for the field at `path` below `root`, or `default` where it is unset. CEL's own `?.` would hide the
 /// field's size limit from the API server, which would then refuse the rule as too costly.
 pub(crate) fn field_or(root: &str, path: &str, default: &str) -> String {
+    format!("({} ? {root}.{path} : {default})", is_set(root, path))
+}
+
+/// The CEL for whether the field at `path` below `root` is set.
+pub(crate) fn is_set(root: &str, path: &str) -> String {
     let ends = path.match_indices('.').map(|(end, _)| end).chain([path.len()]);
-    let present: Vec<_> = ends.map(|end| format!("has({root}.{})", &path[..end])).collect();
-    format!("({} ? {root}.{path} : {default})", present.join(" && "))
+    ends.map(|end| format!("has({root}.{})", &path[..end])).collect::<Vec<_>>().join(" && ")
+}
+
+/// The CEL that refuses to set or remove any of these fields.
+pub(crate) fn stay_set_or_unset(paths: &[&str]) -> String {
+    let same = |path: &&str| format!("({}) == ({})", is_set("self", path), is_set("oldSelf", path));
+    paths.iter().map(same).collect::<Vec<_>>().join(" && ")
 }
 
 /// The CEL that refuses a change of a field, also by setting or removing it.
@@ -69,7 +79,7 @@ pub(crate) fn unchanged(path: &str, default: &str) -> String {
 
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
-    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd()]
+    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd(), DataStore::crd()]
         .into_iter()
         .map(|crd| {
             let mut crd = json!(crd);

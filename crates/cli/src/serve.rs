@@ -1,5 +1,7 @@
 //! `berth serve`: the roles that run in pods.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result};
 use berth_api::roles::CONFIG_VARIABLE;
 use serde::de::DeserializeOwned;
@@ -21,6 +23,8 @@ pub enum Role {
     Agent,
     /// Runs containerd and a kubelet as a virtual worker
     Worker,
+    /// Removes a deleted tenant's data from a node
+    Sweeper,
 }
 
 pub fn run(role: Role) -> Result<()> {
@@ -39,6 +43,14 @@ pub fn run(role: Role) -> Result<()> {
         Role::Sidecar => berth_sidecar::run(config()?),
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
+        Role::Sweeper => sweep(&config::<PathBuf>()?),
+    }
+}
+
+fn sweep(directory: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(directory) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", directory.display())),
     }
 }
 

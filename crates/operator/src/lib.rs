@@ -9,6 +9,7 @@
 
 pub mod client;
 mod connections;
+mod data_store;
 mod error;
 mod join_token;
 mod load_balancers;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
-use berth_api::{JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use berth_api::{DataStore, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 use berth_net::health::Health;
 use berth_net::socket::{any_address, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
@@ -90,6 +91,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<WorkerPool>(operator.clone()),
                 control::<JoinToken>(operator.clone()),
                 control::<TenantPolicy>(operator.clone()),
+                control::<DataStore>(operator.clone()),
                 operator.triggers.watch(&operator.management),
             )
         };

@@ -62,7 +62,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
 }
 
 fn operator_rules() -> Vec<Value> {
-    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies"];
+    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores"];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
@@ -71,7 +71,7 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
-        rule("", &["pods"], &["list", "watch", "delete"]),
+        rule("", &["pods"], &["list", "watch", "create", "delete"]),
         rule("", &["limitranges", "resourcequotas"], MANAGE),
         rule("networking.k8s.io", &["networkpolicies"], MANAGE),
         rule("", &["namespaces"], &["get", "list", "watch", "patch"]),

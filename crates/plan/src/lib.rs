@@ -15,6 +15,7 @@
 pub mod render;
 
 pub mod bootstrap_token;
+pub mod data_store;
 pub mod diagnosis;
 pub mod inside;
 pub mod install;

@@ -24,13 +24,13 @@ pub struct HostsFile {
     file: File,
     /// The pod's own file.
     base: String,
-    datastore: String,
+    datastores: Vec<String>,
 }
 
 impl HostsFile {
-    pub fn create(path: &Path, datastore: String) -> io::Result<Self> {
+    pub fn create(path: &Path, datastores: Vec<String>) -> io::Result<Self> {
         let file = File::options().create(true).write(true).truncate(false).open(path)?;
-        let hosts = Self { file, base: fs::read_to_string("/etc/hosts")?, datastore };
+        let hosts = Self { file, base: fs::read_to_string("/etc/hosts")?, datastores };
         hosts.write(&hosts.render([])).map(|()| hosts)
     }
 
@@ -53,7 +53,9 @@ impl HostsFile {
     }
 
     fn render<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
-        let taken = |name: &str| name == self.datastore || self.base.split_whitespace().any(|word| word == name);
+        let taken = |name: &str| {
+            self.datastores.iter().map(String::as_str).chain(self.base.split_whitespace()).any(|it| it == name)
+        };
         let lines = names.into_iter().filter(|name| !taken(name)).map(|name| format!("{NOWHERE} {name}\n"));
         format!("{}\n{}", self.base, lines.collect::<String>())
     }
@@ -72,7 +74,8 @@ mod tests {
     #[test]
     fn a_node_cannot_hide_a_name_that_the_api_server_needs() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let hosts = HostsFile { file: file.reopen().unwrap(), base: "::1\tlocalhost".into(), datastore: "etcd".into() };
+        let hosts =
+            HostsFile { file: file.reopen().unwrap(), base: "::1\tlocalhost".into(), datastores: vec!["etcd".into()] };
         hosts.write(&hosts.render(["a", "a-node-that-then-goes"])).unwrap();
         hosts.write(&hosts.render(["a", "etcd", "localhost"])).unwrap();
         assert_eq!(fs::read_to_string(file.path()).unwrap(), "::1\tlocalhost\n192.0.2.1 a\n");

@@ -21,12 +21,15 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
+use berth_api::address::HostPort;
 use berth_api::gateway::replica_id;
 use berth_api::roles::{POD_IP_VARIABLE, SidecarConfig, TUNNEL_HOSTS_FILE, TunnelServerConfig, port};
 use berth_net::health::Health;
 use berth_net::socket::{self, any_address};
 use berth_net::tunnel::Server;
 use berth_net::{relay, tls};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;
@@ -59,8 +62,9 @@ pub fn run(config: SidecarConfig) -> anyhow::Result<()> {
 async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     let mut registry = Registry::default();
     let acceptor = || tls::acceptor(&config.certificate, &config.key);
+    let datastores = config.datastores.iter().map(HostPort::host).collect();
     let tunnel = match &config.tunnel {
-        Some(tunnel) => Some(Tunnel::new(tunnel, config.datastore.host(), acceptor()?, &mut registry).await?),
+        Some(tunnel) => Some(Tunnel::new(tunnel, datastores, acceptor()?, &mut registry).await?),
         None => None,
     };
     if config.relay {
@@ -68,7 +72,9 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     }
     let health = Health::new(registry);
     let work = async {
-        wait_for(&config.datastore.host(), config.datastore.port()).await;
+        let mut waits: FuturesUnordered<_> = config.datastores.iter().map(wait_for).collect();
+        waits.next().await;
+        drop(waits);
         health.set_started();
         if let Some(tunnel) = &tunnel {
             tunnel.follow_cluster(&health).await;
@@ -87,7 +93,8 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn wait_for(host: &str, port: u16) {
+async fn wait_for(server: &HostPort) {
+    let (host, port) = (&server.host(), server.port());
     let mut retry = retry::Retry::new(Duration::from_millis(50));
     // Little patience, since a Service that has no endpoints yet may drop the first packet.
     let mut patience = Duration::from_millis(100);
@@ -109,7 +116,7 @@ impl Tunnel {
     /// Starts to listen, since the API server expects the socket and its hosts file when it starts.
     async fn new(
         config: &TunnelServerConfig,
-        datastore: String,
+        datastores: Vec<String>,
         tls: tls::TlsAcceptor,
         registry: &mut Registry,
     ) -> anyhow::Result<Self> {
@@ -122,7 +129,8 @@ impl Tunnel {
         let server = Server::new(id.clone(), cluster, tls, registry);
 
         let hosts = config.socket.with_file_name(TUNNEL_HOSTS_FILE);
-        let hosts = HostsFile::create(&hosts, datastore).with_context(|| format!("cannot make {}", hosts.display()))?;
+        let hosts =
+            HostsFile::create(&hosts, datastores).with_context(|| format!("cannot make {}", hosts.display()))?;
         // An earlier container of this pod may have left it.
         let _ = std::fs::remove_file(&config.socket);
         let egress = UnixListener::bind(&config.socket)

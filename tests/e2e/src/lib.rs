@@ -4,6 +4,7 @@
 //! Lab ──► Space (a namespace for one test) ──► Tenant ──► Kubectl
 //! ```
 
+pub mod databases;
 mod konnectivity;
 mod kubectl;
 mod lab;

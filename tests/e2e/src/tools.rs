@@ -82,12 +82,12 @@ impl Tool {
     }
 }
 
-fn user_cache() -> Result<PathBuf> {
+pub(crate) fn user_cache() -> Result<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no cache directory: set XDG_CACHE_HOME")
 }
 
-fn lock(path: &Path) -> Result<File> {
+pub(crate) fn lock(path: &Path) -> Result<File> {
     let file = File::create(path).with_context(|| format!("cannot open {}", path.display()))?;
     let locked = poll(TURN_DEADLINE, || match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(None),

@@ -18,7 +18,7 @@ pub use self::network::*;
 pub use self::status::*;
 pub use self::storage::*;
 use crate::pod::{Component, Container, Images, Metadata, PodSettings};
-use crate::schema::{field_or, unchanged};
+use crate::schema::{field_or, is_set, stay_set_or_unset, unchanged};
 use crate::version::{DEFAULT_VERSION, VersionText};
 
 /// What the tenant should be. An empty spec is a working cluster.
@@ -56,6 +56,14 @@ use crate::version::{DEFAULT_VERSION, VersionText};
         => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.storageClassName";
     format!("!quantity({}).isLessThan(quantity({}))", claim_size("self"), claim_size("oldSelf"))
         => "a claim can grow but not shrink", at ".storage.etcd.volume.claim.size";
+    stay_set_or_unset(&["storage.etcd.volume.claim.spec"])
+        => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.spec";
+    stay_set_or_unset(&["storage.connectionSecret", "storage.etcd.volume.hostPath", "storage.etcd.volume.emptyDir"])
+        => "the kind of storage cannot be changed: create a new tenant", at ".storage";
+    unchanged("storage.dataStore", "''")
+        => "the kind of storage and the DataStore cannot be changed: create a new tenant", at ".storage.dataStore";
+    format!("!({}) || {} != 'Retain'", is_set("self", "storage.etcd.volume.emptyDir"), field_or("self", "deletion.data", "'Delete'"))
+        => "cannot be Retain on an emptyDir, which goes with its pod: use a claim", at ".deletion.data";
 ]))]
 pub struct TenantClusterSpec {
     /// The Kubernetes version, such as v1.34.3. The default is written here at creation, so a newer Berth does not

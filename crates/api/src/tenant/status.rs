@@ -1,6 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{StorageRecord, StorageStatus};
 use crate::condition::Condition;
 use crate::gateway::GatewayRoute;
 use crate::policy::PolicyEffect;
@@ -36,6 +37,8 @@ pub struct TenantClusterStatus {
     pub tunnel: Option<TunnelStatus>,
     /// What the namespace's policy does to the tenant.
     pub policy: Option<PolicyEffect>,
+    /// The tenant's etcd members, or its account in a DataStore.
+    pub storage: Option<StorageStatus>,
     /// What was settled when the tenant was created. A copy of the ConfigMap NAME-record.
     pub record: Option<Record>,
 }
@@ -75,6 +78,9 @@ pub struct Record {
     pub domain: String,
     /// The Kubernetes version that the data is of.
     pub version: Option<String>,
-    /// The tag of etcd's image.
+    /// The tag of etcd's image. It follows spec.storage.etcd.version once every member runs that.
     pub etcd_version: String,
+    /// Where the data is.
+    #[serde(default)]
+    pub storage: StorageRecord,
 }

@@ -26,6 +26,9 @@ pub struct Options {
     /// How its API is reached: Gateway, NodePort, LoadBalancer or ClusterIP [default: Gateway]
     #[arg(long, value_name = "TYPE", value_parser = parse_exposure)]
     expose: Option<Exposure>,
+    /// Keep its data in this DataStore, and not in an etcd of its own
+    #[arg(long, value_name = "NAME")]
+    datastore: Option<String>,
     /// Print the resources, and create nothing
     #[arg(long)]
     dry_run: bool,
@@ -77,6 +80,7 @@ impl Options {
         let spec = json!({
             "version": self.version.map(|version| version.to_string()),
             "replicas": self.replicas,
+            "storage": self.datastore.as_ref().map(|name| json!({ "dataStore": name })),
             "endpoint": self.expose.map(|exposure| json!({ "type": exposure })),
         });
         let key = |kind| Key { kind, namespace: namespace.map(str::to_owned), name: self.name.clone() };

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::tenant::{Storage, StorageStatus};
 use berth_api::{TenantCluster, WorkerPool};
 use berth_operator::client::Query;
 use berth_plan::objects::{kind, text};
@@ -74,12 +75,24 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
                 .tunnel
                 .map(|it| format!("{:?}, {} of {} agents ready", spec.tunnel.provider, it.ready_agents, it.agents)),
         ),
+        ("Storage:", Some(storage(&spec.storage, &status.storage.unwrap_or_default()))),
         ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
         ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
         ("Policy:", status.policy.map(|policy| policy.name)),
         ("Age:", Some(age(tenant.creation_timestamp().map(|time| time.0)))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(vec![label.to_owned(), value?])).collect()
+}
+
+fn storage(spec: &Storage, status: &StorageStatus) -> String {
+    match (&spec.data_store, &spec.connection_secret) {
+        (Some(name), _) => format!("DataStore {}, account {}", &**name, status.account.as_deref().unwrap_or("pending")),
+        (None, Some(name)) => format!("the database in Secret {}", &**name),
+        (None, None) => {
+            let members = status.members.iter().map(|member| format!(", {} {:?}", member.name, member.role));
+            format!("etcd on {:?}{}", spec.backend(), members.collect::<String>())
+        }
+    }
 }
 
 fn conditions(tenant: &TenantCluster) -> Vec<Vec<String>> {

@@ -4,12 +4,13 @@ mod admission;
 mod inside;
 mod manifests;
 mod outside;
+mod storage;
 mod teardown;
 
 use berth_api::TenantCluster;
-use berth_api::condition::{CONTROL_PLANE_READY, MANIFESTS_APPLIED, PAUSED, READY, STORAGE_READY, UP_TO_DATE};
+use berth_api::condition::{CONTROL_PLANE_READY, MANIFESTS_APPLIED, PAUSED, READY, UP_TO_DATE};
 use berth_api::tenant::TenantClusterStatus;
-use berth_plan::objects::{Kind, count, kind, name};
+use berth_plan::objects::{Kind, count, kind};
 use berth_plan::tenant::health::{self, READY_PARTS, Workloads};
 use berth_plan::tenant::{CONTROL_PLANE, Home};
 
@@ -50,14 +51,11 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
     let is_rolled_out = Workloads::new(&home, &keeper.inventory, &pods, &[]).up_to_date().is_ok();
     let events = if is_rolled_out { Vec::new() } else { management.warnings(&home.namespace).await };
     let workloads = Workloads::new(&home, &keeper.inventory, &pods, &events);
-    for pod in health::stuck_pods(&workloads.storage) {
-        management.delete(&home.key(kind::POD, name(pod)), pod).await?;
-    }
     drop(turn);
+    let storage = storage::tend(built.as_ref().ok(), operator, &keeper.inventory, &workloads, report).await;
 
     let api_server = workloads.api_server_ready();
-    report.conditions.set(STORAGE_READY, workloads.storage_ready());
-    report.conditions.set(UP_TO_DATE, admission.whole.clone().and(workloads.up_to_date()));
+    report.conditions.set(UP_TO_DATE, admission.whole.clone().and(storage).and(workloads.up_to_date()));
     report.status.selector = Some(home.selector(CONTROL_PLANE));
     report.status.replicas = workloads.control_plane.workload.map(|it| count(&it["status"]["replicas"]));
     report.status.ready_replicas = Some(health::ready_pods(&workloads.control_plane));

@@ -15,7 +15,7 @@ use berth_plan::verdict::{Cause, Verdict};
 use jiff::Timestamp;
 
 use super::admission::Admission;
-use super::{Report, manifests};
+use super::{Report, manifests, storage};
 use crate::client::{Keeper, Query};
 use crate::policy::Rules;
 use crate::{Operator, Result};
@@ -25,6 +25,8 @@ pub struct Built<'a> {
     pub authorities: Authorities,
     pub address: Address,
     pub renew_at: Timestamp,
+    /// Whether its link to a database is as it should be.
+    pub storage: Verdict,
     /// If the management cluster refused an object, what ran before still does.
     pub applied: Result<()>,
     /// A refusal that holds nothing else up, such as that of a claim which cannot grow.
@@ -37,6 +39,7 @@ pub fn references(resource: &TenantCluster, settings: &Settings) -> Vec<Key> {
     let mut keys = manifests::sources(&home, &resource.spec);
     keys.push(gateway_service_key(settings));
     keys.extend(Rules::sources(&home.namespace));
+    keys.extend(storage::references(resource));
     keys
 }
 
@@ -53,7 +56,8 @@ pub async fn build<'a>(
     }
     let (authorities, record) = founded?;
     report.status.record = Some(record.clone());
-    let tenant = Tenant::new(resource, &operator.settings, record)?;
+    let mut tenant = Tenant::new(resource, &operator.settings, record)?;
+    let storage = storage::prepare(&mut tenant, operator, keeper, report).await?;
     let home = &tenant.home;
 
     let exposed = keeper.apply(services::objects(&tenant)).await;
@@ -93,7 +97,7 @@ pub async fn build<'a>(
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };
     let applied = applied.await.and(exposed);
-    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, applied, minor })
+    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, storage, applied, minor })
 }
 
 /// The keys are stored before the record, so a tenant that has a record has had them all.

@@ -7,7 +7,7 @@ use berth_plan::objects::{Key, is_terminating, kind, name};
 use berth_plan::tenant::{CONTROL_PLANE, Home};
 use berth_plan::verdict::Cause;
 
-use super::Report;
+use super::{Report, storage};
 use crate::client::{Keeper, Query};
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::{Operator, Result};
@@ -18,7 +18,10 @@ pub async fn run(resource: &TenantCluster, operator: &Operator, report: &mut Rep
         report.conditions.set(READY, Err(cause));
         return Ok(Outcome::SETTLED);
     }
-    let left = remove(resource, operator).await?;
+    // So that it looks out for the moment when this tenant is gone.
+    resource.spec.storage.data_store.iter().for_each(|name| operator.triggers.wake(&berth_plan::data_store::key(name)));
+    let left =
+        remove(resource, operator).await.inspect_err(|error| report.conditions.set(READY, Err(error.cause())))?;
     let Some(first) = left.first() else { return Ok(Outcome::Released) };
     report.conditions.set(READY, Err(Cause::new("Deleting", format!("waiting for {first} to go"))));
     operator.triggers.follow(&resource.key(), left);
@@ -55,6 +58,10 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
     let api_servers = management.hurry_pods(&home.namespace, &home.selector(CONTROL_PLANE)).await?;
     if !api_servers.is_empty() {
         return Ok([api_servers, left].concat());
+    }
+    let erasing = if retains { Vec::new() } else { storage::erase(resource, operator, &keeper.inventory).await? };
+    if !erasing.is_empty() {
+        return Ok([erasing, left].concat());
     }
     keeper.prune(spared).await?;
     left.extend(keeper.unwanted().map(|(key, _)| key.clone()).filter(|key| !spared(key)));

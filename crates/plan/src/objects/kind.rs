@@ -57,6 +57,7 @@ pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", 
 pub const CONFIG_MAP: Kind = Kind::namespaced("v1", "ConfigMap", "configmaps");
 pub const CRD: Kind = Kind::global("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub const DAEMON_SET: Kind = Kind::namespaced("apps/v1", "DaemonSet", "daemonsets");
+pub const DATA_STORE: Kind = Kind::global(BERTH, "DataStore", "datastores");
 pub const DEPLOYMENT: Kind = Kind::namespaced("apps/v1", "Deployment", "deployments");
 pub const DISRUPTION_BUDGET: Kind = Kind::namespaced("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const ENDPOINTS: Kind = Kind::namespaced("v1", "Endpoints", "endpoints");

@@ -6,7 +6,7 @@
 
 use berth_api::pod::PodSettings;
 use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
-use berth_api::tenant::{Endpoint, TenantClusterSpec, Tunnel, TunnelProvider};
+use berth_api::tenant::{Backend, Endpoint, TenantClusterSpec, Tunnel, TunnelProvider};
 use berth_api::version::VersionText;
 use berth_api::{TenantCluster, TenantPolicy, WorkerPool};
 use kube::ResourceExt;
@@ -108,11 +108,10 @@ fn refusals(spec: &TenantClusterSpec, allowed: &Allowed) -> [Option<String>; 4] 
 }
 
 fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {
-    let storage = json!(spec.storage);
-    match (storage["dataStore"].is_null(), storage["connectionSecret"].is_null()) {
-        (false, _) => StorageKind::DataStore,
-        (_, false) => StorageKind::ConnectionSecret,
-        _ => StorageKind::Etcd,
+    match spec.storage.backend() {
+        Backend::DataStore => StorageKind::DataStore,
+        Backend::ConnectionSecret => StorageKind::ConnectionSecret,
+        Backend::Claim | Backend::HostPath | Backend::EmptyDir => StorageKind::Etcd,
     }
 }
 

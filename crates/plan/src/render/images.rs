@@ -1,10 +1,11 @@
 //! Where images come from.
 
 use berth_api::pod::{Images, PullPolicy};
-use berth_api::settings::Settings;
+use berth_api::settings::{Settings, UPSTREAM_REGISTRY};
 use berth_api::version::Version;
 use serde_json::{Value, json};
 
+pub const KINE_VERSION: &str = "v0.17.6";
 pub const KONNECTIVITY_VERSION: &str = "v0.36.0";
 
 /// The install-wide defaults, with a resource's overrides.
@@ -40,6 +41,12 @@ impl ImageSource {
 
     pub fn etcd(&self, tag: &str) -> String {
         self.upstream("etcd", tag)
+    }
+
+    /// kine is published elsewhere than Kubernetes, and is looked for in a mirror under the same path.
+    pub fn kine(&self) -> String {
+        let registry = if self.registry == UPSTREAM_REGISTRY { "ghcr.io" } else { &self.registry };
+        format!("{registry}/k3s-io/kine:{KINE_VERSION}")
     }
 
     pub fn core_dns(&self, tag: &str) -> String {
@@ -80,6 +87,7 @@ pub fn all(settings: &Settings, version: Version) -> Vec<String> {
     images.extend(kubernetes.map(|program| source.kubernetes(program, version)));
     images.extend([source.etcd(&settings.etcd_version), source.core_dns(&settings.core_dns_version), source.pause()]);
     images.extend(["proxy-server", "proxy-agent"].map(|program| source.konnectivity(program, None)));
+    images.push(source.kine());
     images
 }
 

@@ -5,7 +5,7 @@ use berth_api::tenant::TunnelProvider;
 use serde_json::json;
 
 use super::credentials::{FRONT_PROXY_USER, path};
-use super::{Tenant, access, etcd};
+use super::{Tenant, access, storage};
 use crate::inside::konnectivity;
 use crate::render::flags::comma_separated;
 use crate::render::kubeconfig::yaml;
@@ -38,10 +38,6 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "tls-cert-file" => path("apiserver.crt"),
         "tls-private-key-file" => path("apiserver.key"),
         "client-ca-file" => path("ca.crt"),
-        "etcd-servers" => etcd::address(&tenant.home).https_url(),
-        "etcd-cafile" => path("etcd-ca.crt"),
-        "etcd-certfile" => path("etcd-client.crt"),
-        "etcd-keyfile" => path("etcd-client.key"),
         "kubelet-certificate-authority" => path("ca.crt"),
         "kubelet-client-certificate" => path("kubelet-client.crt"),
         "kubelet-client-key" => path("kubelet-client.key"),
@@ -64,6 +60,7 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "shutdown-watch-termination-grace-period" => "2s",
     };
     flags.extend(access::flags(&tenant.spec.control_plane));
+    flags.extend(storage::api_server_flags(tenant));
     if provider != TunnelProvider::None {
         flags.extend(flags! { "egress-selector-config-file" => path("egress.yaml") });
     }

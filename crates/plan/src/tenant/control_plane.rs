@@ -1,7 +1,7 @@
 //! The control-plane Deployment.
 //!
 //! ```text
-//! sidecar ─► [Konnectivity] ─► API server ─► controller manager, scheduler
+//! sidecar ─► [kine] ─► [Konnectivity] ─► API server ─► controller manager, scheduler
 //! ```
 //!
 //! All but the last two are native sidecars, so each starts once the one before it works, and stops after those that
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Tenant, etcd, services};
+use super::{CONTROL_PLANE, Home, Tenant, services, storage};
 use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::{turns_off, with_extra};
 use crate::render::pod::{self, confined, http, https, probe, read_only_mount, requests};
@@ -56,10 +56,11 @@ pub(super) fn disruption_budget(home: &Home, name: String, component: &str) -> O
 
 fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth: &str) -> Value {
     let (home, settings) = (&tenant.home, &tenant.spec.control_plane);
+    let kine = storage::kine(tenant, &pod::mount(SOCKETS, SOCKET_DIRECTORY));
     let spec = json!({
         "securityContext": pod::unprivileged(),
         "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
-        "initContainers": [sidecar(tenant, address, berth), konnectivity(tenant), api_server(tenant)],
+        "initContainers": [sidecar(tenant, address, berth), kine, konnectivity(tenant), api_server(tenant)],
         "containers": [
             kubernetes(tenant, CONTROLLER_MANAGER, &settings.controller_manager, components::controller_manager(tenant), json!({
                 "resources": requests("50m", "64Mi"),
@@ -76,10 +77,12 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
             credentials.volume(home, API_SERVER, Holder::ApiServer),
             credentials.volume(home, CONTROLLER_MANAGER, Holder::ControllerManager),
             credentials.volume(home, SCHEDULER, Holder::Scheduler),
+            storage::volume(tenant),
         ],
     });
     let annotations = json!({
         FILES_ANNOTATION: credentials.digest(Holder::ApiServer),
+        storage::LINK_ANNOTATION: storage::link_digest(tenant),
         "kubectl.kubernetes.io/default-container": API_SERVER,
     });
     pod::template(home.pod_metadata(CONTROL_PLANE, &annotations), spec, &settings.pod, &tenant.images)
@@ -87,7 +90,7 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
 
 fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
     let config = SidecarConfig {
-        datastore: etcd::address(&tenant.home),
+        datastores: storage::servers(tenant),
         certificate: path("tunnel.crt").into(),
         key: path("tunnel.key").into(),
         relay: address.route.is_some(),
@@ -154,6 +157,7 @@ fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: Vec<S
     let mut mounts = vec![read_only_mount(program, DIRECTORY)];
     if program == API_SERVER {
         mounts.push(pod::mount(SOCKETS, SOCKET_DIRECTORY));
+        mounts.extend(storage::api_server_mount(tenant));
         if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
             mounts.push(merged(read_only_mount(SOCKETS, "/etc/hosts"), json!({ "subPath": TUNNEL_HOSTS_FILE })));
         }

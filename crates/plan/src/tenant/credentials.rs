@@ -84,7 +84,7 @@ fn leaves<'a>(
         ("loopback", cluster, Leaf::server("localhost", loopback), &[ControllerManager, Scheduler]),
         ("tunnel", cluster, Leaf::server("berth-tunnel", tunnel_names(tenant, address)), &[Tunnel]),
         ("tunnel-client", cluster, client(TUNNEL_USER), &[Tunnel]),
-        ("member", etcd, Leaf::server("etcd", etcd::names(&tenant.home)).also_client(), &[Etcd]),
+        ("member", etcd, Leaf::server(etcd::MEMBER_USER, etcd::names(&tenant.home)).also_client(), &[Etcd]),
     ]
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{CONTROL_PLANE, ETCD, Home, control_plane, etcd};
 use crate::diagnosis::Evidence;
-use crate::objects::{Inventory, Key, count, is_ready, is_terminating, kind, name, text};
+use crate::objects::{Inventory, Key, count, is_ready, kind, name, text};
 use crate::render::flags::turns_off;
 use crate::verdict::{Cause, Verdict};
 
@@ -45,17 +45,13 @@ impl<'a> Workloads<'a> {
         }
     }
 
-    pub fn storage_ready(&self) -> Verdict {
-        let members = self.storage.workload.map_or(1, |workload| count(&workload["spec"]["replicas"]));
-        if ready_pods(&self.storage) * 2 > members { Ok(()) } else { Err(self.storage.cause()) }
-    }
-
     pub fn api_server_ready(&self) -> Verdict {
         if ready_pods(&self.control_plane) > 0 { Ok(()) } else { Err(self.control_plane.cause()) }
     }
 
     pub fn up_to_date(&self) -> Verdict {
-        rolled_out(&self.storage).and_then(|()| rolled_out(&self.control_plane))
+        let storage = self.storage.workload.map_or(Ok(()), |_| rolled_out(&self.storage));
+        storage.and_then(|()| rolled_out(&self.control_plane))
     }
 }
 
@@ -74,16 +70,6 @@ pub fn rolled_out(evidence: &Evidence) -> Verdict {
         return Ok(());
     }
     Err(evidence.fault().unwrap_or_else(|| Cause::new("RollingOut", format!("{} is rolling out", evidence.what))))
-}
-
-/// A StatefulSet waits for ever for a pod that is not ready, even when its template has been mended since.
-pub fn stuck_pods<'a>(evidence: &Evidence<'a>) -> Vec<&'a Value> {
-    let current = evidence.workload.filter(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
-    let Some(newest) = current.and_then(|workload| workload["status"]["updateRevision"].as_str()) else {
-        return Vec::new();
-    };
-    let outdated = |pod: &&Value| pod["metadata"]["labels"]["controller-revision-hash"] != newest;
-    evidence.pods.iter().copied().filter(|pod| !is_ready(pod) && !is_terminating(pod)).filter(outdated).collect()
 }
 
 /// The Leases in the tenant by which its controller manager and scheduler show that they work.

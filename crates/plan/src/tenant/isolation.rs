@@ -10,13 +10,12 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::address::Address;
-use super::{CONTROL_PLANE, ETCD, Management, Tenant};
+use super::{CONTROL_PLANE, ETCD, Management, Tenant, etcd};
 use crate::objects::{Object, kind};
 use crate::pool::WORKER;
 
 const CLOSED: [&str; 7] =
     ["10.0.0.0/8", "100.64.0.0/10", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", "fe80::/10"];
-const ETCD_CLIENT_PORT: u16 = 2379;
 
 pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isolation: &Isolation) -> Vec<Object> {
     if !isolation.enabled.0 {
@@ -44,6 +43,10 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
     };
 
     let callers = address.route.is_some().then(|| [berth("gateway"), berth("operator"), all_own.clone()]);
+    // A policy cannot hold a name, so a DataStore is known by its port alone. A port that the spec chose opens nothing
+    // beyond the namespace.
+    let neighbours = tenant.spec.storage.data_store.is_none().then(|| [json!({ "podSelector": {} })]);
+    let database = tenant.link.as_ref().map(|link| json!({ "to": neighbours, "ports": tcp(&link.ports()) }));
     let to_api = if address.route.is_some() {
         Some(json!({ "to": [berth("gateway")], "ports": tcp(&[port::GATEWAY]) }))
     } else {
@@ -53,17 +56,17 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
         let ports = tcp(&[address.nodes.port(), address.tunnel.port()]);
         found.map(|ip| json!({ "to": [{ "ipBlock": { "cidr": IpNet::from(ip) } }], "ports": ports }))
     };
-    vec![
+    let mut policies = vec![
         policy(
             "api",
             CONTROL_PLANE,
             json!([{ "from": callers, "ports": doors }]),
-            outward(vec![json!({ "to": [all_own] })]),
+            outward(vec![json!({ "to": [all_own] }), json!(database)]),
         ),
         policy(
             "etcd",
             ETCD,
-            json!([{ "from": [own(CONTROL_PLANE), own(ETCD)] }, { "from": [berth("operator")], "ports": tcp(&[ETCD_CLIENT_PORT]) }]),
+            json!([{ "from": [own(CONTROL_PLANE), own(ETCD)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
             vec![dns.clone(), json!({ "to": [own(ETCD)] })],
         ),
         policy(
@@ -79,7 +82,9 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
                 json!(to_api),
             ]),
         ),
-    ]
+    ];
+    policies.retain(|policy| tenant.link.is_none() || policy.key.name != etcd::key(home).name);
+    policies
 }
 
 fn tcp(ports: &[u16]) -> Value {

@@ -19,6 +19,7 @@ pub mod isolation;
 mod management;
 pub mod record;
 pub mod services;
+pub mod storage;
 pub mod upgrade;
 
 use std::net::IpAddr;
@@ -95,7 +96,8 @@ impl Home {
 
     /// Whether `key` is part of what `deletion.data: Retain` keeps.
     pub fn holds_data(&self, key: &Key) -> bool {
-        key.kind == kind::CLAIM || *key == record::key(self) || authorities::keys(self).contains(key)
+        let of_storage = [etcd::roster::key(self), storage::Link::key(self)].contains(key);
+        of_storage || key.kind == kind::CLAIM || *key == record::key(self) || authorities::keys(self).contains(key)
     }
 }
 
@@ -109,6 +111,10 @@ pub struct Tenant<'a> {
     pub record: Record,
     pub images: ImageSource,
     pub gateway_names: GatewayNames,
+    /// How its pods reach data that is not in a managed etcd. Set once it is known to work.
+    pub link: Option<storage::Link>,
+    /// Whether its API has ever answered, so that it has data to lose.
+    pub has_run: bool,
     /// The first of the record's service ranges.
     services: IpNet,
 }
@@ -122,6 +128,8 @@ impl<'a> Tenant<'a> {
             services: *record.service_cidrs.first().ok_or_else(no_range)?,
             images: ImageSource::new(settings).overridden_by(&spec.images),
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
+            link: None,
+            has_run: resource.status.as_ref().is_some_and(|status| status.version.is_some()),
             home,
             spec,
             settings,

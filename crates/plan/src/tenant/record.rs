@@ -6,7 +6,7 @@ use berth_api::tenant::{Cidr, Record};
 use ipnet::IpNet;
 use serde_json::json;
 
-use super::{Home, Management};
+use super::{Home, Management, storage};
 use crate::objects::{Inventory, Key, Object, kind, text};
 use crate::verdict::Cause;
 
@@ -88,7 +88,8 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         service_cidrs: fill(services, &SERVICE_RANGES, "serviceCIDRs")?,
         domain: network.domain.0.clone(),
         version: None,
-        etcd_version: settings.etcd_version.clone(),
+        etcd_version: resource.spec.storage.etcd.version.as_deref().unwrap_or(&settings.etcd_version).to_owned(),
+        storage: storage::first_record(resource),
     })
 }
 

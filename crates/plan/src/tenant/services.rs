@@ -4,7 +4,7 @@ use berth_api::roles::port;
 use berth_api::tenant::{Exposure, TunnelProvider};
 use serde_json::{Value, json};
 
-use super::{CONTROL_PLANE, Home, Tenant, etcd};
+use super::{CONTROL_PLANE, Home, Tenant};
 use crate::objects::{Key, Object, kind};
 
 /// For the operator and the gateway. Its address stays when the exposure changes.
@@ -27,7 +27,6 @@ pub fn objects(tenant: &Tenant) -> Vec<Object> {
     let ports = [("api", port::API), ("tunnel", port::TUNNEL), ("relay", port::RELAY)];
     let api = json!({ "selector": home.labels(CONTROL_PLANE), "ports": ports.map(|(name, port)| named(name, port)) });
     let mut services = vec![Object::verbatim(api_key(home), json!({ "spec": api }))];
-    services.extend(etcd::services(tenant));
     if tenant.spec.endpoint.exposure != Exposure::Gateway {
         services.push(endpoint(tenant));
         services.push(headless(home, replicas_name(home), CONTROL_PLANE, &named("tunnel", port::TUNNEL)));

@@ -4,4 +4,5 @@ mod fixture;
 mod load_balancers;
 mod pools;
 mod snapshots;
+mod storage;
 mod tenants;

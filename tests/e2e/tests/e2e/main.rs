@@ -3,6 +3,8 @@
 mod access;
 mod apps;
 mod causes;
+mod data_stores;
+mod etcd;
 mod installation;
 mod lifecycle;
 mod main_job;

@@ -1,0 +1,94 @@
+//! The controller of DataStores. Tenants' own rounds make and remove their accounts.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use berth_api::condition::{ISOLATED, READY, REMOVABLE, UP_TO_DATE};
+use berth_api::data_store::DataStoreStatus;
+use berth_api::{DataStore, TenantCluster};
+use berth_plan::data_store::{self, Access};
+use berth_plan::objects::{Kind, kind, name};
+use berth_plan::render::flags::comma_separated;
+use berth_plan::verdict::Cause;
+use berth_store::accounts::Admin;
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use crate::client::Query;
+use crate::runtime::controller::{Controlled, Outcome, Report};
+use crate::{Operator, Result};
+
+/// As long as an API server keeps history by default.
+const HISTORY: Duration = Duration::from_mins(5);
+const MOST_LISTED: usize = 1000;
+const MOST_NAMED: usize = 5;
+
+impl Controlled for DataStore {
+    const KIND: Kind = kind::DATA_STORE;
+
+    async fn converge(&self, operator: &Operator, report: &mut Report<DataStoreStatus>) -> Result<Outcome> {
+        let (secret_key, tenants) = (data_store::secret_key(self, &operator.settings), users(self, operator).await?);
+        let leaving = tenants.iter().filter(|tenant| tenant.is_deleted() || self.is_deleted()).map(Controlled::key);
+        operator.triggers.follow(&self.key(), leaving.chain([secret_key.clone()]).collect());
+        if self.is_deleted() && tenants.is_empty() {
+            return Ok(Outcome::Released);
+        }
+        let names = tenants.iter().map(|it| format!("{}/{}", it.namespace().unwrap_or_default(), it.name_any()));
+        report.status.tenants = names.take(MOST_LISTED).collect();
+        report.status.tenant_count = tenants.len().try_into().ok();
+        let named = comma_separated(&report.status.tenants[..tenants.len().min(MOST_NAMED)]);
+        let in_use = Cause::new("InUse", format!("it is deleted once no tenant uses it; among them are {named}"));
+        report.conditions.set_if_relevant(REMOVABLE, self.is_deleted().then_some(Err(in_use)));
+
+        let secret = operator.management.get(&secret_key).await?;
+        report.status.secret_version =
+            secret.as_ref().and_then(|it| it["metadata"]["resourceVersion"].as_str()).map(Into::into);
+        let version = match Access::read(self, &secret_key, secret.as_ref(), report.now) {
+            Ok(access) => look_after(&access, report.now).await.map_err(|error| cause(&self.name_any(), &error)),
+            Err(cause) => Err(cause),
+        };
+        report.conditions.remove(UP_TO_DATE);
+        report.conditions.set(READY, version.clone().map(drop));
+        let Ok(version) = version else { return Ok(Outcome::WATCHING) };
+        report.conditions.set_if_relevant(ISOLATED, data_store::isolation(self.spec.driver, &version));
+        report.status.version = Some(version);
+        Ok(Outcome::SETTLED)
+    }
+}
+
+async fn look_after(access: &Access, now: Timestamp) -> berth_store::Result<String> {
+    let mut admin = Admin::connect(&access.admin).await?;
+    let version = admin.check().await?;
+    admin.compact(now.as_duration().unsigned_abs(), HISTORY).await?;
+    Ok(version.chars().take(64).collect())
+}
+
+/// Merely naming a DataStore, from a namespace that may not use it, does not hold up its deletion.
+async fn users(store: &DataStore, operator: &Operator) -> Result<Vec<TenantCluster>> {
+    let (mut tenants, mut granted) = (Vec::new(), BTreeSet::new());
+    let naming = |tenant: serde_json::Value| {
+        if tenant["spec"]["storage"]["dataStore"] == store.name_any() {
+            tenants.extend(serde_json::from_value::<TenantCluster>(tenant));
+        }
+    };
+    operator.management.each(&kind::TENANT_CLUSTER, Query::default(), naming).await?;
+    if !tenants.iter().all(data_store::has_account) {
+        let selected = |it| granted.extend(data_store::grants(store, &it).map(|()| name(&it).to_owned()));
+        operator.management.each(&kind::NAMESPACE, Query::default(), selected).await?;
+    }
+    tenants.retain(|it| data_store::has_account(it) || granted.contains(&it.namespace().unwrap_or_default()));
+    Ok(tenants)
+}
+
+pub fn cause(store: &str, error: &berth_store::Error) -> Cause {
+    use berth_store::Error::{DataGone, Refused, Unfit, Unreachable};
+    match error {
+        Unreachable(why) => Cause::new("DataStoreUnreachable", format!("cannot reach DataStore {store}: {why}")),
+        Refused(why) => Cause::new("DataStoreRefused", format!("DataStore {store} refuses its admin: {why}")),
+        Unfit(why) => Cause::new("DataStoreUnfit", format!("DataStore {store} cannot be used: {why}")),
+        DataGone => {
+            let mend = "Berth starts no empty cluster in its place: restore it, or delete the tenant";
+            Cause::new("DataLost", format!("the tenant's data is gone from DataStore {store}. {mend}"))
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Removes a deleted tenant's directory from its node.
+
+use berth_api::TenantCluster;
+use berth_api::tenant::Record;
+use berth_plan::objects::{Inventory, Key, kind, text};
+use berth_plan::tenant::etcd::{self, volume};
+use berth_plan::tenant::{ETCD, Tenant, storage};
+use jiff::{SignedDuration, Timestamp};
+use kube::Resource;
+use serde_json::json;
+
+use crate::client::Query;
+use crate::{Operator, Result};
+
+/// After the tenant's deletion. The node may be gone for good.
+const PATIENCE: SignedDuration = SignedDuration::from_mins(3);
+
+pub async fn erase(
+    resource: &TenantCluster,
+    record: Record,
+    operator: &Operator,
+    inventory: &Inventory,
+) -> Result<Vec<Key>> {
+    let tenant = Tenant::new(resource, &operator.settings, record).ok().filter(|it| storage::check(it).is_ok());
+    let Some((mut sweeper, home)) = tenant.and_then(|tenant| Some((volume::sweeper(&tenant)?, tenant.home))) else {
+        return Ok(Vec::new());
+    };
+    let management = &operator.management;
+    if let Some(found) = inventory.0.get(&etcd::key(&home)) {
+        management.delete(&etcd::key(&home), found).await?;
+    }
+    let members = management.hurry_pods(&home.namespace, &home.selector(ETCD)).await?;
+    if !members.is_empty() {
+        return Ok(members);
+    }
+    let by_name = format!("metadata.name={}", sweeper.key.name);
+    let found = management.list(&kind::POD, Query::within(&home.namespace).fields(&by_name)).await?;
+    let deleted = resource.meta().deletion_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0);
+    let why = match found.first().map(|pod| text(&pod["status"]["phase"])) {
+        Some("Succeeded") => return Ok(Vec::new()),
+        Some("Failed") => "its pod failed".to_owned(),
+        Some(_) if Timestamp::now().duration_since(deleted) > PATIENCE => "its pod did not run in time".to_owned(),
+        Some(_) => return Ok(vec![sweeper.key]),
+        None => {
+            sweeper.body["metadata"]["ownerReferences"] = json!([resource.owner_ref(&())]);
+            match management.create(&sweeper).await {
+                // As in a namespace that is being deleted.
+                Err(error) if error.has_code(403) => error.to_string(),
+                created => return created.map(|_| vec![sweeper.key]),
+            }
+        }
+    };
+    tracing::warn!("{} has left the data on its node: {why}", sweeper.key);
+    Ok(Vec::new())
+}

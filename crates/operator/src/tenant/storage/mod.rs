@@ -1,0 +1,87 @@
+//! A tenant's storage: made before its control plane, tended beside it, and erased after it.
+
+mod account;
+mod etcd;
+mod host_path;
+
+use berth_api::TenantCluster;
+use berth_api::condition::STORAGE_READY;
+use berth_api::tenant::Backend;
+use berth_plan::data_store;
+use berth_plan::objects::{Inventory, Key, kind};
+use berth_plan::tenant::health::Workloads;
+use berth_plan::tenant::storage::{self, Link};
+use berth_plan::tenant::{Home, Tenant, etcd::roster, record};
+use berth_plan::verdict::Verdict;
+
+use super::Report;
+use super::outside::Built;
+use crate::client::Keeper;
+use crate::{Operator, Result};
+
+/// What a round reads that is not the tenant's own. A DataStore's status changes with its Secret.
+pub fn references(resource: &TenantCluster) -> Vec<Key> {
+    let (home, storage) = (Home::of(resource), &resource.spec.storage);
+    let shared = storage.data_store.iter().flat_map(|name| [data_store::key(name), namespace_key(&home)]);
+    shared.chain(storage.connection_secret.iter().map(|name| home.key(kind::SECRET, &**name))).collect()
+}
+
+fn namespace_key(home: &Home) -> Key {
+    Key::new(kind::NAMESPACE, "", &home.namespace)
+}
+
+/// Sets the tenant's link. If a new one cannot be had, it keeps the old, and the verdict says why.
+pub async fn prepare(
+    tenant: &mut Tenant<'_>,
+    operator: &Operator,
+    keeper: &mut Keeper,
+    report: &mut Report,
+) -> Result<Verdict> {
+    let (home, spec) = (&tenant.home, &tenant.spec.storage);
+    storage::check(tenant).inspect_err(|cause| report.conditions.set(STORAGE_READY, Err(cause.clone())))?;
+    if spec.backend().is_managed_etcd() {
+        return keeper.look_for([roster::key(home)]).await.map(Ok);
+    }
+    keeper.look_for([Link::key(home)]).await?;
+    let stored = Link::stored(home, &keeper.inventory);
+    let fresh = if let Some(name) = &spec.connection_secret {
+        let key = home.key(kind::SECRET, &**name);
+        Link::own(&key, operator.management.get(&key).await?.as_ref())
+    } else {
+        account::ensure(tenant, stored.as_ref(), operator, report).await?
+    };
+    let verdict = fresh.as_ref().map(drop).map_err(Clone::clone);
+    let link = fresh.or_else(|cause| stored.ok_or(cause));
+    let link = link.inspect_err(|cause| report.conditions.set(STORAGE_READY, Err(cause.clone())))?;
+    keeper.apply([link.object(home)]).await?;
+    tenant.link = Some(link);
+    Ok(verdict)
+}
+
+/// Sets `StorageReady`, takes the next step, and says whether any is left.
+pub async fn tend(
+    built: Option<&Built<'_>>,
+    operator: &Operator,
+    inventory: &Inventory,
+    workloads: &Workloads<'_>,
+    report: &mut Report,
+) -> Verdict {
+    let Some(built) = built else { return Ok(()) };
+    let Some(link) = &built.tenant.link else {
+        return etcd::tend(built, operator, inventory, &workloads.storage, report).await;
+    };
+    // An API server that is ready has just read from its storage, whatever keeps Berth from managing that.
+    let reached = || built.storage.clone().and_then(|()| storage::reached(link, &workloads.control_plane));
+    report.conditions.set(STORAGE_READY, workloads.api_server_ready().or_else(|_| reached()));
+    built.storage.clone()
+}
+
+/// Removes the data that no Kubernetes object holds. Returns what it is waiting for.
+pub async fn erase(resource: &TenantCluster, operator: &Operator, inventory: &Inventory) -> Result<Vec<Key>> {
+    let Ok(Some(record)) = record::existing(resource, inventory) else { return Ok(Vec::new()) };
+    match record.storage.backend {
+        Backend::DataStore => account::erase(resource, &record.storage, operator, inventory).await.map(|()| Vec::new()),
+        Backend::HostPath => host_path::erase(resource, record, operator, inventory).await,
+        Backend::Claim | Backend::EmptyDir | Backend::ConnectionSecret => Ok(Vec::new()),
+    }
+}

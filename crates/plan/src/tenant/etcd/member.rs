@@ -1,0 +1,89 @@
+//! A member's pod.
+
+use serde_json::{Value, json};
+
+use super::roster::{self, Roster};
+use super::{CLIENT_PORT, HEALTH_PORT, MEMBER_USER, PEER_PORT, url, version, volume};
+use crate::render::flags::with_extra;
+use crate::render::pod::{self, http, probe};
+use crate::tenant::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
+use crate::tenant::{ETCD, Tenant};
+
+/// The size in bytes at which etcd stops taking writes.
+pub fn quota(tenant: &Tenant) -> i64 {
+    let extra = tenant.spec.storage.etcd.component.extra_args.iter();
+    let chosen = extra.rev().find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")?.parse().ok());
+    chosen.filter(|bytes| *bytes > 0).unwrap_or_else(|| volume::room_for_data(tenant))
+}
+
+pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Roster) -> Value {
+    let (home, etcd) = (&tenant.home, &tenant.spec.storage.etcd);
+    let tag = version::to_run(tenant, roster).0;
+    let mut mounts = vec![pod::read_only_mount(ETCD, DIRECTORY), pod::mount(volume::DATA, "/var/lib/etcd")];
+    mounts.extend(pod::secret_mounts(&etcd.pod));
+    // Read at each start of the container, so that a change of the roster restarts nothing.
+    let from_roster = |name, key| json!({ "name": name, "valueFrom": { "configMapKeyRef": { "name": roster::key(home).name, "key": key } } });
+    let container = json!({
+        "name": ETCD,
+        "image": tenant.images.etcd(tag),
+        "command": ["etcd"],
+        "args": with_extra(flags(tenant, tag), &etcd.component.extra_args),
+        "env": [
+            pod::field("POD_NAME", "metadata.name"),
+            from_roster("ROSTER_STATE", roster::STATE),
+            from_roster("ROSTER_PEERS", roster::PEERS),
+        ],
+        "resources": pod::requests("50m", "64Mi"),
+        "securityContext": pod::confined(&[]),
+        "volumeMounts": mounts,
+        "startupProbe": probe(http(HEALTH_PORT, "/livez"), 1, 1800),
+        "readinessProbe": probe(http(HEALTH_PORT, "/readyz"), 5, 3),
+        "livenessProbe": probe(http(HEALTH_PORT, "/livez"), 20, 6),
+    });
+    let spec = json!({
+        "securityContext": pod::unprivileged(),
+        "topologySpreadConstraints": pod::spread(&home.labels(ETCD)),
+        "containers": [pod::container(container, &etcd.component.container, &tenant.images)],
+        "volumes": [credentials.volume(home, ETCD, Holder::Etcd), volume::in_pod(tenant)],
+    });
+    let annotations = json!({ FILES_ANNOTATION: credentials.digest(Holder::Etcd) });
+    let mut template = pod::template(home.pod_metadata(ETCD, &annotations), spec, &etcd.pod, &tenant.images);
+    if let Some(host_path) = &etcd.volume.host_path {
+        volume::bind_to_node(&mut template["spec"], host_path);
+    }
+    template
+}
+
+fn flags(tenant: &Tenant, tag: &str) -> Vec<String> {
+    let own_url = |port| url(&tenant.home, "$(POD_NAME)", port);
+    let mut flags = flags! {
+        "name" => "$(POD_NAME)",
+        // Below the mount, because etcd wants to own the directory.
+        "data-dir" => "/var/lib/etcd/data",
+        "listen-client-urls" => format!("https://0.0.0.0:{CLIENT_PORT}"),
+        "listen-peer-urls" => format!("https://0.0.0.0:{PEER_PORT}"),
+        "listen-metrics-urls" => format!("http://0.0.0.0:{HEALTH_PORT}"),
+        "advertise-client-urls" => own_url(CLIENT_PORT),
+        "initial-advertise-peer-urls" => own_url(PEER_PORT),
+        "initial-cluster" => "$(ROSTER_PEERS)",
+        "initial-cluster-state" => "$(ROSTER_STATE)",
+        "client-cert-auth" => true,
+        "trusted-ca-file" => path("etcd-ca.crt"),
+        "cert-file" => path("member.crt"),
+        "key-file" => path("member.key"),
+        "peer-client-cert-auth" => true,
+        "peer-cert-allowed-cn" => MEMBER_USER,
+        "peer-trusted-ca-file" => path("etcd-ca.crt"),
+        "peer-cert-file" => path("member.crt"),
+        "peer-key-file" => path("member.key"),
+        "snapshot-count" => 10_000,
+        "quota-backend-bytes" => volume::room_for_data(tenant),
+    };
+    // A peer is known by its certificate. Looking its address up as well would fail whenever DNS lags behind a new pod.
+    flags.extend(if version::parse(tag).is_some_and(|(minor, _)| minor > 6) {
+        flags! { "peer-skip-client-san-verification" => true }
+    } else {
+        flags! { "experimental-peer-skip-client-san-verification" => true }
+    });
+    flags
+}

@@ -1,0 +1,239 @@
+//! The next step toward the etcd that is asked for.
+//!
+//! Each step is one change, decided afresh from what is seen, so nothing is lost if the operator dies between two. Data
+//! is only ever deleted from a seat that a quorum says has no vote.
+
+use super::pod_name;
+use super::roster::{Invitation, Roster};
+use super::view::{Failure, Membership, Role, Seat, View};
+use crate::diagnosis::Evidence;
+use crate::tenant::Home;
+use crate::verdict::{Cause, Verdict};
+
+/// Free space that is worth stopping a member for, unless the quota is small.
+const WORTH_RECLAIMING: i64 = 100 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Done,
+    Wait(Awaited),
+    Write(Roster),
+    AddLearner(u8),
+    Promote(u8),
+    Remove(u8),
+    HandLeadTo(u8),
+    /// Deletes the pod.
+    Restart(u8),
+    /// Deletes the claim, and then the pod.
+    Wipe(u8),
+    Compact,
+    Defragment(u8),
+    ClearAlarm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    Kubernetes,
+    Quorum,
+    Member(u8),
+    /// The removal of a member that Berth did not add.
+    Stranger,
+}
+
+pub fn next(view: &View) -> Step {
+    if let Some(stuck) = view.all(|seat| is_stuck(view, seat)).next() {
+        return Step::Restart(stuck);
+    }
+    if !view.roster.founded {
+        let founded = Roster { founded: true, ..view.roster.clone() };
+        return if view.seat(0).is_ready() { Step::Write(founded) } else { Step::Wait(Awaited::Member(0)) };
+    }
+    match view.membership {
+        // A lone member has no quorum to keep, so it is updated even where the operator cannot reach it.
+        Membership::Unknown if view.roster.size == 1 && view.seat(0).is_outdated() && !view.is_ephemeral => {
+            return Step::Restart(0);
+        }
+        Membership::Unknown => return Step::Wait(Awaited::Quorum),
+        Membership::Foreign => return Step::Wait(Awaited::Stranger),
+        Membership::Known => {}
+    }
+    let stages = [evict, write_roster, relieve, seat_learner, grow, shrink, clear_away, await_health, roll, tidy];
+    match stages.iter().find_map(|stage: &fn(&View) -> Option<Step>| stage(view)).unwrap_or(Step::Done) {
+        Step::Done | Step::Wait(_) if view.is_full => Step::Compact,
+        step => step,
+    }
+}
+
+/// A pod that does not work on an old template has nothing to lose by the new one, unless it holds needed data.
+fn is_stuck(view: &View, seat: &Seat) -> bool {
+    let holds_needed_data =
+        view.is_ephemeral && view.roster.founded && view.membership != Membership::Known && !seat.is_empty();
+    seat.is_outdated() && !seat.is_ready() && seat.answer.is_none() && !holds_needed_data
+}
+
+/// A lone member whose data would go with its pod hands it to a second one while it is updated.
+fn wanted(view: &View) -> u8 {
+    let needs_stand_in = view.is_ephemeral && view.seat(0).votes() && view.seat(0).is_outdated();
+    view.wanted.max(if needs_stand_in { 2 } else { 1 })
+}
+
+/// Removes members that add nothing to the quorum and never will.
+fn evict(view: &View) -> Option<Step> {
+    let is_useless = |member: &u8| {
+        let (seat, is_surplus) = (view.seat(*member), *member >= wanted(view));
+        match seat.role {
+            Role::Vacant => false,
+            Role::Invited => is_surplus,
+            Role::Learner => is_surplus || seat.failure().is_some(),
+            Role::Voter => seat.is_empty() || (is_surplus && seat.answer.is_none() && !seat.is_ready()),
+        }
+    };
+    let voters_stay = |member: &u8| {
+        let others = || view.voters().into_iter().filter(|other| other != member);
+        others().filter(|other| view.seat(*other).answer.is_some()).count() * 2 > others().count()
+    };
+    view.all(|_| true).rev().filter(is_useless).find(voters_stay).map(Step::Remove)
+}
+
+/// Gives every member a pod, and lets only a learner that has never started begin without data.
+fn write_roster(view: &View) -> Option<Step> {
+    let learner = view.all(|seat| seat.role == Role::Invited).next();
+    let invitation = learner.map(|learner| Invitation { learner, voters: view.voters() });
+    let size = view.all(|seat| seat.role != Role::Vacant).next_back()? + 1;
+    // A member that is being replaced keeps its pod and its claim.
+    let size = size.max(view.roster.size.min(wanted(view)));
+    let has_grown = view.roster.has_grown || learner.is_some();
+    Some(Roster { founded: true, size, invitation, has_grown }).filter(|it| *it != view.roster).map(Step::Write)
+}
+
+/// Under a space alarm: gives back what compaction has freed, and clears the alarm once there is room.
+fn relieve(view: &View) -> Option<Step> {
+    if !view.is_full {
+        return None;
+    }
+    if let Some(member) = view.all(|seat| seat.votes() && free_space(seat) > view.quota / 20).next() {
+        return Some(Step::Defragment(member));
+    }
+    let is_tight = |seat: &Seat| seat.votes() && seat.answer.as_ref().is_some_and(|it| it.size > view.quota / 10 * 9);
+    // An outdated member may still have a smaller quota.
+    view.all(|seat| is_tight(seat) || seat.is_outdated()).next().is_none().then_some(Step::ClearAlarm)
+}
+
+fn seat_learner(view: &View) -> Option<Step> {
+    let learner = view.all(|seat| matches!(seat.role, Role::Invited | Role::Learner)).next()?;
+    let seat = view.seat(learner);
+    Some(match seat.failure() {
+        // It gave up before it was invited, and the kubelet may wait minutes before it tries again.
+        Some(Failure::Empty) => Step::Restart(learner),
+        // It may have the data of a former member.
+        Some(Failure::Looping) => Step::Wipe(learner),
+        None if seat.role == Role::Learner && seat.answer.is_some() => Step::Promote(learner),
+        None => Step::Wait(Awaited::Member(learner)),
+    })
+}
+
+fn grow(view: &View) -> Option<Step> {
+    let vacant = view.all(|seat| seat.role == Role::Vacant).find(|member| *member < wanted(view))?;
+    let seat = view.seat(vacant);
+    if vacant >= view.roster.size && (seat.has_claim || seat.pod.is_some()) {
+        return Some(Step::Wipe(vacant));
+    }
+    Some(await_health(view).unwrap_or(Step::AddLearner(vacant)))
+}
+
+fn shrink(view: &View) -> Option<Step> {
+    let surplus = view.all(Seat::votes).next_back().filter(|member| *member >= wanted(view))?;
+    let unwell = view.all(|seat| seat.votes() && !seat.is_healthy()).find(|member| *member != surplus);
+    Some(unwell.map_or_else(|| as_follower(view, surplus, Step::Remove), |it| Step::Wait(Awaited::Member(it))))
+}
+
+fn clear_away(view: &View) -> Option<Step> {
+    view.all(|seat| seat.role == Role::Vacant && seat.has_claim).find(|it| *it >= view.roster.size).map(Step::Wipe)
+}
+
+fn await_health(view: &View) -> Option<Step> {
+    let unwell = view.all(|seat| seat.votes() && !seat.is_healthy()).next().map(Awaited::Member);
+    unwell.or((!view.is_observed).then_some(Awaited::Kubernetes)).map(Step::Wait)
+}
+
+fn roll(view: &View) -> Option<Step> {
+    let member = followers_first(view, Seat::is_outdated)?;
+    // Where the data goes with the pod, the member leaves first, so that the quorum never counts on it.
+    Some(as_follower(view, member, if view.is_ephemeral { Step::Remove } else { Step::Restart }))
+}
+
+fn tidy(view: &View) -> Option<Step> {
+    let is_bloated = |seat: &Seat| {
+        let in_use = seat.answer.as_ref().map_or(0, |answer| answer.size_in_use);
+        free_space(seat) > in_use.max(WORTH_RECLAIMING.min(view.quota / 4))
+    };
+    followers_first(view, is_bloated).map(|member| as_follower(view, member, Step::Defragment))
+}
+
+fn free_space(seat: &Seat) -> i64 {
+    seat.answer.as_ref().map_or(0, |answer| answer.size.saturating_sub(answer.size_in_use))
+}
+
+fn followers_first(view: &View, test: impl Fn(&Seat) -> bool) -> Option<u8> {
+    view.all(|seat| seat.votes() && test(seat)).min_by_key(|member| view.seat(*member).leads())
+}
+
+/// Spares the cluster an election.
+fn as_follower(view: &View, member: u8, step: fn(u8) -> Step) -> Step {
+    let heir = view.all(|seat| seat.votes() && seat.is_healthy()).find(|other| *other != member);
+    heir.filter(|_| view.seat(member).leads()).map_or(step(member), Step::HandLeadTo)
+}
+
+/// Whether the tenant can keep data.
+pub fn readiness(view: &View, evidence: &Evidence) -> Verdict {
+    if view.is_full {
+        let mend = "delete objects from the tenant, or give etcd a larger volume. Berth then clears the alarm";
+        let quota = view.quota >> 20;
+        return Err(Cause::new(
+            "NoSpace",
+            format!("etcd has reached its quota of {quota} MiB and takes no writes: {mend}"),
+        ));
+    }
+    // A member is ready only with a quorum.
+    if view.roster.founded && view.all(Seat::is_ready).next().is_some() {
+        return Ok(());
+    }
+    let (empty, size) = (view.all(Seat::is_empty).count(), usize::from(view.roster.size));
+    if view.membership == Membership::Unknown && view.roster.founded && empty * 2 >= size {
+        let what = if empty >= size {
+            "etcd's data is gone".to_owned()
+        } else {
+            format!("{empty} of {size} etcd members have lost their data")
+        };
+        let mend = "Berth starts no empty cluster in its place: bring the volumes back, or delete the tenant";
+        return Err(Cause::new("DataLost", format!("{what}. {mend}")));
+    }
+    Err(evidence.cause())
+}
+
+/// What is left to do, for `UpToDate`.
+pub fn progress(home: &Home, view: &View, step: &Step, evidence: &Evidence) -> Verdict {
+    let busy = |what: String| Err(Cause::new("RollingOut", what));
+    match step {
+        Step::Done | Step::Defragment(_) if !view.is_full => Ok(()),
+        Step::Done | Step::Compact | Step::Defragment(_) | Step::ClearAlarm => readiness(view, evidence),
+        Step::Wait(Awaited::Quorum) => readiness(view, evidence).and(Err(Cause::new(
+            "EtcdUnreachable",
+            "no quorum of etcd answers the operator, which must be able to reach port 2379 of its pods",
+        ))),
+        Step::Wait(Awaited::Stranger) => {
+            Err(Cause::new("EtcdMemberUnknown", "etcd has a member that Berth did not add: remove it with etcdctl"))
+        }
+        Step::Wait(Awaited::Member(member)) => {
+            evidence.fault().map_or_else(|| busy(format!("waiting for {}", pod_name(home, *member))), Err)
+        }
+        Step::AddLearner(member) | Step::Promote(member) => busy(format!("{} is joining", pod_name(home, *member))),
+        Step::Remove(member) => busy(format!("{} is leaving", pod_name(home, *member))),
+        Step::Wait(Awaited::Kubernetes) | Step::Write(_) | Step::HandLeadTo(_) | Step::Restart(_) | Step::Wipe(_) => {
+            evidence
+                .fault()
+                .filter(|_| view.all(Seat::is_empty).next().is_none())
+                .map_or_else(|| busy("etcd is rolling out".into()), Err)
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Which version of etcd a tenant runs. The record holds the one that all its members have reached.
+
+use super::roster::Roster;
+use crate::tenant::Tenant;
+use crate::verdict::{Cause, Verdict};
+
+/// Before this patch of 3.5, a promotion is not written where 3.6 looks for it.
+const PROMOTIONS_KEPT_FROM: u32 = 20;
+
+/// The minor and the patch of an image's tag, or of what a member reports.
+pub fn parse(tag: &str) -> Option<(u32, u32)> {
+    let (minor, rest) = tag.trim_start_matches('v').strip_prefix("3.")?.split_once('.')?;
+    Some((minor.parse().ok()?, rest.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()?))
+}
+
+/// The tag for the members' pods, and why it is not the one that was asked for.
+pub fn to_run<'a>(tenant: &'a Tenant, roster: &Roster) -> (&'a str, Verdict) {
+    let recorded = &tenant.record.etcd_version;
+    let Some(asked) = tenant.spec.storage.etcd.version.as_deref() else { return (recorded, Ok(())) };
+    match refusal(recorded, asked, roster) {
+        Some(why) => (recorded, Err(Cause::new("EtcdVersionRefused", format!("etcd stays at {recorded}: {why}")))),
+        None => (asked, Ok(())),
+    }
+}
+
+fn refusal(recorded: &str, asked: &str, roster: &Roster) -> Option<String> {
+    let ((from, patch), (to, _)) = parse(recorded).zip(parse(asked)).filter(|_| roster.founded)?;
+    if to < from {
+        Some(format!("{asked} cannot read its data"))
+    } else if to > from + 1 {
+        Some(format!("it moves one minor at a time, so ask for 3.{} first", from + 1))
+    } else if (from, to) == (5, 6) && patch < PROMOTIONS_KEPT_FROM && roster.has_grown {
+        Some("3.6 would take its members for learners, so ask for the newest 3.5 first".into())
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moves_up_one_minor_at_a_time() {
+        let (lone, grown) =
+            (Roster { founded: true, ..Roster::NEW }, Roster { founded: true, has_grown: true, ..Roster::NEW });
+        for (from, to, roster, refused_with) in [
+            ("3.5.16-0", "3.6.5-0", &lone, ""),
+            ("3.5.26-0", "v3.6.5", &grown, ""),
+            ("3.6.5-0", "3.6.4-0", &grown, ""),
+            ("3.7.0-0", "3.5.26-0", &Roster::NEW, ""),
+            ("3.5.16-0", "3.6.5-0", &grown, "the newest 3.5 first"),
+            ("3.5.26-0", "3.7.0-0", &lone, "ask for 3.6 first"),
+            ("3.6.5-0", "3.5.26-0", &lone, "cannot read its data"),
+        ] {
+            let why = refusal(from, to, roster).unwrap_or_default();
+            assert!(why.ends_with(refused_with) && why.is_empty() == refused_with.is_empty(), "{from} to {to}: {why}");
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! All that the next step is decided from.
+
+use berth_api::tenant::{Backend, EtcdMember, EtcdRole, MOST_ETCD_MEMBERS};
+use serde_json::Value;
+
+use super::roster::{NOT_INVITED, Roster};
+use super::{peer_url, pod_name, quota, volume};
+use crate::diagnosis::Evidence;
+use crate::objects::{Inventory, count, is_ready, is_terminating, items, name, text};
+use crate::tenant::{Home, Tenant};
+
+/// Restarts after which a container counts as failing, and not as unlucky.
+const RESTARTS_OF_A_LOOP: i32 = 2;
+
+#[derive(Clone, Debug)]
+pub struct View {
+    pub wanted: u8,
+    /// Whether a member's data goes with its pod.
+    pub is_ephemeral: bool,
+    pub quota: i64,
+    pub roster: Roster,
+    pub seats: [Seat; MOST_ETCD_MEMBERS as usize],
+    pub membership: Membership,
+    pub is_full: bool,
+    /// Whether Kubernetes has seen the newest template, without which no pod is known to be outdated.
+    pub is_observed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Membership {
+    /// No quorum answered, so the seats' roles say nothing.
+    Unknown,
+    Known,
+    /// It has a member that Berth did not add.
+    Foreign,
+}
+
+/// The place of one member, taken or not.
+#[derive(Clone, Debug, Default)]
+pub struct Seat {
+    pub role: Role,
+    pub pod: Option<Pod>,
+    pub has_claim: bool,
+    pub answer: Option<Answer>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Vacant,
+    /// A learner that has never started.
+    Invited,
+    Learner,
+    Voter,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pod {
+    pub is_ready: bool,
+    pub is_outdated: bool,
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// etcd said that it has no data.
+    Empty,
+    Looping,
+}
+
+/// What a member says of itself.
+#[derive(Clone, Debug, Default)]
+pub struct Answer {
+    pub leads: bool,
+    pub version: String,
+    pub size: i64,
+    pub size_in_use: i64,
+}
+
+impl View {
+    /// As far as Kubernetes tells. What etcd says is added to it.
+    pub fn new(tenant: &Tenant, inventory: &Inventory, evidence: &Evidence) -> Self {
+        let home = &tenant.home;
+        let current = evidence.workload.filter(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"]);
+        let newest = current.and_then(|workload| workload["status"]["updateRevision"].as_str());
+        let mut seats: [Seat; _] = Default::default();
+        for (member, seat) in (0..).zip(&mut seats) {
+            seat.pod = find_pod(home, evidence, member).map(|pod| Pod::read(pod, newest));
+            seat.has_claim = inventory.0.contains_key(&volume::claim_key(home, member));
+        }
+        Self {
+            wanted: tenant.spec.storage.etcd.members.clamp(1, MOST_ETCD_MEMBERS),
+            is_ephemeral: tenant.spec.storage.backend() == Backend::EmptyDir,
+            quota: quota(tenant),
+            roster: Roster::read(tenant, inventory),
+            seats,
+            membership: Membership::Unknown,
+            is_full: false,
+            is_observed: newest.is_some(),
+        }
+    }
+
+    /// Takes one entry of a quorum's list of members, and returns its seat.
+    pub fn add_member(&mut self, home: &Home, peer_urls: &[String], role: Role) -> Option<u8> {
+        let member = (0..MOST_ETCD_MEMBERS).find(|member| peer_urls == [peer_url(home, *member)]);
+        match member {
+            Some(member) => self.seats[usize::from(member)].role = role,
+            None => self.membership = Membership::Foreign,
+        }
+        member
+    }
+
+    pub fn seat(&self, member: u8) -> &Seat {
+        &self.seats[usize::from(member)]
+    }
+
+    /// The seats that pass `test`, from the lowest.
+    pub fn all(&self, test: impl Fn(&Seat) -> bool) -> impl DoubleEndedIterator<Item = u8> {
+        (0..MOST_ETCD_MEMBERS).filter(move |member| test(self.seat(*member)))
+    }
+
+    pub fn voters(&self) -> Vec<u8> {
+        self.all(Seat::votes).collect()
+    }
+
+    pub fn members_for_status(&self, home: &Home) -> Vec<EtcdMember> {
+        let describe = |member| {
+            let seat = self.seat(member);
+            let role = match &seat.answer {
+                _ if !seat.votes() => EtcdRole::Learner,
+                Some(answer) if answer.leads => EtcdRole::Leader,
+                Some(_) => EtcdRole::Follower,
+                None => EtcdRole::Unreachable,
+            };
+            let version = seat.answer.as_ref().map(|answer| answer.version.chars().take(32).collect());
+            EtcdMember { name: pod_name(home, member), role, version }
+        };
+        self.all(|seat| seat.role != Role::Vacant).map(describe).collect()
+    }
+}
+
+impl Seat {
+    pub fn votes(&self) -> bool {
+        self.role == Role::Voter
+    }
+
+    pub fn leads(&self) -> bool {
+        self.votes() && self.answer.as_ref().is_some_and(|answer| answer.leads)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.pod.is_some_and(|pod| pod.is_ready)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.is_ready() && self.answer.is_some()
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.pod.is_some_and(|pod| pod.is_outdated)
+    }
+
+    /// A pod's status may lag behind a member that has started since.
+    pub fn failure(&self) -> Option<Failure> {
+        self.pod?.failure.filter(|_| self.answer.is_none())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.failure() == Some(Failure::Empty)
+    }
+}
+
+pub fn find_pod<'a>(home: &Home, evidence: &Evidence<'a>, member: u8) -> Option<&'a Value> {
+    evidence.pods.iter().copied().find(|pod| name(pod) == pod_name(home, member))
+}
+
+impl Pod {
+    fn read(pod: &Value, newest: Option<&str>) -> Self {
+        if is_terminating(pod) {
+            return Self::default();
+        }
+        let status = items(&pod["status"]["containerStatuses"]).iter().find(|it| it["name"] == crate::tenant::ETCD);
+        let failure = status.filter(|status| status["state"]["running"].is_null()).and_then(|status| {
+            let end = [&status["state"], &status["lastState"]].into_iter().find_map(|state| state.get("terminated"))?;
+            if text(&end["message"]).contains(NOT_INVITED) {
+                return Some(Failure::Empty);
+            }
+            (count(&status["restartCount"]) >= RESTARTS_OF_A_LOOP).then_some(Failure::Looping)
+        });
+        let is_outdated = newest.is_some_and(|newest| pod["metadata"]["labels"]["controller-revision-hash"] != newest);
+        Self { is_ready: is_ready(pod), is_outdated, failure }
+    }
+}

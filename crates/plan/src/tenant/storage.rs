@@ -1,0 +1,232 @@
+//! Where a tenant's data is, and how its control plane reaches it.
+//!
+//! For data that is not in a managed etcd, pods are rendered from the Secret `NAME-dblink` alone. It is written once the
+//! account in it works, so a fault of the DataStore leaves running pods as they are.
+
+use std::collections::BTreeSet;
+
+use berth_api::TenantCluster;
+use berth_api::account::Identity;
+use berth_api::address::HostPort;
+use berth_api::connection::Connection;
+use berth_api::data_store::Driver;
+use berth_api::names::digest;
+use berth_api::tenant::{Backend, Storage, StorageRecord};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::components::SOCKET_DIRECTORY;
+use super::credentials::path;
+use super::{Home, Tenant, etcd, record};
+use crate::diagnosis::Evidence;
+use crate::objects::{Inventory, Key, Object, items, kind};
+use crate::render::flags::with_extra;
+use crate::render::pod::{self, probe};
+use crate::render::secret::{self, Files};
+use crate::verdict::{Cause, Verdict};
+
+/// On the pod template: a digest of the link, so that new credentials replace the pods.
+pub const LINK_ANNOTATION: &str = "berth.dev/link";
+pub const KINE_METRICS_PORT: u16 = etcd::HEALTH_PORT;
+const KINE: &str = "kine";
+const VOLUME: &str = "dblink";
+const DIRECTORY: &str = "/etc/berth-dblink";
+/// The connection in the form that kine takes.
+const DSN: &str = "dsn";
+
+pub fn first_record(resource: &TenantCluster) -> StorageRecord {
+    let (namespace, uid) = (resource.namespace().unwrap_or_default(), resource.uid().unwrap_or_default());
+    let (storage, identity) = (&resource.spec.storage, Identity::new(&namespace, &resource.name_any(), &uid));
+    StorageRecord { backend: storage.backend(), place: place(storage), identity: identity.to_string() }
+}
+
+fn place(storage: &Storage) -> Option<String> {
+    let on_node = storage.etcd.volume.host_path.as_ref().map(|it| format!("{}:{}", &*it.node, &*it.path));
+    storage.data_store.as_ref().map(|name| name.0.clone()).or(on_node)
+}
+
+/// Whether the record is this tenant's, and about the storage that the spec names.
+pub fn check(tenant: &Tenant) -> Verdict {
+    let (storage, recorded) = (&tenant.spec.storage, &tenant.record.storage);
+    if (recorded.backend, &recorded.place) != (storage.backend(), &place(storage)) {
+        let kept = format!("{:?} {}", recorded.backend, recorded.place.as_deref().unwrap_or_default());
+        let advice = "create the tenant again with that, or under another name";
+        return Err(Cause::new(
+            "DataMismatch",
+            format!("the retained data is in other storage ({}): {advice}", kept.trim()),
+        ));
+    }
+    match storage.backend() {
+        Backend::Claim | Backend::EmptyDir => Ok(()),
+        _ => identity(&tenant.home, recorded).map(drop),
+    }
+}
+
+pub fn identity(home: &Home, recorded: &StorageRecord) -> Result<Identity, Cause> {
+    Identity::verified(&home.namespace, home.name.as_str(), &recorded.identity).ok_or_else(|| {
+        Cause::new("RecordDamaged", format!("the storage identity in {} is not this tenant's", record::key(home)))
+    })
+}
+
+/// The connection that a tenant's pods have been given.
+#[derive(Clone, PartialEq)]
+pub struct Link(pub Connection);
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_tuple("Link").field(&self.0.servers).finish_non_exhaustive()
+    }
+}
+
+impl Link {
+    pub fn key(home: &Home) -> Key {
+        home.key(kind::SECRET, home.name.data("dblink"))
+    }
+
+    pub fn stored(home: &Home, inventory: &Inventory) -> Option<Self> {
+        let secret = inventory.0.get(&Self::key(home))?;
+        Connection::parse(|key| secret::read(secret, key)).ok().map(Self)
+    }
+
+    /// From the Secret that `storage.connectionSecret` names.
+    pub fn own(key: &Key, found: Option<&Value>) -> Result<Self, Cause> {
+        let refused = |why: &dyn std::fmt::Display| Cause::new("SecretUnfit", format!("{key}: {why}"));
+        let found = found.ok_or_else(|| Cause::new("SecretMissing", format!("{key} does not exist")))?;
+        let connection = Connection::parse(|key| secret::read(found, key)).map_err(|why| refused(&why))?;
+        if connection.driver == Driver::Etcd || connection.database.is_empty() {
+            return Err(refused(
+                &"its url must name a PostgreSQL or MySQL database, as in postgres://USER:PASSWORD@HOST/NAME",
+            ));
+        }
+        Ok(Self(connection))
+    }
+
+    pub fn object(&self, home: &Home) -> Object {
+        Object::verbatim(Self::key(home), json!({ "type": "Opaque", "data": secret::data(self.files()) })).durable()
+    }
+
+    pub(super) fn ports(&self) -> Vec<u16> {
+        self.0.servers.iter().map(HostPort::port).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn files(&self) -> Files {
+        let mut files = self.tls_files();
+        files.insert("url".into(), self.0.url());
+        files.extend(self.dsn().map(|dsn| (DSN.into(), dsn)));
+        files
+    }
+
+    fn tls_files(&self) -> Files {
+        let tls = self.0.tls.clone().unwrap_or_default();
+        let (certificate, key) = tls.client.unzip();
+        let files = [("ca.crt", tls.ca), ("tls.crt", certificate), ("tls.key", key)];
+        files.into_iter().filter_map(|(name, content)| Some((name.to_owned(), content?))).collect()
+    }
+
+    fn dsn(&self) -> Option<String> {
+        let Connection { driver, servers, user, password, database, tls } = &self.0;
+        match driver {
+            Driver::Etcd => None,
+            Driver::PostgreSQL => Some(self.0.url()),
+            // Go's driver finds the password's end from the right, and knows no escapes. Its own option for TLS would
+            // override kine's files.
+            Driver::MySQL => {
+                let option = if tls.is_some() && self.tls_files().is_empty() { "?tls=true" } else { "" };
+                Some(format!("mysql://{user}:{password}@tcp({})/{database}{option}", servers[0]))
+            }
+        }
+    }
+
+    /// `names` are the flags for `ca.crt`, `tls.crt` and `tls.key`.
+    fn tls_flags(&self, names: [&str; 3]) -> Vec<String> {
+        let files = self.tls_files();
+        let given =
+            names.into_iter().zip(["ca.crt", "tls.crt", "tls.key"]).filter(|(_, file)| files.contains_key(*file));
+        given.map(|(flag, file)| format!("--{flag}={DIRECTORY}/{file}")).collect()
+    }
+}
+
+/// The servers that the control plane needs one of.
+pub fn servers(tenant: &Tenant) -> Vec<HostPort> {
+    tenant.link.as_ref().map_or_else(|| vec![etcd::address(&tenant.home)], |link| link.0.servers.clone())
+}
+
+pub(super) fn api_server_flags(tenant: &Tenant) -> Vec<String> {
+    let Some(link) = &tenant.link else {
+        return flags! {
+            "etcd-servers" => etcd::address(&tenant.home).https_url(),
+            "etcd-cafile" => path("etcd-ca.crt"),
+            "etcd-certfile" => path("etcd-client.crt"),
+            "etcd-keyfile" => path("etcd-client.key"),
+        };
+    };
+    let mut flags = if link.0.driver == Driver::Etcd {
+        // Only an admin may compact, so Berth does.
+        let own = flags! { "etcd-servers" => link.0.url(), "etcd-compaction-interval" => 0 };
+        [own, link.tls_flags(["etcd-cafile", "etcd-certfile", "etcd-keyfile"])].concat()
+    } else {
+        flags! { "etcd-servers" => kine_socket() }
+    };
+    // In a database of its own too, where an earlier tenant's data, under other keys, may be left.
+    flags.extend(identity(&tenant.home, &tenant.record.storage).map(|it| format!("--etcd-prefix={}", it.prefix())));
+    flags
+}
+
+fn kine_socket() -> String {
+    format!("unix://{SOCKET_DIRECTORY}/kine.sock")
+}
+
+pub(super) fn api_server_mount(tenant: &Tenant) -> Option<Value> {
+    tenant.link.as_ref().filter(|link| link.0.driver == Driver::Etcd).map(|_| pod::read_only_mount(VOLUME, DIRECTORY))
+}
+
+pub(super) fn volume(tenant: &Tenant) -> Option<Value> {
+    let secret = json!({ "secretName": Link::key(&tenant.home).name, "defaultMode": 0o440 });
+    tenant.link.as_ref().map(|_| json!({ "name": VOLUME, "secret": secret }))
+}
+
+pub(super) fn link_digest(tenant: &Tenant) -> Option<String> {
+    // The identity salts it, since the password in it may be a weak one.
+    tenant.link.as_ref().map(|link| digest(&json!([tenant.record.storage.identity, link.files()]).to_string(), 16))
+}
+
+/// `sockets` mounts [`SOCKET_DIRECTORY`].
+pub(super) fn kine(tenant: &Tenant, sockets: &Value) -> Option<Value> {
+    let (link, settings) = (tenant.link.as_ref().filter(|it| it.0.driver != Driver::Etcd)?, &tenant.spec.storage.kine);
+    let flags = flags! {
+        // kine checks nobody's credentials, so it must not be on the network.
+        "listen-address" => kine_socket(),
+        "metrics-bind-address" => format!(":{KINE_METRICS_PORT}"),
+        "log-format" => "json",
+        // Many tenants share the server's connections.
+        "datastore-max-open-connections" => 10,
+        "datastore-max-idle-connections" => 5,
+    };
+    let flags = [flags, link.tls_flags(["ca-file", "cert-file", "key-file"])].concat();
+    let dsn = json!({ "secretKeyRef": { "name": Link::key(&tenant.home).name, "key": DSN } });
+    let container = json!({
+        "name": KINE,
+        "image": tenant.images.kine(),
+        "command": ["/bin/kine"],
+        "args": with_extra(flags, &settings.extra_args),
+        "env": [{ "name": "KINE_ENDPOINT", "valueFrom": dsn }],
+        "restartPolicy": "Always",
+        "resources": pod::requests("20m", "32Mi"),
+        "securityContext": pod::confined(&[]),
+        "volumeMounts": [pod::read_only_mount(VOLUME, DIRECTORY), sockets],
+        // It serves metrics once it has its tables and its socket.
+        "startupProbe": probe(json!({ "tcpSocket": { "port": KINE_METRICS_PORT } }), 1, 600),
+    });
+    Some(pod::container(container, &settings.container, &tenant.images))
+}
+
+/// Whether a control-plane pod has got past its wait for the database. Only the pods can tell, for a tenant's own.
+pub fn reached(link: &Link, control_plane: &Evidence) -> Verdict {
+    let waiter = if link.0.driver == Driver::Etcd { "sidecar" } else { KINE };
+    let statuses = control_plane.pods.iter().flat_map(|pod| items(&pod["status"]["initContainerStatuses"]));
+    if statuses.filter(|status| status["name"] == waiter).any(|status| status["started"] == true) {
+        return Ok(());
+    }
+    let waiting = || format!("the control plane is starting, and waits for its database at {}", link.0.servers[0]);
+    Err(control_plane.fault().unwrap_or_else(|| Cause::new("Starting", waiting())))
+}

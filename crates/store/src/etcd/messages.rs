@@ -1,0 +1,195 @@
+//! The messages of etcd's API that Berth uses, with the fields that it uses. Declaring them here spares the build protoc.
+
+use prost::Message;
+
+pub const ALARM_DEACTIVATE: i32 = 2;
+pub const ALARM_NO_SPACE: i32 = 1;
+pub const PERMIT_READ: i32 = 0;
+pub const PERMIT_READ_WRITE: i32 = 2;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Header {
+    #[prost(uint64, tag = "1")]
+    pub cluster_id: u64,
+    #[prost(uint64, tag = "2")]
+    pub member_id: u64,
+    #[prost(int64, tag = "3")]
+    pub revision: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct KeyValue {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub mod_revision: i64,
+    #[prost(bytes, tag = "5")]
+    pub value: Vec<u8>,
+}
+
+/// Also a request to delete one.
+#[derive(Clone, PartialEq, Message)]
+pub struct Range {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub end: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct RangeAnswer {
+    #[prost(message, optional, tag = "1")]
+    pub header: Option<Header>,
+    #[prost(message, repeated, tag = "2")]
+    pub entries: Vec<KeyValue>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Put {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub value: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Compact {
+    #[prost(int64, tag = "1")]
+    pub revision: i64,
+    #[prost(bool, tag = "2")]
+    pub physical: bool,
+}
+
+/// Its name is empty until it has started.
+#[derive(Clone, PartialEq, Message)]
+pub struct Member {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, repeated, tag = "3")]
+    pub peer_urls: Vec<String>,
+    #[prost(bool, tag = "5")]
+    pub is_learner: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberAdd {
+    #[prost(string, repeated, tag = "1")]
+    pub peer_urls: Vec<String>,
+    #[prost(bool, tag = "2")]
+    pub is_learner: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberList {
+    #[prost(bool, tag = "1")]
+    pub linearizable: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberListAnswer {
+    #[prost(message, repeated, tag = "2")]
+    pub members: Vec<Member>,
+}
+
+/// A request to remove or promote a member, or to make it the leader.
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberId {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AlarmRequest {
+    #[prost(int32, tag = "1")]
+    pub action: i32,
+    #[prost(uint64, tag = "2")]
+    pub member_id: u64,
+    #[prost(int32, tag = "3")]
+    pub kind: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Alarm {
+    #[prost(uint64, tag = "1")]
+    pub member_id: u64,
+    #[prost(int32, tag = "2")]
+    pub kind: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AlarmAnswer {
+    #[prost(message, repeated, tag = "2")]
+    pub alarms: Vec<Alarm>,
+}
+
+/// What one member says of itself. The cluster's alarms are among its errors.
+#[derive(Clone, PartialEq, Message)]
+pub struct Status {
+    #[prost(message, optional, tag = "1")]
+    pub header: Option<Header>,
+    #[prost(string, tag = "2")]
+    pub version: String,
+    #[prost(int64, tag = "3")]
+    pub size: i64,
+    #[prost(uint64, tag = "4")]
+    pub leader: u64,
+    #[prost(string, repeated, tag = "8")]
+    pub errors: Vec<String>,
+    #[prost(int64, tag = "9")]
+    pub size_in_use: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AuthStatus {
+    #[prost(bool, tag = "2")]
+    pub enabled: bool,
+}
+
+/// A request about one user or role.
+#[derive(Clone, PartialEq, Message)]
+pub struct Named {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct UserAdd {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, optional, tag = "3")]
+    pub options: Option<UserOptions>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct UserOptions {
+    #[prost(bool, tag = "1")]
+    pub no_password: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GrantRole {
+    #[prost(string, tag = "1")]
+    pub user: String,
+    #[prost(string, tag = "2")]
+    pub role: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GrantPermission {
+    #[prost(string, tag = "1")]
+    pub role: String,
+    #[prost(message, optional, tag = "2")]
+    pub permission: Option<Permission>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Permission {
+    #[prost(int32, tag = "1")]
+    pub kind: i32,
+    #[prost(bytes, tag = "2")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "3")]
+    pub end: Vec<u8>,
+}

@@ -1,0 +1,104 @@
+//! A client for one member of an etcd cluster.
+
+mod grpc;
+pub mod messages;
+
+use std::time::Duration;
+
+use berth_api::address::HostPort;
+use berth_api::connection::Tls;
+use prost::Message;
+
+use self::grpc::Channel;
+use self::messages::{
+    ALARM_DEACTIVATE, ALARM_NO_SPACE, AlarmAnswer, AlarmRequest, Compact, Member, MemberAdd, MemberId, MemberList,
+    MemberListAnswer, Put, Range, RangeAnswer, Status,
+};
+use crate::{Error, Result, tls, within};
+
+const QUICK: Duration = Duration::from_secs(5);
+/// For what goes through the whole database.
+const SLOW: Duration = Duration::from_mins(2);
+
+pub struct Client(Channel);
+
+impl Client {
+    /// `name` is what the member's certificate must be for.
+    pub async fn connect(server: &HostPort, name: &str, tls: &Tls) -> Result<Self> {
+        let open = async { Channel::open(tls::secure(tls::dial(server).await?, name, tls, b"h2").await?).await };
+        within(QUICK, Box::pin(open)).await.map(Self)
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        self.call("Maintenance/Status", &()).await
+    }
+
+    /// Answers only while the cluster has a quorum, so the list is never stale.
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        let answer: MemberListAnswer = self.call("Cluster/MemberList", &MemberList { linearizable: true }).await?;
+        Ok(answer.members)
+    }
+
+    pub async fn add_learner(&self, peer_url: String) -> Result<()> {
+        self.call("Cluster/MemberAdd", &MemberAdd { peer_urls: vec![peer_url], is_learner: true }).await
+    }
+
+    /// Refused until the learner has caught up.
+    pub async fn promote(&self, id: u64) -> Result<()> {
+        self.call("Cluster/MemberPromote", &MemberId { id }).await
+    }
+
+    pub async fn remove(&self, id: u64) -> Result<()> {
+        self.call("Cluster/MemberRemove", &MemberId { id }).await
+    }
+
+    /// Only the leader can be asked.
+    pub async fn hand_lead_to(&self, id: u64) -> Result<()> {
+        self.call("Maintenance/MoveLeader", &MemberId { id }).await
+    }
+
+    /// This member serves nothing meanwhile.
+    pub async fn defragment(&self) -> Result<()> {
+        within(SLOW, self.0.call("Maintenance/Defragment", &())).await
+    }
+
+    /// Drops the history before `revision`.
+    pub async fn compact(&self, revision: i64) -> Result<()> {
+        let outcome = within(SLOW, self.0.call("KV/Compact", &Compact { revision, physical: true })).await;
+        done_already(outcome, "has been compacted")
+    }
+
+    pub async fn clear_space_alarms(&self) -> Result<()> {
+        let raised: AlarmAnswer = self.call("Maintenance/Alarm", &AlarmRequest::default()).await?;
+        for alarm in raised.alarms.iter().filter(|alarm| alarm.kind == ALARM_NO_SPACE) {
+            let request = AlarmRequest { action: ALARM_DEACTIVATE, member_id: alarm.member_id, kind: alarm.kind };
+            self.call::<()>("Maintenance/Alarm", &request).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn get(&self, key: &str) -> Result<RangeAnswer> {
+        self.call("KV/Range", &Range { key: key.into(), end: Vec::new() }).await
+    }
+
+    pub async fn put(&self, key: &str, value: &str) -> Result<()> {
+        self.call("KV/Put", &Put { key: key.into(), value: value.into() }).await
+    }
+
+    /// From `start` up to, but not including, `end`.
+    pub async fn delete_range(&self, start: &str, end: &str) -> Result<()> {
+        within(SLOW, self.0.call("KV/DeleteRange", &Range { key: start.into(), end: end.into() })).await
+    }
+
+    pub(crate) async fn call<Answer: Message + Default>(&self, method: &str, request: &impl Message) -> Result<Answer> {
+        within(QUICK, self.0.call(method, request)).await
+    }
+}
+
+/// Takes a refusal with these words for a success.
+pub(crate) fn done_already(outcome: Result<()>, words: &str) -> Result<()> {
+    match outcome {
+        Err(Error::Refused(why)) if why.contains(words) => Ok(()),
+        outcome => outcome,
+    }
+}

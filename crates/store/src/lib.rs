@@ -1,0 +1,43 @@
+//! Talks to the servers that hold tenants' data. It decides nothing, and knows no Kubernetes client.
+//!
+//! ```text
+//! accounts::Admin ─┬─► etcd::Client ─► gRPC over h2
+//!                  ├─► PostgreSQL
+//!                  └─► MySQL
+//! ```
+//!
+//! Every call has a deadline, and every change can be made twice.
+
+pub mod accounts;
+pub mod etcd;
+mod tls;
+
+use std::time::Duration;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The server did not answer, or not as its kind of server would.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The server's own words.
+    #[error("{0}")]
+    Refused(String),
+    /// The settings or the server are not fit for the job.
+    #[error("{0}")]
+    Unfit(String),
+    #[error("the tenant's data is no longer there")]
+    DataGone,
+}
+
+impl Error {
+    fn unreachable(cause: impl std::error::Error) -> Self {
+        let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |it| it.source()).last();
+        Self::Unreachable(root.map(ToString::to_string).unwrap_or_default())
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, work).await.map_err(|_| Error::Unreachable(format!("no answer in {limit:?}")))?
+}

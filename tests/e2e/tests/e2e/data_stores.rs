@@ -1,0 +1,174 @@
+//! Tenants that share an etcd, a PostgreSQL or a MariaDB, and one with a database of its own.
+
+use anyhow::{Result, ensure};
+use berth_api::connection::Connection;
+use berth_api::data_store::Driver;
+use berth_e2e::databases::{Database, PASSWORD, PASSWORD_IN_URL};
+use berth_e2e::{Kubectl, Run, Space, Tenant, Writer, eventually, refusal};
+use berth_plan::objects::{name, text};
+use berth_plan::render::secret::{self, Files};
+use serde_json::json;
+
+/// A DataStore named after its test, which alone may use it.
+struct Store<'a> {
+    space: &'a Space,
+    database: Database<'a>,
+    resource: String,
+}
+
+impl<'a> Store<'a> {
+    fn start(space: &'a Space, driver: Driver) -> Result<Self> {
+        let store =
+            Self { space, database: Database::start(space, driver)?, resource: format!("datastore {}", space.name()) };
+        space.kubectl.run(&format!("delete {} --ignore-not-found", store.resource))?;
+        store.set_secret(&store.database.admin_files())?;
+        let selector = json!({ "matchLabels": { "store": space.name() } });
+        let spec = json!({ "driver": driver, "connectionSecret": space.name(), "namespaceSelector": selector });
+        space.apply("DataStore", space.name(), &spec).map(|()| store)
+    }
+
+    fn set_secret(&self, files: &Files) -> Result<()> {
+        put_secret(&self.space.kubectl.within("berth-system"), self.space.name(), files)
+    }
+
+    /// The account's name, and its credentials.
+    fn account(&self, tenant: &Tenant) -> Result<(String, Connection)> {
+        let link = self.space.kubectl.get(&format!("secret {}-dblink", tenant.name))?;
+        let account = text(&tenant.wait_until(&[])?["status"]["storage"]["account"]).to_owned();
+        Ok((account, Connection::parse(|key| secret::read(&link, key))?))
+    }
+
+    /// Runs two tenants, deletes one, and returns the other with its writer.
+    fn keeps_two_tenants_apart(&self, denial: &str) -> Result<(Tenant<'a>, Writer)> {
+        let (space, kubectl) = (self.space, &self.space.kubectl);
+        kubectl.wait_until(&self.resource, &["Ready"])?;
+        space.apply("TenantCluster", "a", &json!({ "storage": { "dataStore": space.name() } }))?;
+        kubectl.wait_for_fault("tc a", "Ready", "DataStoreNotGranted")?;
+        kubectl.run(&format!(
+            "label namespace {0} store={0} pod-security.kubernetes.io/enforce=restricted",
+            space.name()
+        ))?;
+        space.berth("create a-1 --no-wait --datastore").arg(space.name()).run()?;
+        let (leaver, stayer) = (space.tenant("a")?, space.tenant("a-1")?);
+        let writer = Writer::start(&stayer.kubectl)?;
+        assert_eq!(kubectl.run("get statefulsets,pvc --output=name")?, "");
+        assert_eq!(leaver.kubectl.run("get configmaps -l e2e.berth.dev/writer --output=name")?, "");
+        self.wait_for_tenants(&["a", "a-1"])?;
+
+        let accounts = [self.account(&leaver)?, self.account(&stayer)?];
+        let visible = kubectl.run("get tc,datastores,pods,deployments,configmaps,events --output=json")?;
+        for ((own, connection), (other, _)) in accounts.iter().zip(accounts.iter().rev()) {
+            assert_eq!(self.database.read(connection, own)?, format!("/{own}/namespaces/default"));
+            refusal(self.database.read(connection, other), denial);
+            assert!(connection.password.is_empty() || !visible.contains(&connection.password));
+        }
+
+        space.berth("delete a").run()?;
+        let contents = self.database.contents()?;
+        assert!(!contents.contains(&accounts[0].0) && contents.contains(&accounts[1].0), "{contents}");
+        writer.check("deleting a neighbour")?;
+        self.wait_for_tenants(&["a-1"])?;
+        Ok((stayer, writer))
+    }
+
+    fn wait_for_tenants(&self, names: &[&str]) -> Result<()> {
+        let expected: Vec<_> = names.iter().map(|name| format!("{}/{name}", self.space.name())).collect();
+        eventually(|| {
+            let status = self.space.kubectl.get(&self.resource)?["status"].take();
+            ensure!(status["tenants"] == json!(expected), "{status}");
+            Ok(())
+        })
+    }
+
+    fn goes_only_after(&self, last: &Tenant) -> Result<()> {
+        let kubectl = &self.space.kubectl;
+        kubectl.run(&format!("delete {} --wait=false", self.resource))?;
+        assert!(kubectl.wait_for_fault(&self.resource, "Removable", "InUse")?.ends_with(&last.name));
+        self.space.berth("delete").arg(&last.name).run()?;
+        kubectl.wait_until_gone(&self.resource)?;
+        assert!(!self.database.contents()?.contains("berth"));
+        kubectl.within("berth-system").run(&format!("delete secret {}", self.space.name())).map(drop)
+    }
+}
+
+fn put_secret(kubectl: &Kubectl, name: &str, files: &Files) -> Result<()> {
+    kubectl.apply(
+        &json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": name }, "data": secret::data(files) }),
+    )
+}
+
+#[test]
+fn tenants_share_an_etcd() -> Result<()> {
+    Space::test("shared-etcd", |space| {
+        let store = Store::start(space, Driver::Etcd)?;
+        assert!(
+            space.kubectl.wait_for_fault(&store.resource, "Ready", "DataStoreUnfit")?.contains("access control is off")
+        );
+        store.database.enable_access_control()?;
+        let (tenant, writer) = store.keeps_two_tenants_apart("permission denied")?;
+
+        // Berth compacts up to its mark once that is old, and looks again when its Secret changes.
+        store.database.as_root("put berth/compaction 0")?;
+        space.kubectl.within("berth-system").run("annotate secret shared-etcd touched=yes")?;
+        eventually(|| {
+            ensure!(!store.database.as_root("get compact_rev_key")?.is_empty(), "nothing is compacted");
+            Ok(())
+        })?;
+        refusal(store.database.as_root("get any --rev=2"), "has been compacted");
+        writer.finish("compaction")?;
+        store.goes_only_after(&tenant)
+    })
+}
+
+#[test]
+fn tenants_share_a_postgresql() -> Result<()> {
+    Space::test("shared-postgresql", |space| {
+        let store = Store::start(space, Driver::PostgreSQL)?;
+        let (tenant, writer) = store.keeps_two_tenants_apart("permission denied for database")?;
+
+        let mut files = store.database.admin_files();
+        let mut wrong = files.clone();
+        wrong.insert("url".into(), files["url"].replace(PASSWORD_IN_URL, "wrong"));
+        store.set_secret(&wrong)?;
+        assert!(tenant.wait_for_fault("UpToDate", "DataStoreNotReady")?.contains("password authentication failed"));
+        tenant.wait_until(&["Ready"])?;
+
+        let old_pod = name(&tenant.pods("control-plane")?[0]).to_owned();
+        files.insert("ca.crt".into(), files["ca.crt"].repeat(2));
+        store.set_secret(&files)?;
+        space.kubectl.wait_until_gone(&format!("pod {old_pod}"))?;
+        writer.finish("new credentials")?;
+
+        tenant.kubectl.run("create configmap heirloom")?;
+        tenant.edit(&json!({ "deletion": { "data": "Retain" } }))?;
+        space.berth("delete a-1").run()?;
+        space.create("a-1", &json!({ "storage": { "dataStore": space.name() } }), 0)?;
+        eventually(|| tenant.kubectl.get("configmap heirloom"))?;
+
+        store.database.as_root(&format!("DROP DATABASE {} WITH (FORCE)", store.account(&tenant)?.0))?;
+        tenant.wait_for_fault("Ready", "DataLost")?;
+        store.goes_only_after(&tenant)
+    })
+}
+
+#[test]
+fn tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
+    Space::test("shared-mariadb", |space| {
+        let store = Store::start(space, Driver::MySQL)?;
+        let (tenant, writer) = store.keeps_two_tenants_apart("SELECT command denied")?;
+        drop(writer);
+        store.goes_only_after(&tenant)?;
+
+        space.apply("TenantCluster", "own", &json!({ "storage": { "connectionSecret": "mine" } }))?;
+        space.kubectl.wait_for_fault("tc own", "Ready", "SecretMissing")?;
+        let grant = format!("CREATE DATABASE mine; GRANT ALL ON mine.* TO me@'%' IDENTIFIED BY '{PASSWORD}'");
+        store.database.as_root(&grant)?;
+        let mut files = store.database.admin_files();
+        files.insert("url".into(), format!("mysql://me:{PASSWORD_IN_URL}@{}/mine", store.database.address));
+        put_secret(&space.kubectl, "mine", &files)?;
+        space.tenant("own")?.kubectl.run("create configmap heirloom")?;
+        space.berth("delete own").run()?;
+        assert_eq!(store.database.as_root("SELECT COUNT(*) FROM mine.kine WHERE name LIKE '%/heirloom'")?, "1");
+        Ok(())
+    })
+}
