@@ -1,15 +1,17 @@
-//! What Berth runs on a tenant's nodes: the node agent, and the init of a virtual worker.
+//! What Berth runs on a tenant's nodes: the node agent, the mover to a new CA, and the init of a virtual worker.
 
 #[cfg(target_os = "linux")]
 mod complaints;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
+mod mover;
+#[cfg(target_os = "linux")]
 mod node;
 #[cfg(target_os = "linux")]
 mod worker;
 
-use berth_api::roles::{AgentConfig, WorkerConfig};
+use berth_api::roles::{AgentConfig, MoverConfig, WorkerConfig};
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
 pub fn run_agent(config: AgentConfig) -> anyhow::Result<()> {
@@ -17,6 +19,14 @@ pub fn run_agent(config: AgentConfig) -> anyhow::Result<()> {
     return block_on(node::serve(config));
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("the agent for {} runs only on Linux", config.names.nodes())
+}
+
+/// Moves this node to a new CA, and then waits for SIGTERM.
+pub fn run_mover(config: MoverConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(mover::serve(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("only Linux nodes can be moved to {}", config.bundle)
 }
 
 /// Runs containerd and a kubelet until SIGTERM. It must be called in PID 1, before any thread is started.

@@ -6,6 +6,8 @@ pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 pub const READY: &str = "Ready";
 /// The tenant's CAs and keys are sound, and its certificates are issued.
 pub const CREDENTIALS_READY: &str = "CredentialsReady";
+/// No rotation is under way, and the keys that the spec names are in use.
+pub const CREDENTIALS_CURRENT: &str = "CredentialsCurrent";
 /// The tenant has an address.
 pub const ENDPOINT_READY: &str = "EndpointReady";
 /// The tenant's datastore runs.

@@ -32,6 +32,8 @@ pub mod port {
     pub const HEALTH: u16 = 8080;
     /// The same for the node agent, which shares the node's ports and so listens on loopback alone.
     pub const AGENT_HEALTH: u16 = 10267;
+    /// Likewise for the pod that moves a node to a new CA.
+    pub const MOVER_HEALTH: u16 = 10268;
     /// The gateway, in its pod.
     pub const GATEWAY: u16 = 8443;
     /// The node-local address of the tenant's API.
@@ -123,6 +125,15 @@ pub struct PodNetworkConfig {
     /// For pods. Detected from the node's interface when unset.
     pub mtu: Option<u32>,
     pub port: u16,
+}
+
+/// `berth serve mover`, a privileged DaemonSet that exists only while the tenant's CA is rotated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MoverConfig {
+    /// The CAs that the kubelet should trust.
+    pub bundle: String,
+    /// The CA that the kubelet's own certificates should come from, once they should change.
+    pub signer: Option<String>,
 }
 
 /// `berth serve worker`, the init of a virtual worker. Its Node is named after its pod.

@@ -14,7 +14,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    connect, create, delete, describe, image, install, join_command, kubeconfig, list, scale, uninstall, upgrade,
+    connect, create, delete, describe, image, install, join_command, kubeconfig, list, rotate, scale, uninstall,
+    upgrade,
 };
 use crate::target::Global;
 
@@ -55,6 +56,8 @@ enum ClusterCommand {
     Scale(scale::Options),
     /// Take a tenant and its pools to another Kubernetes version, one minor at a time
     Upgrade(upgrade::Options),
+    /// Replace a tenant's certificates, CA or keys, while it serves
+    Rotate(rotate::Options),
     /// Print a tenant's kubeconfig
     Kubeconfig(kubeconfig::Options),
     /// Run a command, or a shell, with KUBECONFIG set to a tenant
@@ -116,6 +119,7 @@ impl ClusterCommand {
             Self::Delete(options) => options.run(global).await?,
             Self::Scale(options) => options.run(global).await?,
             Self::Upgrade(options) => options.run(global).await?,
+            Self::Rotate(options) => options.run(global).await?,
             Self::Kubeconfig(options) => options.run(global).await?,
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Install(options) => options.run(global).await?,

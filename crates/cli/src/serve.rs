@@ -21,6 +21,8 @@ pub enum Role {
     Sidecar,
     /// Serves the tunnel, the API's address and the pod network on a tenant's node
     Agent,
+    /// Moves a tenant's node to a new CA
+    Mover,
     /// Runs containerd and a kubelet as a virtual worker
     Worker,
     /// Removes a deleted tenant's data from a node
@@ -42,6 +44,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Gateway => berth_gateway::run(),
         Role::Sidecar => berth_sidecar::run(config()?),
         Role::Agent => berth_agent::run_agent(config()?),
+        Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
         Role::Sweeper => sweep(&config::<PathBuf>()?),
     }

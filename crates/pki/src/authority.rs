@@ -27,6 +27,7 @@ impl Authority {
         Self::load(KeyPair { public: params.self_signed(&key.0)?.pem(), private: key.private_pem() }, now)
     }
 
+    /// Of a chain, it keeps the first certificate.
     pub fn load(pair: KeyPair, now: Timestamp) -> Result<Self, Error> {
         let certificate = Certificate::parse(&pair.public)?;
         let key = SigningKey::parse(&pair.private)?;
@@ -39,8 +40,24 @@ impl Authority {
         if certificate.not_after <= now {
             return Err(Error::Expired(certificate.not_after));
         }
+        let pair = KeyPair { public: to_pem(&certificate.der), ..pair };
         let issuer = Issuer::from_ca_cert_der(&certificate.der.as_slice().into(), groups::Signer(key.0))?;
         Ok(Self { pair, certificate, issuer })
+    }
+
+    /// For a CA that somebody else made: checks that what it issues can be verified.
+    pub fn try_out(&self, now: Timestamp) -> Result<(), Error> {
+        let trial = self.issue(&Leaf::client("trial", None), BACKDATE, now)?;
+        if Certificate::parse(&trial.public)?.is_signed_by(&self.certificate) { Ok(()) } else { Err(Error::Unusable) }
+    }
+
+    /// A certificate for the CA `next`, by which those who trust only this one accept what `next` issues.
+    pub fn cross_sign(&self, next: &KeyPair, now: Timestamp) -> Result<String, Error> {
+        let mut params = params("", now, self.certificate.not_after)?;
+        params.distinguished_name = Certificate::parse(&next.public)?.subject();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
+        Ok(to_pem(params.signed_by(&SigningKey::parse(&next.private)?.0, &self.issuer)?.der()))
     }
 
     pub fn pair(&self) -> &KeyPair {

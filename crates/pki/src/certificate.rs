@@ -3,6 +3,8 @@ use std::net::IpAddr;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
+use rcgen::{DistinguishedName, DnType, DnValue};
+use x509_parser::asn1_rs::Tag;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Name};
 
 use crate::{Error, SigningKey};
@@ -59,9 +61,26 @@ impl Certificate {
         })
     }
 
+    pub fn to_pem(&self) -> String {
+        to_pem(&self.der)
+    }
+
     /// The pin that `kubeadm join --discovery-token-ca-cert-hash` takes.
     pub fn public_key_hash(&self) -> String {
         format!("sha256:{}", hex::encode(digest(&SHA256, &self.public_key_info)))
+    }
+
+    /// Go compares names byte for byte, so a printable string must stay one.
+    pub(crate) fn subject(&self) -> DistinguishedName {
+        let mut subject = DistinguishedName::new();
+        let Ok((_, parsed)) = X509Certificate::from_der(&self.der) else { return subject };
+        for attribute in parsed.subject().iter_attributes() {
+            let kind: Vec<u64> = attribute.attr_type().iter().into_iter().flatten().collect();
+            let text = attribute.as_str().unwrap_or_default();
+            let printable = text.try_into().ok().filter(|_| attribute.attr_value().tag() == Tag::PrintableString);
+            subject.push(DnType::from_oid(&kind), printable.map_or_else(|| text.into(), DnValue::PrintableString));
+        }
+        subject
     }
 
     pub(crate) fn belongs_to(&self, key: &SigningKey) -> bool {

@@ -31,6 +31,15 @@ impl SigningKey {
         rcgen::KeyPair::try_from(block.contents()).map(Self).map_err(|_| Error::ParseKey)
     }
 
+    pub fn parse_for_tokens(text: &str) -> Result<Self, Error> {
+        Some(Self::parse(text)?).filter(|key| !key.0.is_compatible(&rcgen::PKCS_ED25519)).ok_or(Error::TokenKey)
+    }
+
+    /// With the bare public key.
+    pub fn to_pair(&self) -> KeyPair {
+        KeyPair { public: self.public_pem(), private: self.private_pem() }
+    }
+
     pub fn public_pem(&self) -> String {
         self.0.public_key_pem()
     }

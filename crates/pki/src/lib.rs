@@ -9,6 +9,7 @@ mod groups;
 mod key;
 mod leaf;
 mod request;
+pub mod secretbox;
 mod token;
 
 pub use authority::Authority;
@@ -32,6 +33,12 @@ pub enum Error {
     NotAuthority,
     #[error("its certificate expired at {0}")]
     Expired(jiff::Timestamp),
+    #[error("its private key is neither RSA nor ECDSA, which tokens need")]
+    TokenKey,
+    #[error("its key is not 32 bytes in base64, or has no name")]
+    SecretboxKey,
+    #[error("certificates from it would not verify: its subject must not repeat an attribute, such as OU or DC")]
+    Unusable,
     #[error("the request cannot be read: {0}")]
     ParseRequest(String),
     #[error("a certificate can name at most {} groups", groups::MOST_GROUPS)]

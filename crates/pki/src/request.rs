@@ -15,6 +15,14 @@ pub struct Request {
 }
 
 impl Request {
+    /// A request for a client certificate, and its new private key. Both are PEM.
+    pub fn create(user: &str, group: &str) -> Result<(String, String), Error> {
+        let (key, mut params) = (crate::SigningKey::generate()?, rcgen::CertificateParams::default());
+        params.distinguished_name.push(rcgen::DnType::CommonName, user);
+        params.distinguished_name.push(rcgen::DnType::OrganizationName, group);
+        Ok((params.serialize_request(&key.0)?.pem()?, key.private_pem()))
+    }
+
     pub fn parse(text: &[u8]) -> Result<Self, Error> {
         let unreadable = |error: &dyn std::fmt::Display| Error::ParseRequest(error.to_string());
         let block = pem::parse(text).map_err(|error| unreadable(&error))?;

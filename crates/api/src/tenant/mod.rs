@@ -2,6 +2,7 @@
 
 mod access;
 mod addons;
+mod certificates;
 mod endpoint;
 mod network;
 mod status;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::access::*;
 pub use self::addons::*;
+pub use self::certificates::*;
 pub use self::endpoint::*;
 pub use self::network::*;
 pub use self::status::*;
@@ -86,6 +88,8 @@ pub struct TenantClusterSpec {
     pub storage: Storage,
     /// The control-plane pods.
     pub control_plane: ControlPlane,
+    /// Your own CAs and keys, and how long certificates last.
+    pub certificates: Certificates,
     /// Overrides the install-wide defaults for pulling images.
     pub images: Images,
     /// How the API server reaches kubelets, webhooks and aggregated APIs.
@@ -110,6 +114,7 @@ impl Default for TenantClusterSpec {
             network: Network::default(),
             storage: Storage::default(),
             control_plane: ControlPlane::default(),
+            certificates: Certificates::default(),
             images: Images::default(),
             tunnel: Tunnel::default(),
             addons: Addons::default(),

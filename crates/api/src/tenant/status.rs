@@ -35,6 +35,8 @@ pub struct TenantClusterStatus {
     pub gateway: Option<GatewayRoute>,
     /// The tunnel's agents.
     pub tunnel: Option<TunnelStatus>,
+    /// When certificates expire, and which rotations are done.
+    pub credentials: Option<super::CredentialsStatus>,
     /// What the namespace's policy does to the tenant.
     pub policy: Option<PolicyEffect>,
     /// The tenant's etcd members, or its account in a DataStore.

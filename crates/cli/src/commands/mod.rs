@@ -9,6 +9,7 @@ pub mod install;
 pub mod join_command;
 pub mod kubeconfig;
 pub mod list;
+pub mod rotate;
 pub mod scale;
 pub mod uninstall;
 pub mod upgrade;

@@ -26,7 +26,7 @@ pub struct Keeper {
 impl Keeper {
     pub async fn observe(cluster: &Cluster, set: Set) -> Result<Self> {
         let selector = set.selector();
-        let query = Query { namespace: set.namespace.as_deref(), labels: &selector, fields: "" };
+        let query = Query { namespace: set.namespace.as_deref(), labels: &selector, ..Query::default() };
         let lists = try_join_all(set.kinds.iter().map(|kind| cluster.list(kind, query))).await?;
         let mut inventory = Inventory::default();
         for (kind, list) in set.kinds.iter().zip(lists) {

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_api::names::BERTH;
-use berth_plan::objects::{Key, Kind, Object};
-use http::header::CONTENT_TYPE;
+use berth_plan::objects::{Key, Kind, Object, name, text};
+use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{Method, Request};
 use kube::Client;
 use serde::Deserialize;
@@ -25,6 +25,7 @@ const PAGE: &str = "100";
 const MOST_PAGES: usize = 200;
 const MOST_FROM_A_TENANT: usize = 500;
 const JSON: &str = "application/json";
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -41,6 +42,7 @@ pub struct Query<'a> {
     pub namespace: Option<&'a str>,
     pub labels: &'a str,
     pub fields: &'a str,
+    pub only_metadata: bool,
 }
 
 impl<'a> Query<'a> {
@@ -95,6 +97,14 @@ impl Cluster {
         self.list(kind, query).await?.into_iter().map(|found| parse(found, &kind.plural)).collect()
     }
 
+    /// Of every namespace. It fetches only metadata, so large objects do not run into the limit on an answer's size.
+    pub async fn keys(&self, kind: &Kind) -> Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        let key = |item: Value| Key::new(kind.clone(), text(&item["metadata"]["namespace"]), name(&item));
+        self.each(kind, Query { only_metadata: true, ..Query::default() }, |item| keys.push(key(item))).await?;
+        Ok(keys)
+    }
+
     /// Holds one page at a time.
     pub async fn each(&self, kind: &Kind, query: Query<'_>, mut take: impl FnMut(Value)) -> Result<()> {
         let (action, mut resume) = (format!("list {}", kind.plural), String::new());
@@ -102,6 +112,7 @@ impl Cluster {
             let call = Call::new(Method::GET, action.clone(), &collection(kind, query.namespace))
                 .query(&[("labelSelector", query.labels), ("fieldSelector", query.fields)])
                 .query(&[("limit", PAGE), ("continue", &resume)]);
+            let call = Call { accept: if query.only_metadata { METADATA_LIST } else { JSON }, ..call };
             let page: Page = parse(self.send(call).await?, &kind.plural)?;
             page.items.into_iter().flatten().for_each(&mut take);
             match page.metadata["continue"].as_str() {
@@ -178,9 +189,9 @@ impl Cluster {
     }
 
     async fn send(&self, call: Call) -> Result<Value> {
-        let Call { method, action, url, content_type, body } = call;
+        let Call { method, action, url, accept, content_type, body } = call;
         let unanswered = |why: String| Error::Unanswered { action: action.clone(), why };
-        let request = Request::builder().method(method).uri(&url[url::Position::BeforePath..]);
+        let request = Request::builder().header(ACCEPT, accept).method(method).uri(&url[url::Position::BeforePath..]);
         let request =
             request.header(CONTENT_TYPE, content_type).body(body).map_err(|why| unanswered(why.to_string()))?;
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
@@ -197,6 +208,7 @@ struct Call {
     method: Method,
     action: String,
     url: Url,
+    accept: &'static str,
     content_type: &'static str,
     body: Vec<u8>,
 }
@@ -204,7 +216,7 @@ struct Call {
 impl Call {
     fn new(method: Method, action: String, segments: &[&str]) -> Self {
         let url = Url::parse("https://cluster").expect("a constant URL");
-        let call = Self { method, action, url, content_type: JSON, body: Vec::new() };
+        let call = Self { method, action, url, accept: JSON, content_type: JSON, body: Vec::new() };
         segments.iter().fold(call, |call, segment| call.part(segment))
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use berth_api::tenant::CredentialsStatus;
 use berth_plan::objects::{Key, Kind};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -15,6 +16,8 @@ type OfResource = [(&'static str, String); 3];
 pub struct Metrics {
     pub leader: Gauge,
     ready: Family<OfResource, Gauge>,
+    leaves_expiry: Family<OfResource, Gauge>,
+    ca_expiry: Family<OfResource, Gauge>,
     rounds: Family<OfKind, Histogram>,
     errors: Family<OfKind, Counter>,
 }
@@ -24,12 +27,20 @@ impl Metrics {
         let metrics = Self {
             leader: Gauge::default(),
             ready: Family::default(),
+            leaves_expiry: Family::default(),
+            ca_expiry: Family::default(),
             rounds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 4.0, 7))),
             errors: Family::default(),
         };
         let registry = registry.sub_registry_with_prefix("berth");
         registry.register("operator_leader", "Whether this replica leads", metrics.leader.clone());
         registry.register("ready", "Whether a resource's Ready condition is true", metrics.ready.clone());
+        registry.register(
+            "leaves_expiry_seconds",
+            "When a tenant's first certificate expires",
+            metrics.leaves_expiry.clone(),
+        );
+        registry.register("ca_expiry_seconds", "When a tenant's first CA expires", metrics.ca_expiry.clone());
         registry.register("reconcile_seconds", "How long a round took", metrics.rounds.clone());
         registry.register("reconcile_errors", "Rounds that failed", metrics.errors.clone());
         metrics
@@ -45,8 +56,16 @@ impl Metrics {
         self.ready.get_or_create(&labels(resource)).set(ready.into());
     }
 
+    pub fn set_expiry(&self, tenant: &Key, status: &CredentialsStatus) {
+        for (gauge, time) in [(&self.leaves_expiry, status.leaves_expire_at), (&self.ca_expiry, status.ca_expires_at)] {
+            gauge.get_or_create(&labels(tenant)).set(time.unwrap_or_default().as_second());
+        }
+    }
+
     pub fn forget(&self, resource: &Key) {
-        self.ready.remove(&labels(resource));
+        for gauge in [&self.ready, &self.leaves_expiry, &self.ca_expiry] {
+            gauge.remove(&labels(resource));
+        }
     }
 }
 

@@ -49,7 +49,15 @@ pub async fn keep(
 
     let version = report.status.version.as_deref().and_then(|it| it.parse().ok()).unwrap_or(tenant.version);
     let bundle = &built.authorities.cluster.bundle;
-    let objects = Inside { tenant, address: &built.address, bundle, version, inventory: &keeper.inventory }.objects();
+    let objects = Inside {
+        tenant,
+        address: &built.address,
+        bundle,
+        authorities: &built.authorities,
+        version,
+        inventory: &keeper.inventory,
+    }
+    .objects();
     let addons = keeper.apply(objects).await;
     let addons = addons.and(keeper.prune(|_| false).await).and(approve_serving_requests(cluster, built).await);
     report.conditions.set(ADDONS_APPLIED, addons.map_err(|error| error.cause()));

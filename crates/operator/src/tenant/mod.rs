@@ -4,11 +4,12 @@ mod admission;
 mod inside;
 mod manifests;
 mod outside;
+mod rotation;
 mod storage;
 mod teardown;
 
 use berth_api::TenantCluster;
-use berth_api::condition::{CONTROL_PLANE_READY, MANIFESTS_APPLIED, PAUSED, READY, UP_TO_DATE};
+use berth_api::condition::{CONTROL_PLANE_READY, CREDENTIALS_CURRENT, MANIFESTS_APPLIED, PAUSED, READY, UP_TO_DATE};
 use berth_api::tenant::TenantClusterStatus;
 use berth_plan::objects::{Kind, count, kind};
 use berth_plan::tenant::health::{self, READY_PARTS, Workloads};
@@ -76,12 +77,21 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
         report.status.version.clone_from(&record.version);
     }
     inside::keep(resource, operator, &built, &keeper.inventory, &workloads, report).await;
+    if built.applied.is_ok() {
+        let done = rotation::check(resource, operator, &built, &workloads, report).await?;
+        if !done.is_empty() {
+            keeper.apply(built.authorities.advanced(&done, report.now)?.objects(&home)).await?;
+        }
+    }
     built.applied?;
 
     let holds = |kind| report.conditions.is_true(kind);
     Ok(if !READY_PARTS.into_iter().all(holds) {
         Outcome::POLLING
-    } else if holds(UP_TO_DATE) && (resource.spec.addons.manifests.is_empty() || holds(MANIFESTS_APPLIED)) {
+    } else if holds(UP_TO_DATE)
+        && holds(CREDENTIALS_CURRENT)
+        && (resource.spec.addons.manifests.is_empty() || holds(MANIFESTS_APPLIED))
+    {
         Outcome::Settled(built.renew_at)
     } else {
         Outcome::WATCHING

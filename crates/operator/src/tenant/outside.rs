@@ -8,7 +8,7 @@ use berth_plan::install::gateway_service_key;
 use berth_plan::objects::{Inventory, Key, kind};
 use berth_plan::policy::effective::Admitted;
 use berth_plan::tenant::address::{Address, Surroundings};
-use berth_plan::tenant::authorities::{self, Authorities};
+use berth_plan::tenant::authorities::{self, Authorities, Brought};
 use berth_plan::tenant::credentials::{self, Credentials};
 use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, isolation, record, services};
 use berth_plan::verdict::{Cause, Verdict};
@@ -37,6 +37,7 @@ pub struct Built<'a> {
 pub fn references(resource: &TenantCluster, settings: &Settings) -> Vec<Key> {
     let home = Home::of(resource);
     let mut keys = manifests::sources(&home, &resource.spec);
+    keys.extend(authorities::sources(resource).into_iter().map(|(_, key)| key));
     keys.push(gateway_service_key(settings));
     keys.extend(Rules::sources(&home.namespace));
     keys.extend(storage::references(resource));
@@ -85,6 +86,10 @@ pub async fn build<'a>(
     // Pods must not be rolled for files that were never stored.
     keeper.apply(credentials.objects(home).into_iter().chain(files)).await?;
     report.status.endpoint = Some(address.users.https_url());
+    let expiry = report.status.credentials.get_or_insert_default();
+    let signers = [&authorities.cluster, &authorities.front_proxy, &authorities.etcd];
+    expiry.ca_expires_at = signers.iter().map(|signer| signer.authority.certificate().not_after).min();
+    expiry.leaves_expire_at = Some(credentials.expire_at);
     report.status.nodes = Some(address.node_access());
     report.status.gateway.clone_from(&address.route);
     report.status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
@@ -111,7 +116,11 @@ async fn found(
     keeper.look_for(authorities::keys(&home).into_iter().chain([record::key(&home)])).await?;
     let existing = record::existing(resource, &keeper.inventory)?;
     let is_new = existing.is_none() && keeper.inventory.0.keys().all(|key| key.kind == kind::SECRET);
-    let authorities = Authorities::ensure(&home, &keeper.inventory, is_new, now)?;
+    let mut brought = Brought::new();
+    for (purpose, key) in authorities::sources(resource) {
+        brought.extend(operator.management.get(&key).await?.map(|found| (purpose, found)));
+    }
+    let authorities = Authorities::ensure(resource, &keeper.inventory, &brought, is_new, now)?;
     let record = match existing {
         Some(record) => record,
         None if is_new => {

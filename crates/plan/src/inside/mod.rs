@@ -6,6 +6,7 @@ mod join;
 pub(crate) mod konnectivity;
 mod kube_proxy;
 pub mod manifests;
+pub mod mover;
 pub mod serving_requests;
 
 use berth_api::names::Name;
@@ -17,6 +18,7 @@ pub use self::join::cluster_info_key;
 use crate::objects::{Inventory, Kind, Object, Set, count, kind, merged};
 use crate::tenant::Tenant;
 use crate::tenant::address::Address;
+use crate::tenant::authorities::{Authorities, Purpose};
 use crate::verdict::{Cause, Verdict};
 
 pub const SYSTEM: &str = "kube-system";
@@ -50,6 +52,7 @@ pub struct Inside<'a> {
     pub address: &'a Address,
     /// The tenant's trust bundle.
     pub bundle: &'a str,
+    pub authorities: &'a Authorities,
     /// What every API server has reached. No addon may be newer.
     pub version: Version,
     pub inventory: &'a Inventory,
@@ -71,6 +74,14 @@ impl Inside<'_> {
         if addons.core_dns.enabled.0 {
             objects.extend(core_dns::objects(self));
         }
+        // Their pods read the CA and their tokens once, so they are replaced when either has moved.
+        let rings = [Purpose::Cluster, Purpose::ServiceAccounts].map(|purpose| self.authorities.ring(purpose));
+        if let Some(moved) = rings.iter().filter_map(|ring| ring.progress.moved_at).max() {
+            for template in objects.iter_mut().filter_map(|object| object.body.pointer_mut("/spec/template")) {
+                template["metadata"]["annotations"]["berth.dev/keys-moved-at"] = json!(moved);
+            }
+        }
+        objects.extend(mover::config(self.authorities).iter().flat_map(|config| mover::objects(self, config)));
         objects
     }
 

@@ -5,6 +5,7 @@ use berth_api::tenant::TunnelProvider;
 use serde_json::json;
 
 use super::credentials::{FRONT_PROXY_USER, path};
+use super::ring::Ring;
 use super::{Tenant, access, storage};
 use crate::inside::konnectivity;
 use crate::render::flags::comma_separated;
@@ -38,6 +39,7 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "tls-cert-file" => path("apiserver.crt"),
         "tls-private-key-file" => path("apiserver.key"),
         "client-ca-file" => path("ca.crt"),
+        "encryption-provider-config" => path("encryption.yaml"),
         "kubelet-certificate-authority" => path("ca.crt"),
         "kubelet-client-certificate" => path("kubelet-client.crt"),
         "kubelet-client-key" => path("kubelet-client.key"),
@@ -83,6 +85,15 @@ pub fn egress_selector(tenant: &Tenant) -> Option<String> {
             { "name": "controlplane", "connection": connection },
         ],
     })))
+}
+
+/// `secretbox`, because the other providers bind a value to its place in the datastore, and data must be able to move.
+pub fn encryption(ring: &Ring) -> String {
+    let keys: Vec<_> = ring.trusted().map(|key| json!({ "name": key.public, "secret": key.private })).collect();
+    let providers = json!([{ "secretbox": { "keys": keys } }, { "identity": {} }]);
+    let resources = json!([{ "resources": ["secrets"], "providers": providers }]);
+    json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources })
+        .to_string()
 }
 
 pub fn controller_manager(tenant: &Tenant) -> Vec<String> {

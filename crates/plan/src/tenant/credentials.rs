@@ -3,12 +3,13 @@
 use berth_api::address::HostPort;
 use berth_api::names::digest;
 use berth_api::roles::port;
-use berth_pki::{KeyPair, Leaf};
+use berth_api::span::Span;
+use berth_pki::{Certificate, KeyPair, Leaf};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::address::Address;
-use super::authorities::{Authorities, Signer, cluster_api_secret};
+use super::authorities::{Authorities, Purpose, Signer, bundle, cluster_api_secret};
 use super::{Home, Tenant, access, components, etcd};
 use crate::objects::{Inventory, Key, Object, kind};
 use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
@@ -22,6 +23,8 @@ pub const FRONT_PROXY_USER: &str = "front-proxy-client";
 pub const TUNNEL_USER: &str = "berth:tunnel";
 /// On a pod template: a digest of its files, so that pods which read them only at their start are replaced.
 pub const FILES_ANNOTATION: &str = "berth.dev/files";
+/// In each Secret: the request for new leaves that its certificates answer.
+const REQUEST: &str = "request";
 const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 /// A container that is given files.
@@ -90,15 +93,18 @@ fn leaves<'a>(
 
 /// The other files.
 fn others(tenant: &Tenant, authorities: &Authorities) -> Vec<(&'static str, String, &'static [Holder])> {
-    let Authorities { cluster, front_proxy, etcd, service_accounts } = authorities;
+    let Authorities { cluster, front_proxy, etcd, .. } = authorities;
+    let service_accounts = authorities.ring(Purpose::ServiceAccounts);
     let mut files: Vec<(_, _, &[Holder])> = vec![
         ("ca.crt", cluster.bundle.clone(), &[ApiServer, ControllerManager, Scheduler, Tunnel]),
         ("front-proxy-ca.crt", front_proxy.bundle.clone(), &[ApiServer, ControllerManager, Scheduler]),
         ("etcd-ca.crt", etcd.bundle.clone(), &[ApiServer, Etcd]),
         ("signer.crt", cluster.authority.pair().public.clone(), &[ControllerManager]),
         ("signer.key", cluster.authority.pair().private.clone(), &[ControllerManager]),
-        ("sa.pub", service_accounts.public.clone(), &[ApiServer]),
-        ("sa.key", service_accounts.private.clone(), &[ApiServer, ControllerManager]),
+        ("sa.pub", bundle(service_accounts), &[ApiServer]),
+        ("sa.key", service_accounts.current.private.clone(), &[ApiServer, ControllerManager]),
+        ("encryption.yaml", components::encryption(authorities.ring(Purpose::Encryption)), &[ApiServer]),
+        ("etcd-signer.crt", etcd.authority.pair().public.clone(), &[Etcd]),
         ("controller-manager.conf", local_kubeconfig("controller-manager"), &[ControllerManager]),
         ("scheduler.conf", local_kubeconfig("scheduler"), &[Scheduler]),
         ("tunnel-client.conf", local_kubeconfig("tunnel-client"), &[Tunnel]),
@@ -125,10 +131,11 @@ pub struct Credentials {
     admin: Object,
     /// When the first certificate is due for renewal.
     pub renew_at: Timestamp,
+    pub expire_at: Timestamp,
 }
 
 impl Credentials {
-    /// Keeps each certificate in `inventory` that is still right, and issues the rest.
+    /// Keeps each certificate in `inventory` that is still right, and issues the rest, or all for a new request.
     pub fn ensure(
         tenant: &Tenant,
         address: &Address,
@@ -137,13 +144,21 @@ impl Credentials {
         now: Timestamp,
     ) -> Result<Self, Cause> {
         let home = &tenant.home;
-        let mut renew_at = Timestamp::MAX;
+        let lifetime = tenant.spec.certificates.lifetime.as_ref().map_or(LIFETIME, Span::duration);
+        let request = tenant.leaves_request.clone();
+        let (mut renew_at, mut expire_at) = (Timestamp::MAX, Timestamp::MAX);
         let mut issue = |secret: &Key, name: &str, signer: &Signer, leaf: &Leaf| {
-            let read = |extension| secret::read(inventory.0.get(secret)?, &format!("{name}.{extension}"));
+            let stored = inventory.0.get(secret).filter(|it| request.is_none() || secret::read(it, REQUEST) == request);
+            let read = |extension| secret::read(stored?, &format!("{name}.{extension}"));
             let existing = read("crt").zip(read("key")).map(|(public, private)| KeyPair { public, private });
-            let issued = signer.authority.ensure(leaf, existing, LIFETIME, now);
-            let (pair, due) = issued.map_err(|why| Cause::new("NotIssued", format!("certificate {name}: {why}")))?;
-            renew_at = renew_at.min(due);
+            let not_issued = |why| Cause::new("NotIssued", format!("certificate {name}: {why}"));
+            let (mut pair, due) = signer.authority.ensure(leaf, existing, lifetime, now).map_err(not_issued)?;
+            let certificate = Certificate::parse(&pair.public).map_err(not_issued)?;
+            (renew_at, expire_at) = (renew_at.min(due), expire_at.min(certificate.not_after));
+            // Pods that read the old CA at their start go on trusting the API, and agents the tunnel.
+            let bridge = authorities.ring(Purpose::Cluster).progress.bridge.as_deref();
+            let bridge = bridge.filter(|_| ["apiserver", "tunnel"].contains(&name)).unwrap_or_default();
+            pair.public = certificate.to_pem() + bridge;
             Ok::<_, Cause>(pair)
         };
 
@@ -156,6 +171,10 @@ impl Credentials {
             ]);
         }
         files.extend(others(tenant, authorities).into_iter().map(|(name, file, to)| (name.to_owned(), file, to)));
+        // A pod cannot start without this file, so none encrypts with older keys from a kubelet's cache.
+        let keys: Vec<_> = authorities.ring(Purpose::Encryption).trusted().map(|key| &key.public).collect();
+        files.push((format!("encryption-{}", digest(&json!(keys).to_string(), 8)), "current".into(), &[ApiServer]));
+        files.extend(request.iter().map(|request| (REQUEST.to_owned(), request.clone(), &[ApiServer, Etcd][..])));
 
         let admin = Leaf::client("kubernetes-admin", Some("system:masters"));
         let admin = issue(&kubeconfig_key(home), "tls", &authorities.cluster, &admin)?;
@@ -171,7 +190,8 @@ impl Credentials {
         .to_kubeconfig();
         let data =
             [("value", &kubeconfig), ("tls.crt", &admin.public), ("tls.key", &admin.private), ("ca.crt", bundle)];
-        Ok(Self { files, admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)), renew_at })
+        let data = data.into_iter().chain(request.iter().map(|request| (REQUEST, request)));
+        Ok(Self { files, admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)), renew_at, expire_at })
     }
 
     pub fn objects(&self, home: &Home) -> [Object; 3] {
@@ -186,7 +206,7 @@ impl Credentials {
 
     /// A volume with the files of `holder` and no others.
     pub(super) fn volume(&self, home: &Home, name: &str, holder: Holder) -> Value {
-        let own = self.files.iter().filter(|(.., holders)| holders.contains(&holder));
+        let own = self.files.iter().filter(|(file, _, holders)| holders.contains(&holder) && file != REQUEST);
         let items: Vec<_> = own.map(|(file, ..)| json!({ "key": file, "path": file })).collect();
         let secret = json!({ "secretName": secret_key(home, holder).name, "items": items, "defaultMode": 0o440 });
         json!({ "name": name, "secret": secret })
@@ -194,7 +214,10 @@ impl Credentials {
 
     /// For [`FILES_ANNOTATION`] on the pod of `holder`.
     pub(super) fn digest(&self, holder: Holder) -> String {
-        digest(&json!(self.of_pod(holder)).to_string(), 16)
+        let mut files = self.of_pod(holder);
+        // etcd reads its certificate anew for each connection, and a restart would interrupt a lone member.
+        files.retain(|name, _| !name.starts_with("member.") && name != REQUEST);
+        digest(&json!(files).to_string(), 16)
     }
 
     fn of_pod(&self, holder: Holder) -> Files {

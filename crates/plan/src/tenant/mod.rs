@@ -16,8 +16,11 @@ pub mod etcd;
 pub mod gateway_names;
 pub mod health;
 pub mod isolation;
+mod key_table;
 mod management;
 pub mod record;
+pub mod ring;
+pub mod rotation;
 pub mod services;
 pub mod storage;
 pub mod upgrade;
@@ -29,7 +32,7 @@ use berth_api::gateway::GatewayNames;
 use berth_api::names::{COMPONENT_LABEL, Name, TENANT_LABEL};
 use berth_api::roles::{LOCAL_API_V4, LOCAL_API_V6};
 use berth_api::settings::Settings;
-use berth_api::tenant::{Record, TenantClusterSpec};
+use berth_api::tenant::{Record, Rotatable, TenantClusterSpec};
 use berth_api::version::Version;
 use ipnet::IpNet;
 use kube::ResourceExt;
@@ -115,6 +118,8 @@ pub struct Tenant<'a> {
     pub link: Option<storage::Link>,
     /// Whether its API has ever answered, so that it has data to lose.
     pub has_run: bool,
+    /// The value of the annotation that asks for new leaves.
+    leaves_request: Option<String>,
     /// The first of the record's service ranges.
     services: IpNet,
 }
@@ -130,6 +135,7 @@ impl<'a> Tenant<'a> {
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
             link: None,
             has_run: resource.status.as_ref().is_some_and(|status| status.version.is_some()),
+            leaves_request: resource.annotations().get(&Rotatable::Leaves.annotation()).cloned(),
             home,
             spec,
             settings,

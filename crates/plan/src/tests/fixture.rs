@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::inside::Inside;
 use crate::objects::{Inventory, Object, merge};
 use crate::tenant::address::{Address, Surroundings};
-use crate::tenant::authorities::Authorities;
+use crate::tenant::authorities::{Authorities, Brought};
 use crate::tenant::credentials::Credentials;
 use crate::tenant::{Management, Tenant, control_plane, etcd, record, services};
 use crate::verdict::Cause;
@@ -18,6 +18,7 @@ pub struct Fixture {
     pub settings: Settings,
     pub management: Management,
     pub inventory: Inventory,
+    pub brought: Brought,
     pub now: Timestamp,
 }
 
@@ -40,18 +41,19 @@ impl Fixture {
             settings: Settings { image: "registry.test/berth:1".into(), ..Settings::default() },
             management: Management::default(),
             inventory: Inventory::default(),
+            brought: Brought::new(),
             now: "2030-01-01T00:00:00Z".parse().unwrap(),
         }
     }
 
     pub fn plan(&mut self) -> Result<Planned, Cause> {
-        let Self { resource, settings, management, inventory, now } = self;
+        let Self { resource, settings, management, inventory, brought, now } = self;
         let existing = record::existing(resource, inventory)?;
         let is_new = existing.is_none();
         let record = existing.map_or_else(|| record::choose(resource, settings, management), Ok)?;
         let tenant = Tenant::new(resource, settings, record)?;
         let home = &tenant.home;
-        let authorities = Authorities::ensure(home, inventory, is_new, *now)?;
+        let authorities = Authorities::ensure(resource, inventory, brought, is_new, *now)?;
         let mut outside =
             [authorities.objects(home), vec![record::object(home, &tenant.record)], services::objects(&tenant)]
                 .concat();
@@ -75,6 +77,7 @@ impl Fixture {
             tenant: &tenant,
             address: &address,
             bundle: "BUNDLE",
+            authorities: &authorities,
             version: tenant.version,
             inventory: &Inventory::default(),
         };

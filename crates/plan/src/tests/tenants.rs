@@ -31,7 +31,6 @@ fn certificates_are_renewed_when_due_and_their_pods_replaced() {
         "Secret team/demo-certs",
         "Secret team/demo-etcdcerts",
         "Secret team/demo-kubeconfig",
-        "StatefulSet team/demo-etcd",
         "Deployment team/demo-api",
     ];
     assert_eq!(fixture.plan().unwrap().changed_since(&first), expected);

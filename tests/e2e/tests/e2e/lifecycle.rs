@@ -41,7 +41,7 @@ fn a_tenant_is_customised_repaired_left_at_rest_and_retained() -> Result<()> {
         tenant.edit(&json!({ "deletion": { "protected": false } }))?;
         space.berth("delete").arg(&name).run()?;
         let kept: Vec<_> = space.kubectl.list(MADE)?.iter().map(|it| text(&it["kind"]).to_owned()).collect();
-        assert_eq!(kept, ["Secret", "Secret", "Secret", "Secret", "ConfigMap", "ConfigMap", "PersistentVolumeClaim"]);
+        assert_eq!(kept, [&["Secret"; 5][..], &["ConfigMap"; 2], &["PersistentVolumeClaim"]].concat());
 
         space.create(&name, &json!({}), 0)?;
         // With the first tenant's kubeconfig.

@@ -1,0 +1,82 @@
+//! `berth rotate`.
+
+use anyhow::{Result, bail};
+use berth_api::TenantCluster;
+use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
+use berth_api::tenant::Rotatable;
+use berth_plan::objects::kind;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::target::Global;
+use crate::wait::Check;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// What to replace
+    #[arg(value_parser = PossibleValuesParser::new(Rotatable::ALL.map(Rotatable::name)).try_map(by_name))]
+    what: Rotatable,
+    /// Return once the rotation is asked for
+    #[arg(long)]
+    no_wait: bool,
+}
+
+fn by_name(name: String) -> Result<Rotatable, String> {
+    Rotatable::ALL.into_iter().find(|it| it.name() == name).ok_or(name)
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let (target, name, what) = (global.target().await?, &self.name, self.what);
+        let tenant = target.tenant(name).await?;
+        let brought = match what {
+            Rotatable::Ca => &tenant.spec.certificates.ca,
+            Rotatable::ServiceAccountKey => &tenant.spec.certificates.service_account_key,
+            _ => &None,
+        };
+        if let Some(secret) = brought {
+            bail!(
+                "the {} of {name} is your own: put a new one in Secret {}, and Berth rotates to it",
+                what.name(),
+                &**secret
+            );
+        }
+        // A rotation that is under way is waited for, and not followed by another.
+        let unfinished =
+            tenant.annotations().get(&what.annotation()).filter(|asked| finished(&tenant, what) != Some(asked));
+        let request = unfinished.cloned().unwrap_or_else(|| Timestamp::now().to_string());
+        let asking = json!({ "metadata": { "annotations": { what.annotation(): request } } });
+        target.cluster.patch(&target.key(kind::TENANT_CLUSTER, name), &asking).await?;
+        if self.no_wait {
+            return Ok(());
+        }
+        let check = async || {
+            let tenant = target.tenant(name).await?;
+            if finished(&tenant, what) == Some(&request) {
+                return Ok(Check::Done(()));
+            }
+            let mut telling = [READY, CREDENTIALS_CURRENT, UP_TO_DATE]
+                .into_iter()
+                .filter_map(|it| condition::find(tenant.conditions(), it));
+            Ok(Check::NotYet(
+                telling.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned(),
+            ))
+        };
+        target.wait_for("the rotation, which goes on without this command", check).await?;
+        eprintln!("Tenant {name} has its new {}.", what.name().replace('-', " "));
+        if what == Rotatable::Ca {
+            eprintln!(
+                "Earlier kubeconfigs no longer work. Get a new one with `{} kubeconfig {name}`.",
+                global.invocation()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn finished(tenant: &TenantCluster, what: Rotatable) -> Option<&String> {
+    tenant.status.as_ref()?.credentials.as_ref()?.rotated.get(what.name())
+}
