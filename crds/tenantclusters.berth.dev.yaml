@@ -433,6 +433,46 @@ spec:
                         type: integer
                     type: object
                 type: object
+              certificates:
+                description: Your own CAs and keys, and how long certificates last.
+                properties:
+                  ca:
+                    description: >-
+                      A Secret of this namespace with your own CA in tls.crt and tls.key. When it
+                      changes, the tenant rotates to it.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  frontProxyCA:
+                    description: Likewise for the CA by which aggregated APIs know the API server.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  lifetime:
+                    description: >-
+                      How long the certificates of the control plane and of its admin last, if not
+                      8760h. Each is renewed with a third of its life left.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be at least 5m, since a renewal takes time to reach the pods; write it in
+                        h, m and s, such as 720h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') && self != '' &&
+                        duration(self) >= duration('5m')
+                  serviceAccountKey:
+                    description: Likewise for the key, in tls.key, that signs service accounts' tokens.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                type: object
               commonMetadata:
                 description: >-
                   Put on every object that Berth makes for the tenant in the management cluster,
@@ -2047,6 +2087,47 @@ spec:
                       rule: >-
                         self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
                         && !self.endsWith('/')
+                type: object
+              monitoring:
+                description: The control plane's metrics, for Prometheus.
+                properties:
+                  enabled:
+                    description: >-
+                      Serves the metrics of all the control plane's parts on port 9090 of each of its
+                      pods.
+                    type: boolean
+                  needsToken:
+                    description: >-
+                      Serves them only for a token of the management cluster that may get
+                      tenantclusters/metrics of this tenant.
+                    type: boolean
+                  podMonitor:
+                    description: >-
+                      Makes a PodMonitor for the Prometheus Operator, in place of prometheus.io
+                      annotations. {} turns it on.
+                    properties:
+                      interval:
+                        description: How often to scrape, such as 30s.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Its labels, by which a Prometheus selects it.
+                        type: object
+                      tokenSecret:
+                        description: A Secret of this namespace whose key token is sent with each scrape.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    type: object
                 type: object
               network:
                 description: The tenant's address ranges and DNS domain. They cannot be changed.
@@ -3988,6 +4069,31 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              credentials:
+                description: When certificates expire, and which rotations are done.
+                properties:
+                  caExpiresAt:
+                    description: When the first of the CAs expires. Rotate it before then.
+                    type: string
+                  leavesExpireAt:
+                    description: When the first of the certificates that Berth renews would expire.
+                    type: string
+                  leavesRenewAt:
+                    description: When Berth next renews one.
+                    type: string
+                  olderPods:
+                    description: >-
+                      Pods of the tenant that have run since before its CA last changed, and may
+                      still trust the old one.
+                    type: string
+                  rotated:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      For each berth.dev/rotate-WHAT annotation, the last of its values that was
+                      carried out to the end.
+                    type: object
+                type: object
               endpoint:
                 description: The URL of the API, as in the kubeconfig.
                 type: string

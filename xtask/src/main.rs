@@ -15,6 +15,8 @@ use clap::Parser;
 enum Task {
     /// Check formatting and lints, then run the unit and end-to-end tests
     Test(test::Options),
+    /// Run the end-to-end tests that are too slow for `test`
+    Soak(test::Selection),
     /// Measure Berth against its baselines
     Bench(bench::Options),
     /// Write the CRDs and the references of the API and the command line
@@ -27,6 +29,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(options) => test::run(&options),
+        Task::Soak(selection) => test::soak(&selection),
         Task::Bench(options) => bench::run(&options),
         Task::Generate => generate::run(),
         Task::Guest => vm::guest::run(),

@@ -1,45 +1,65 @@
-//! `cargo xtask test`
+//! `cargo xtask test` and `cargo xtask soak`.
 
+use std::num::NonZeroUsize;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use berth_sandbox::NAME_VARIABLE;
 
 use crate::programs::{self, Need, cargo, run as execute, step};
 
-const SANDBOX_VARIABLE: &str = "BERTH_SANDBOX";
 /// What checks and tests run on the computer itself.
 const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
+/// In the name of a test that is a soak.
+const SOAK: &str = "::soak_";
 
 #[derive(clap::Args)]
 pub struct Options {
+    #[command(flatten)]
+    selection: Selection,
+    /// Instead, run the README's first command in a QEMU machine with cgroup v2
+    #[arg(long, conflicts_with_all = ["filters", "keep", "threads"])]
+    vm: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
     /// Run only the tests whose names contain one of these, and no lints
     filters: Vec<String>,
     /// Leave the tests' sandbox running at the end
     #[arg(long)]
     keep: bool,
-    /// How many end-to-end tests run at once [default: one for each core, from 2 to 4]
-    #[arg(long)]
-    threads: Option<std::num::NonZeroUsize>,
-    /// Instead, run the README's first command in a QEMU machine with cgroup v2
-    #[arg(long, conflicts_with_all = ["filters", "keep", "threads"])]
-    vm: bool,
+    /// How many end-to-end tests run at once
+    #[arg(long, default_value = "3")]
+    threads: NonZeroUsize,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     if options.vm {
         return crate::vm::run();
     }
+    let selection = &options.selection;
     programs::install(&NEEDS)?;
-    if options.filters.is_empty() {
+    if selection.filters.is_empty() {
         lint()?;
     }
-    // Cargo would not build `berth` for tests that are in another package.
-    step("Build", || execute(&mut cargo(["build", "--workspace", "--all-targets"])))?;
+    build()?;
     step("Unit tests", || {
-        execute(cargo(["test", "--workspace", "--exclude=berth-e2e", "--quiet", "--"]).args(&options.filters))
+        execute(cargo(["test", "--workspace", "--exclude=berth-e2e", "--quiet", "--"]).args(&selection.filters))
     })?;
-    end_to_end(options)
+    let names = chosen(selection, false)?;
+    if names.is_empty() && !selection.filters.is_empty() {
+        eprintln!("No end-to-end test has such a name.");
+        return Ok(());
+    }
+    end_to_end(selection, &names)
+}
+
+pub fn soak(selection: &Selection) -> Result<()> {
+    programs::install(&NEEDS)?;
+    build()?;
+    end_to_end(selection, &chosen(selection, true)?)
 }
 
 fn lint() -> Result<()> {
@@ -48,35 +68,39 @@ fn lint() -> Result<()> {
     step("clippy", || execute(&mut cargo(["clippy", "--workspace", "--all-targets", "--", "--deny=warnings"])))
 }
 
-fn end_to_end(options: &Options) -> Result<()> {
-    let name = std::env::var(SANDBOX_VARIABLE).ok().filter(|name| !name.is_empty()).unwrap_or("test".into());
+/// Cargo would not build `berth` for tests that are in another package.
+fn build() -> Result<()> {
+    step("Build", || execute(&mut cargo(["build", "--workspace", "--all-targets"])))
+}
+
+fn tests() -> Command {
+    cargo(["test", "--workspace", "--test=e2e", "--"])
+}
+
+fn chosen(selection: &Selection, soaks: bool) -> Result<Vec<String>> {
+    let list = programs::read(tests().arg("--list").args(&selection.filters))?;
+    let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
+    Ok(names.filter(|name| name.contains(SOAK) == soaks).map(str::to_owned).collect())
+}
+
+fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
+    ensure!(!names.is_empty(), "no such test was found");
+    let name = std::env::var(NAME_VARIABLE).ok().filter(|name| !name.is_empty()).unwrap_or("test".into());
     let berth = programs::berth()?;
-    let sandbox =
-        |words: &[&str]| execute(Command::new(&berth).env(SANDBOX_VARIABLE, &name).arg("sandbox").args(words));
-    let tests = || {
-        let mut command = cargo(["test", "--workspace", "--test=e2e", "--"]);
-        command.env(SANDBOX_VARIABLE, &name).args(&options.filters);
-        command
-    };
-    if !options.filters.is_empty() && !programs::read(tests().arg("--list"))?.contains(": test") {
-        eprintln!("No end-to-end test has such a name.");
-        return Ok(());
-    }
-    let threads = options.threads.map_or_else(
-        || std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 4)),
-        std::num::NonZeroUsize::get,
-    );
+    let sandbox = |words: &[&str]| execute(Command::new(&berth).env(NAME_VARIABLE, &name).arg("sandbox").args(words));
 
     let started = step(&format!("Sandbox {name}"), || sandbox(&["down"]).and_then(|()| sandbox(&["up"])));
     let outcome = started.and_then(|()| {
-        let outcome = step("End-to-end tests", || execute(tests().arg(format!("--test-threads={threads}"))));
+        let mut tests = tests();
+        tests.env(NAME_VARIABLE, &name).arg(format!("--test-threads={}", selection.threads)).arg("--exact").args(names);
+        let outcome = step("End-to-end tests", || execute(&mut tests));
         if outcome.is_err() {
             let _ = sandbox(&["exec", "management", "--", "kubectl", "get", "pods", "-A", "--request-timeout=30s"]);
         }
         outcome
     });
-    if options.keep {
-        eprintln!("The sandbox stays. Remove it with: {SANDBOX_VARIABLE}={name} {} sandbox down", berth.display());
+    if selection.keep {
+        eprintln!("The sandbox stays. Remove it with: {NAME_VARIABLE}={name} {} sandbox down", berth.display());
         return outcome;
     }
     outcome.and(sandbox(&["down"]))

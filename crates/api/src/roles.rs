@@ -34,6 +34,10 @@ pub mod port {
     pub const AGENT_HEALTH: u16 = 10267;
     /// Likewise for the pod that moves a node to a new CA.
     pub const MOVER_HEALTH: u16 = 10268;
+    /// The operator's answer to whether a token may scrape.
+    pub const REVIEW: u16 = 8081;
+    /// All metrics of a control-plane pod.
+    pub const METRICS: u16 = 9090;
     /// The gateway, in its pod.
     pub const GATEWAY: u16 = 8443;
     /// The node-local address of the tenant's API.
@@ -69,6 +73,44 @@ pub struct SidecarConfig {
     /// Whether to serve [`port::RELAY`].
     pub relay: bool,
     pub tunnel: Option<TunnelServerConfig>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub monitoring: Option<MonitoringConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MonitoringConfig {
+    /// For every series.
+    pub labels: BTreeMap<String, String>,
+    pub sources: Vec<MetricsSource>,
+    /// The trust bundle, the certificate and the key for sources that need TLS.
+    pub identity: [PathBuf; 3],
+    pub review: Option<Review>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MetricsSource {
+    pub labels: BTreeMap<String, String>,
+    pub address: HostPort,
+    pub tls: bool,
+}
+
+/// The label of a control plane's series that names the program they come from.
+pub const SOURCE_LABEL: &str = "tenant_component";
+
+/// Where a role asks whether a scrape's token is good.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Review {
+    pub address: HostPort,
+    /// `/` for Berth's own metrics, and `/NAMESPACE/NAME` for a tenant's.
+    pub path: String,
+}
+
+/// `berth serve gateway`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GatewayConfig {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub review: Option<Review>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

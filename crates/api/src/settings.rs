@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::address::HostPort;
 use crate::gateway::UNRESOLVED_DOMAIN;
 use crate::pod::PullPolicy;
+use crate::roles::{Review, port};
 
 /// Where Berth is installed unless told otherwise.
 pub const DEFAULT_NAMESPACE: &str = "berth-system";
 /// In Berth's namespace: holds [`Settings`] as JSON under [`SETTINGS_KEY`].
 pub const SETTINGS_CONFIG_MAP: &str = "berth";
 pub const SETTINGS_KEY: &str = "settings.json";
+/// The operator's Deployment and Service.
 pub const OPERATOR: &str = "berth-operator";
 /// The gateway's Deployment and Service.
 pub const GATEWAY: &str = "berth-gateway";
@@ -34,6 +37,15 @@ pub struct Settings {
     /// Of the operator and of the gateway.
     pub replicas: i32,
     pub gateway: GatewaySettings,
+    /// Whether a scrape of the operator or the gateway needs a token.
+    pub metrics_need_token: bool,
+}
+
+impl Settings {
+    /// `path` says whose metrics are asked for.
+    pub fn review(&self, path: String) -> Review {
+        Review { address: HostPort::from_name(format!("{OPERATOR}.{}.svc", self.namespace), port::REVIEW), path }
+    }
 }
 
 impl Default for Settings {
@@ -48,6 +60,7 @@ impl Default for Settings {
             core_dns_version: "v1.12.1".into(),
             replicas: 2,
             gateway: GatewaySettings::default(),
+            metrics_need_token: false,
         }
     }
 }
@@ -62,7 +75,7 @@ pub struct GatewaySettings {
     /// A domain whose wildcard record leads to the gateway.
     pub domain: Option<String>,
     /// Where users reach the gateway, in place of the domain's names or the Service's address.
-    pub address: Option<crate::address::HostPort>,
+    pub address: Option<HostPort>,
     /// Where machines reach the gateway, for their `/etc/hosts`, in place of the Service's address.
     pub node_address: Option<std::net::IpAddr>,
 }

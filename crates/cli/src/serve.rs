@@ -41,7 +41,7 @@ pub fn run(role: Role) -> Result<()> {
     tracing_subscriber::registry().with(lines).with(filter).init();
     match role {
         Role::Operator => berth_operator::run(config()?),
-        Role::Gateway => berth_gateway::run(),
+        Role::Gateway => berth_gateway::run(config()?),
         Role::Sidecar => berth_sidecar::run(config()?),
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Mover => berth_agent::run_mover(config()?),

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use berth_api::names::{BERTH, MANAGED_BY_LABEL};
-use berth_api::roles::port;
+use berth_api::roles::{GatewayConfig, Review, port};
 use berth_net::gateway::{Gateway, Router};
 use berth_net::health::Health;
 use berth_net::socket::{self, any_address};
@@ -40,20 +40,23 @@ const MOST_FOR_ONE_NAME: usize = 16_384;
 const READ_DEADLINE: Duration = Duration::from_mins(6);
 
 /// Serves until SIGTERM.
-pub fn run() -> anyhow::Result<()> {
+pub fn run(config: GatewayConfig) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
     // The kernel moves the bytes, so one thread goes far. More load is met with more replicas.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve());
+    let result = runtime.block_on(serve(config));
     runtime.shutdown_background();
     result
 }
 
-async fn serve() -> anyhow::Result<()> {
+async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
     let client = client().await.context("cannot make a client for the management cluster")?;
     let (table, mut registry) = (SharedTable::default(), Registry::default());
     let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
     let health = Health::new(registry);
+    if let Some(Review { address, path }) = config.review {
+        health.guard_metrics(address.host(), address.port(), path);
+    }
     health.set_started();
     let listener = socket::listen(any_address(port::GATEWAY))?;
 

@@ -18,6 +18,7 @@ pub mod relay;
 pub mod socket;
 pub mod tls;
 pub mod tunnel;
+pub mod web;
 
 /// Resolves on SIGTERM or SIGINT. The handlers are installed when it is first polled.
 pub async fn terminated() {

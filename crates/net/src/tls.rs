@@ -1,4 +1,4 @@
-//! TLS between an agent and a control-plane pod, for the tunnel and the relay.
+//! TLS for the tunnel, the relay and scrapes.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -43,6 +43,30 @@ fn certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("cannot use {}: {cause}", path.display()))
+}
+
+/// A client's certificate, and the CAs that it trusts.
+pub struct Identity(TlsConnector);
+
+impl Identity {
+    pub fn load(ca: &Path, certificate: &Path, key: &Path) -> io::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(ca)?);
+        let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
+        let chain = certificates(certificate)?;
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_root_certificates(roots).with_client_auth_cert(chain, key))
+            .map_err(|error| unreadable(certificate, error))?;
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    pub(crate) async fn connect<S>(&self, host: &str, stream: S) -> io::Result<TlsStream<S>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        self.0.connect(ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, stream).await
+    }
 }
 
 /// Whom an agent will talk to. The server name that it sends only steers the gateway.

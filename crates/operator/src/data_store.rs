@@ -36,8 +36,8 @@ impl Controlled for DataStore {
         let names = tenants.iter().map(|it| format!("{}/{}", it.namespace().unwrap_or_default(), it.name_any()));
         report.status.tenants = names.take(MOST_LISTED).collect();
         report.status.tenant_count = tenants.len().try_into().ok();
-        let named = comma_separated(&report.status.tenants[..tenants.len().min(MOST_NAMED)]);
-        let in_use = Cause::new("InUse", format!("it is deleted once no tenant uses it; among them are {named}"));
+        let examples = comma_separated(&report.status.tenants[..tenants.len().min(MOST_NAMED)]);
+        let in_use = Cause::new("InUse", format!("it is deleted once no tenant uses it; among them are {examples}"));
         report.conditions.set_if_relevant(REMOVABLE, self.is_deleted().then_some(Err(in_use)));
 
         let secret = operator.management.get(&secret_key).await?;

@@ -16,6 +16,7 @@ mod load_balancers;
 mod management;
 mod policy;
 mod pool;
+mod reviews;
 mod runtime;
 mod tenant;
 
@@ -26,7 +27,7 @@ use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
 use berth_api::{DataStore, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 use berth_net::health::Health;
-use berth_net::socket::{any_address, raise_descriptor_limit};
+use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
@@ -80,7 +81,11 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         recorder: Recorder::new(client, Reporter { controller: "berth.dev/operator".into(), instance: Some(name) }),
     });
     let health = Health::new(registry);
+    if operator.settings.metrics_need_token {
+        health.guard_metrics("127.0.0.1".into(), port::REVIEW, "/".into());
+    }
     health.set_started();
+    tokio::spawn(reviews::serve(listen(any_address(port::REVIEW))?, operator.management.clone()));
 
     let lead = async {
         candidate.win(|| health.set_ready(true)).await;

@@ -2,7 +2,7 @@
 
 use berth_api::names::{COMPONENT_LABEL, Name};
 use berth_api::pod::{Container, PodSettings};
-use berth_api::roles::port;
+use berth_api::roles::{GatewayConfig, port};
 use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
 use berth_api::{GROUP, crds};
 use serde_json::{Value, json};
@@ -11,6 +11,8 @@ use crate::objects::{Key, Kind, Object, Set, kind, merged, name};
 use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
+use crate::tenant::monitoring::scrape_annotations;
+use crate::tenant::services::named;
 
 const NAME_LABEL: &str = "app.kubernetes.io/name";
 const KINDS: &[Kind] = &[
@@ -56,7 +58,10 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.push(Object::new(kind::CONFIG_MAP, namespace, SETTINGS_CONFIG_MAP, data));
     objects.push(gateway_service(settings));
     objects.extend(server(settings, OPERATOR, "operator", &json!(settings)));
-    objects.extend(server(settings, GATEWAY, "gateway", &json!({})));
+    let review = settings.metrics_need_token.then(|| settings.review("/".into()));
+    objects.extend(server(settings, GATEWAY, "gateway", &json!(GatewayConfig { review })));
+    let reviews = json!({ "selector": labels("operator"), "ports": [named("review", port::REVIEW)] });
+    objects.push(Object::new(kind::SERVICE, namespace, OPERATOR, json!({ "spec": reviews })));
     objects.extend(deletion_protection());
     objects
 }
@@ -78,6 +83,9 @@ fn operator_rules() -> Vec<Value> {
         merged(rule("discovery.k8s.io", &["endpointslices"], &["get"]), json!({ "resourceNames": ["kubernetes"] })),
         rule("", &["nodes", "events"], &["list"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list"]),
+        rule("monitoring.coreos.com", &["podmonitors"], &["get", "create", "patch", "delete"]),
+        rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
+        rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
     ]
 }
@@ -109,12 +117,13 @@ fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> Vec<Ob
         "containers": [pod::container(container, &Container::default(), &images)],
     });
     let selector = json!({ "matchLabels": labels(role) });
+    let metadata = json!({ "labels": labels(role), "annotations": scrape_annotations(port::HEALTH) });
     let deployment = json!({
         "replicas": settings.replicas,
         "selector": selector,
         "revisionHistoryLimit": 2,
         "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 1, "maxUnavailable": 0 } },
-        "template": pod::template(json!({ "labels": labels(role) }), spec, &PodSettings::default(), &images),
+        "template": pod::template(metadata, spec, &PodSettings::default(), &images),
     });
     let object = |kind, body| Object::new(kind, &settings.namespace, name, body);
     let mut objects =

@@ -1,6 +1,7 @@
 //! What Berth runs beside each tenant API server.
 //!
-//! It starts first, and holds the API server back until the datastore answers. Then it serves the relay and the tunnel.
+//! It starts first, and holds the API server back until the datastore answers. Then it serves the relay, the tunnel
+//! and the metrics of the whole pod.
 //!
 //! ```text
 //! Nodes ──► nodes ─┬──► directory ──► tunnel server: who is admitted, which agent dials
@@ -11,6 +12,7 @@
 
 mod directory;
 mod hosts;
+mod metrics;
 mod nodes;
 mod readiness;
 mod replicas;
@@ -71,6 +73,9 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
         tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
     }
     let health = Health::new(registry);
+    if let Some(monitoring) = config.monitoring.clone() {
+        metrics::start(monitoring, health.clone())?;
+    }
     let work = async {
         let mut waits: FuturesUnordered<_> = config.datastores.iter().map(wait_for).collect();
         waits.next().await;

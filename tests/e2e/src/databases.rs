@@ -2,13 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
-use berth_api::names::digest;
 use berth_pki::{Authority, Leaf};
 use berth_plan::objects::text;
 use berth_plan::render::images::KINE_VERSION;
@@ -24,7 +22,6 @@ pub const NEW_ETCD: &str = "3.6.17-0";
 pub const PASSWORD: &str = "se@sa/me:?1";
 pub const PASSWORD_IN_URL: &str = "se%40sa%2Fme%3A%3F1";
 
-const SUITE: &str = "trixie";
 const PACKAGES: &str = "postgresql-17,mariadb-server-core,mariadb-client-core";
 const POSTGRES: &str = "/usr/lib/postgresql/17/bin";
 const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
@@ -205,7 +202,7 @@ fn push_sql() -> Result<String> {
     static PUSHED: Pushed = OnceLock::new();
     once(&PUSHED, || {
         push(&format!("k3s-io/kine:{KINE_VERSION}"), [(tools::KINE.path()?, "/bin/kine".into())])?;
-        let root = debian()?;
+        let root = tools::debian(PACKAGES)?;
         let programs = ["initdb", "postgres", "psql"].map(|name| format!("{}/{name}", &POSTGRES[1..]));
         let modules = ["dict_snowball", "plpgsql"].map(|name| format!("usr/lib/postgresql/17/lib/{name}.so"));
         let mariadb =
@@ -231,31 +228,6 @@ fn push(name: &str, files: impl IntoIterator<Item = (PathBuf, PathBuf)>) -> Resu
         files.into_iter().map(|(source, destination)| format!("{}={}", source.display(), destination.display()));
     Lab::get()?.bare_berth("sandbox push").arg(name).args(pairs).run()?;
     Ok(format!("sandbox.local/{name}"))
-}
-
-/// The packages' files, in the user's cache. They are only unpacked: none of their scripts runs.
-fn debian() -> Result<PathBuf> {
-    let cache = tools::user_cache()?.join("berth/databases");
-    let root = cache.join(digest(&format!("{SUITE} {PACKAGES}"), 16));
-    fs::create_dir_all(&cache)?;
-    let _turn = tools::lock(&cache.join("lock"))?;
-    if !root.exists() {
-        let draft = tempfile::tempdir_in(&cache)?;
-        let mut unpack = Command::new("mmdebstrap");
-        unpack.args([
-            "--variant=extract",
-            "--mode=chrootless",
-            "--architectures=amd64",
-            &format!("--include={PACKAGES}"),
-        ]);
-        unpack
-            .arg(SUITE)
-            .arg(draft.path().join("root"))
-            .run()
-            .context("cannot fetch PostgreSQL and MariaDB from Debian")?;
-        fs::rename(draft.path().join("root"), &root)?;
-    }
-    Ok(root)
 }
 
 /// Each under the name that programs ask for, without the large ones that only optional parts need.

@@ -9,6 +9,8 @@ use berth_sandbox::{Access, Sandbox};
 
 use crate::{Kubectl, PATIENCE, Run};
 
+const CURL: &str = "sandbox exec management -- curl --fail --silent --show-error --max-time 10";
+
 pub struct Lab {
     pub access: Access,
     /// The management cluster.
@@ -74,7 +76,12 @@ impl Lab {
 
     /// Makes an HTTP request from the management cluster's machine.
     pub fn fetch(&self, url: &str) -> Result<String> {
-        self.bare_berth("sandbox exec management -- curl --fail --silent --show-error --max-time 10").arg(url).run()
+        self.bare_berth(CURL).arg(url).run()
+    }
+
+    /// The same with a bearer token.
+    pub fn fetch_with(&self, url: &str, token: &str) -> Result<String> {
+        self.bare_berth(CURL).args(["--oauth2-bearer", token, url]).run()
     }
 
     /// With SIGKILL, so that it finishes nothing. The kubelet starts it again.

@@ -1,4 +1,4 @@
-//! Go programs that only tests need. Each module under `tests/tools` pins its own, so that none moves another's
+//! Programs that only tests need, kept in the user's cache. Each Go module under `tests/tools` pins its own, so that none moves another's
 //! dependencies. To move one, run `go get -tool PACKAGE@VERSION` and `go mod tidy` there.
 
 use std::fs::{self, File, TryLockError};
@@ -9,6 +9,8 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
+
+use crate::Run;
 
 /// For a cold build on two busy cores.
 const BUILD_DEADLINE: Duration = Duration::from_mins(30);
@@ -82,12 +84,29 @@ impl Tool {
     }
 }
 
-pub(crate) fn user_cache() -> Result<PathBuf> {
+/// The files of Debian's `packages` and of all that they need. They are only unpacked: none of their scripts runs.
+pub fn debian(packages: &str) -> Result<PathBuf> {
+    const SUITE: &str = "trixie";
+    let cache = user_cache()?.join("berth/debian");
+    let root = cache.join(digest(&format!("{SUITE} {packages}"), 16));
+    fs::create_dir_all(&cache)?;
+    let _turn = lock(&cache.join("lock"))?;
+    if !root.exists() {
+        let (draft, mut unpack) = (tempfile::tempdir_in(&cache)?, Command::new("mmdebstrap"));
+        unpack.args(["--variant=extract", "--mode=chrootless", "--architectures=amd64"]);
+        unpack.arg(format!("--include={packages}")).arg(SUITE).arg(draft.path().join("root"));
+        unpack.run().with_context(|| format!("cannot fetch {packages} from Debian"))?;
+        fs::rename(draft.path().join("root"), &root)?;
+    }
+    Ok(root)
+}
+
+fn user_cache() -> Result<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no cache directory: set XDG_CACHE_HOME")
 }
 
-pub(crate) fn lock(path: &Path) -> Result<File> {
+fn lock(path: &Path) -> Result<File> {
     let file = File::create(path).with_context(|| format!("cannot open {}", path.display()))?;
     let locked = poll(TURN_DEADLINE, || match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(None),

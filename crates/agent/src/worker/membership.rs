@@ -80,7 +80,7 @@ pub async fn retry_serving_request(mut standing: watch::Receiver<Standing>, rest
     if !has_serving_certificate() {
         restart_kubelet.notify_one();
     }
-    std::future::pending().await
+    std::future::pending::<()>().await;
 }
 
 fn has_certificate() -> bool {

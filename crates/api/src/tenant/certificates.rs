@@ -62,6 +62,9 @@ pub struct CredentialsStatus {
     /// When the first of the certificates that Berth renews would expire.
     #[schemars(with = "Option<String>")]
     pub leaves_expire_at: Option<Timestamp>,
+    /// When Berth next renews one.
+    #[schemars(with = "Option<String>")]
+    pub leaves_renew_at: Option<Timestamp>,
     /// When the first of the CAs expires. Rotate it before then.
     #[schemars(with = "Option<String>")]
     pub ca_expires_at: Option<Timestamp>,

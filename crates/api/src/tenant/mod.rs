@@ -4,6 +4,7 @@ mod access;
 mod addons;
 mod certificates;
 mod endpoint;
+mod monitoring;
 mod network;
 mod status;
 mod storage;
@@ -16,6 +17,7 @@ pub use self::access::*;
 pub use self::addons::*;
 pub use self::certificates::*;
 pub use self::endpoint::*;
+pub use self::monitoring::*;
 pub use self::network::*;
 pub use self::status::*;
 pub use self::storage::*;
@@ -96,6 +98,8 @@ pub struct TenantClusterSpec {
     pub tunnel: Tunnel,
     /// What Berth runs and keeps inside the tenant.
     pub addons: Addons,
+    /// The control plane's metrics, for Prometheus.
+    pub monitoring: Monitoring,
 }
 
 fn claim_size(root: &str) -> String {
@@ -118,6 +122,7 @@ impl Default for TenantClusterSpec {
             images: Images::default(),
             tunnel: Tunnel::default(),
             addons: Addons::default(),
+            monitoring: Monitoring::default(),
         }
     }
 }

@@ -59,6 +59,9 @@ pub struct Options {
     /// An annotation of the gateway's Service; can be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     gateway_annotation: Option<Vec<String>>,
+    /// Serve the operator's and the gateway's metrics only for a token that may get /metrics [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    metrics_need_token: Option<bool>,
     /// Print the manifests, and contact no cluster
     #[arg(long)]
     dry_run: bool,
@@ -116,6 +119,7 @@ impl Options {
         set(&mut settings.etcd_version, self.etcd_version.as_ref());
         set(&mut settings.core_dns_version, self.coredns_version.as_ref());
         set(&mut settings.replicas, self.replicas.as_ref());
+        set(&mut settings.metrics_need_token, self.metrics_need_token.as_ref());
 
         let gateway = &mut settings.gateway;
         if self.gateway_type == Some(ServiceType::NodePort) && gateway.port == Settings::default().gateway.port {

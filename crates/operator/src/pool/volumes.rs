@@ -48,7 +48,7 @@ impl Storage {
                     Ok(made) => self.volumes.add(pool, &made),
                     Err(error) if error.has_code(409) => {}
                     Err(error) if error.status().is_some() => {
-                        cluster.warn(&kind::CLAIM, &claim, &error.cause()).await?
+                        cluster.warn(&kind::CLAIM, &claim, &error.cause()).await?;
                     }
                     Err(error) => return Err(error),
                 },

@@ -13,11 +13,16 @@ use prometheus_client::registry::Registry;
 type OfKind = [(&'static str, String); 1];
 type OfResource = [(&'static str, String); 3];
 
+const TIMES: [(&str, &str); 3] = [
+    ("leaves_renewal_seconds", "When a tenant's next certificate is due for renewal"),
+    ("leaves_expiry_seconds", "When a tenant's first certificate expires"),
+    ("ca_expiry_seconds", "When a tenant's first CA expires"),
+];
+
 pub struct Metrics {
     pub leader: Gauge,
     ready: Family<OfResource, Gauge>,
-    leaves_expiry: Family<OfResource, Gauge>,
-    ca_expiry: Family<OfResource, Gauge>,
+    times: [Family<OfResource, Gauge>; TIMES.len()],
     rounds: Family<OfKind, Histogram>,
     errors: Family<OfKind, Counter>,
 }
@@ -27,20 +32,16 @@ impl Metrics {
         let metrics = Self {
             leader: Gauge::default(),
             ready: Family::default(),
-            leaves_expiry: Family::default(),
-            ca_expiry: Family::default(),
+            times: Default::default(),
             rounds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 4.0, 7))),
             errors: Family::default(),
         };
         let registry = registry.sub_registry_with_prefix("berth");
         registry.register("operator_leader", "Whether this replica leads", metrics.leader.clone());
         registry.register("ready", "Whether a resource's Ready condition is true", metrics.ready.clone());
-        registry.register(
-            "leaves_expiry_seconds",
-            "When a tenant's first certificate expires",
-            metrics.leaves_expiry.clone(),
-        );
-        registry.register("ca_expiry_seconds", "When a tenant's first CA expires", metrics.ca_expiry.clone());
+        for ((name, help), gauge) in TIMES.into_iter().zip(&metrics.times) {
+            registry.register(name, help, gauge.clone());
+        }
         registry.register("reconcile_seconds", "How long a round took", metrics.rounds.clone());
         registry.register("reconcile_errors", "Rounds that failed", metrics.errors.clone());
         metrics
@@ -57,13 +58,14 @@ impl Metrics {
     }
 
     pub fn set_expiry(&self, tenant: &Key, status: &CredentialsStatus) {
-        for (gauge, time) in [(&self.leaves_expiry, status.leaves_expire_at), (&self.ca_expiry, status.ca_expires_at)] {
-            gauge.get_or_create(&labels(tenant)).set(time.unwrap_or_default().as_second());
+        let times = [status.leaves_renew_at, status.leaves_expire_at, status.ca_expires_at];
+        for (gauge, time) in self.times.iter().zip(times).filter_map(|(gauge, time)| Some((gauge, time?))) {
+            gauge.get_or_create(&labels(tenant)).set(time.as_second());
         }
     }
 
     pub fn forget(&self, resource: &Key) {
-        for gauge in [&self.ready, &self.leaves_expiry, &self.ca_expiry] {
+        for gauge in self.times.iter().chain([&self.ready]) {
             gauge.remove(&labels(resource));
         }
     }

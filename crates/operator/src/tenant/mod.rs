@@ -25,6 +25,10 @@ impl Controlled for TenantCluster {
     const KIND: Kind = kind::TENANT_CLUSTER;
 
     async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+        // From the stored status, so that they also warn of a tenant that is paused or stuck.
+        if let Some(credentials) = &report.status.credentials {
+            operator.metrics.set_expiry(&self.key(), credentials);
+        }
         if self.spec.paused {
             report.conditions.set(PAUSED, Ok(()));
             return Ok(Outcome::SETTLED);
@@ -33,7 +37,7 @@ impl Controlled for TenantCluster {
         if self.is_deleted() {
             return teardown::run(self, operator, report).await;
         }
-        let outcome = keep_alive(self, operator, report).await;
+        let outcome = Box::pin(keep_alive(self, operator, report)).await;
         report.conditions.sum_up(READY, &READY_PARTS);
         outcome
     }
@@ -44,7 +48,7 @@ async fn keep_alive(resource: &TenantCluster, operator: &Operator, report: &mut 
     operator.triggers.follow(&resource.key(), outside::references(resource, &operator.settings));
     let mut turn = operator.turns.acquire().await.ok();
     let mut keeper = Keeper::observe(management, home.set.clone()).await?;
-    let admission = admission::decide(resource, operator, &keeper.inventory, &mut turn, report).await?;
+    let admission = Box::pin(admission::decide(resource, operator, &keeper.inventory, &mut turn, report)).await?;
     let resource = &admission.resource;
     let built = outside::build(&admission, operator, &mut keeper, report).await;
 

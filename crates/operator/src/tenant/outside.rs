@@ -10,7 +10,7 @@ use berth_plan::policy::effective::Admitted;
 use berth_plan::tenant::address::{Address, Surroundings};
 use berth_plan::tenant::authorities::{self, Authorities, Brought};
 use berth_plan::tenant::credentials::{self, Credentials};
-use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, isolation, record, services};
+use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, isolation, monitoring, record, services};
 use berth_plan::verdict::{Cause, Verdict};
 use jiff::Timestamp;
 
@@ -89,13 +89,14 @@ pub async fn build<'a>(
     let expiry = report.status.credentials.get_or_insert_default();
     let signers = [&authorities.cluster, &authorities.front_proxy, &authorities.etcd];
     expiry.ca_expires_at = signers.iter().map(|signer| signer.authority.certificate().not_after).min();
-    expiry.leaves_expire_at = Some(credentials.expire_at);
+    (expiry.leaves_expire_at, expiry.leaves_renew_at) = (Some(credentials.expire_at), Some(credentials.renew_at));
     report.status.nodes = Some(address.node_access());
     report.status.gateway.clone_from(&address.route);
     report.status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
 
     let (claims, workloads): (Vec<_>, Vec<_>) = workloads.into_iter().partition(|it| it.key.kind == kind::CLAIM);
-    let minor = isolated.and(keeper.apply(claims).await).map_err(|error| error.cause());
+    let minor = isolated.and(keeper.apply(claims).await).and(keep_pod_monitor(&tenant, keeper).await);
+    let minor = minor.map_err(|error| error.cause());
     let applied = async {
         keeper.apply(workloads).await?;
         // The old address stays reachable until there is a new one.
@@ -103,6 +104,19 @@ pub async fn build<'a>(
     };
     let applied = applied.await.and(exposed);
     Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, storage, applied, minor })
+}
+
+/// Its kind cannot be listed with the others, since most clusters lack it.
+async fn keep_pod_monitor(tenant: &Tenant<'_>, keeper: &mut Keeper) -> Result<()> {
+    let Some(wanted) = monitoring::pod_monitor(tenant) else {
+        return match keeper.look_for([monitoring::pod_monitor_key(&tenant.home)]).await {
+            Err(crate::Error::Foreign(_)) => Ok(()),
+            found => found,
+        };
+    };
+    let missing = "the management cluster has no kind PodMonitor: install the Prometheus Operator, or remove monitoring.podMonitor";
+    let applied = keeper.apply([wanted]).await;
+    applied.map_err(|error| if error.has_code(404) { Cause::new("KindMissing", missing).into() } else { error })
 }
 
 /// The keys are stored before the record, so a tenant that has a record has had them all.

@@ -17,7 +17,6 @@ use super::outside::Built;
 use crate::Result;
 use crate::client::{Cluster, Query};
 use crate::connections::Reach;
-use crate::runtime::controller::Controlled;
 
 /// Returns the keys whose stage has ended.
 pub async fn check(
@@ -30,11 +29,11 @@ pub async fn check(
     let (authorities, rolled_out) = (&built.authorities, workloads.up_to_date());
     let credentials = report.status.credentials.get_or_insert_default();
     rotation::note_finished(resource, authorities, &rolled_out, &mut credentials.rotated);
-    operator.metrics.set_expiry(&resource.key(), credentials);
     // A pod that is stopping still signs and encrypts with the keys that it was started with.
     let is_quiet = rolled_out.is_ok() && !workloads.control_plane.pods.iter().any(|pod| is_terminating(pod));
 
-    let (steps, mut done, mut verdict) = (rotation::steps(authorities, report.now), Vec::new(), authorities.accepted.clone());
+    let (steps, mut done, mut verdict) =
+        (rotation::steps(authorities, report.now), Vec::new(), authorities.accepted.clone());
     let has_work = !steps.is_empty() || credentials.older_pods.is_some();
     let reach = if is_quiet && has_work { Reach::find(operator, resource).await? } else { None };
     let cluster = reach.as_ref().map(|reach| &reach.connection.cluster);
@@ -78,8 +77,8 @@ async fn wait_at(gate: Gate, cluster: &Cluster, built: &Built<'_>) -> Result<Opt
         Gate::NodesMoved => {
             let Some(config) = mover::config(&built.authorities) else { return Ok(None) };
             let mut unmoved = BTreeSet::new();
-            cluster.each(&kind::NODE, Query::default(), |node| drop(unmoved.insert(name(&node).to_owned()))).await?;
-            let strike = |pod| drop(mover::moved_node(&pod, &config).map(|node| unmoved.remove(node)));
+            cluster.each(&kind::NODE, Query::default(), |node| unmoved.extend([name(&node).to_owned()])).await?;
+            let strike = |pod| _ = mover::moved_node(&pod, &config).map(|node| unmoved.remove(node));
             cluster.each(&kind::POD, Query::within(SYSTEM).labels(&mover::selector()), strike).await?;
             Ok(listed(&Vec::from_iter(unmoved)).map(|nodes| format!("these nodes: {nodes}")))
         }

@@ -48,6 +48,7 @@ const BERTH: &str = "berth.dev/v1alpha1";
 const NETWORKING: &str = "networking.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
+pub const ACCESS_REVIEW: Kind = Kind::global("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 pub const ADMISSION_BINDING: Kind =
     Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub const ADMISSION_POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
@@ -70,6 +71,7 @@ pub const NAMESPACE: Kind = Kind::global("v1", "Namespace", "namespaces");
 pub const NETWORK_POLICY: Kind = Kind::namespaced(NETWORKING, "NetworkPolicy", "networkpolicies");
 pub const NODE: Kind = Kind::global("v1", "Node", "nodes");
 pub const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
+pub const POD_MONITOR: Kind = Kind::namespaced("monitoring.coreos.com/v1", "PodMonitor", "podmonitors");
 pub const RESOURCE_QUOTA: Kind = Kind::namespaced("v1", "ResourceQuota", "resourcequotas");
 pub const ROLE: Kind = Kind::namespaced(RBAC, "Role", "roles");
 pub const ROLE_BINDING: Kind = Kind::namespaced(RBAC, "RoleBinding", "rolebindings");
@@ -83,5 +85,6 @@ pub const STATEFUL_SET: Kind = Kind::namespaced("apps/v1", "StatefulSet", "state
 pub const STORAGE_CLASS: Kind = Kind::global("storage.k8s.io/v1", "StorageClass", "storageclasses");
 pub const TENANT_CLUSTER: Kind = Kind::namespaced(BERTH, "TenantCluster", "tenantclusters");
 pub const TENANT_POLICY: Kind = Kind::global(BERTH, "TenantPolicy", "tenantpolicies");
+pub const TOKEN_REVIEW: Kind = Kind::global("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
 pub const VOLUME: Kind = Kind::global("v1", "PersistentVolume", "persistentvolumes");
 pub const WORKER_POOL: Kind = Kind::namespaced(BERTH, "WorkerPool", "workerpools");

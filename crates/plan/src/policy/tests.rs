@@ -61,14 +61,14 @@ fn a_flag_is_no_way_around_the_tunnel() {
 fn running_tenants_come_before_older_ones_and_forbidden_ones_take_no_place() {
     let rules = policy("p", json!({ "limits": { "tenants": 2 }, "allowed": { "tunnels": ["Builtin"] } }));
     let record = json!({ "record": { "podCIDRs": [], "serviceCIDRs": [], "domain": "d", "etcdVersion": "e" } });
-    let all: [TenantCluster; 4] = [
+    let all: Vec<TenantCluster> = vec![
         made("forbidden", 1, &json!({ "tunnel": { "provider": "None" } }), &Value::Null),
         made("older", 2, &json!({}), &Value::Null),
         made("younger", 3, &json!({}), &Value::Null),
         made("running", 4, &json!({}), &record),
     ];
-    let allowed = all.each_ref().map(|it| effective::tenant(it, Some(&rules), None, &all).allowed == Some(Ok(())));
-    assert_eq!(allowed, [false, true, false, true]);
+    let allowed = all.iter().map(|it| effective::tenant(it, Some(&rules), None, &all).allowed == Some(Ok(())));
+    assert_eq!(allowed.collect::<Vec<_>>(), [false, true, false, true]);
 }
 
 #[test]

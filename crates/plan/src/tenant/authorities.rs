@@ -84,8 +84,9 @@ impl Authorities {
             let name = purpose.brought(&resource.spec.certificates);
             let own = name.map(|name| accept(purpose, name, brought.get(&purpose), now));
             let mut ring = match inventory.0.get(&key) {
-                Some(found) => read(found, purpose)
-                    .map_err(|why| Cause::new("KeyDamaged", format!("{key}: {why}. {advice}")))?,
+                Some(found) => {
+                    read(found, purpose).map_err(|why| Cause::new("KeyDamaged", format!("{key}: {why}. {advice}")))?
+                }
                 None if is_new => Ring {
                     current: own.clone().unwrap_or_else(|| purpose.generate("", now).map_err(not_made))?,
                     other: None,

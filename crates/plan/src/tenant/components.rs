@@ -16,6 +16,8 @@ pub const EGRESS_SOCKET: &str = "/run/berth/egress.sock";
 pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
 pub const SCHEDULER_PORT: u16 = 10259;
 pub const KONNECTIVITY_HEALTH_PORT: u16 = 8092;
+/// Upstream's default, on loopback.
+pub const KONNECTIVITY_METRICS_PORT: u16 = 8095;
 
 pub fn api_server(tenant: &Tenant) -> Vec<String> {
     let issuer = format!("https://kubernetes.default.svc.{}", tenant.record.domain);

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Tenant, services, storage};
+use super::{CONTROL_PLANE, Home, Tenant, monitoring, services, storage};
 use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::{turns_off, with_extra};
 use crate::render::pod::{self, confined, http, https, probe, read_only_mount, requests};
@@ -85,7 +85,12 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
         storage::LINK_ANNOTATION: storage::link_digest(tenant),
         "kubectl.kubernetes.io/default-container": API_SERVER,
     });
-    pod::template(home.pod_metadata(CONTROL_PLANE, &annotations), spec, &settings.pod, &tenant.images)
+    pod::template(
+        home.pod_metadata(CONTROL_PLANE, &merged(annotations, monitoring::annotations(tenant))),
+        spec,
+        &settings.pod,
+        &tenant.images,
+    )
 }
 
 fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
@@ -100,8 +105,10 @@ fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
             kubeconfig: path("tunnel-client.conf").into(),
             replicas: address.route.is_none().then(|| services::replicas_name(&tenant.home)),
         }),
+        monitoring: monitoring::config(tenant),
     };
     let own = json!({
+        "ports": monitoring::ports(tenant),
         "resources": requests("10m", "8Mi"),
         "startupProbe": probe(http(port::HEALTH, "/startupz"), 1, 100_000),
         "readinessProbe": probe(http(port::HEALTH, "/readyz"), 1, 5),

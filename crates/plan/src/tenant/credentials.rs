@@ -76,7 +76,7 @@ fn leaves<'a>(
     let Authorities { cluster, front_proxy, etcd, .. } = authorities;
     let client = |user| Leaf::client(user, None);
     let loopback = ["localhost".to_owned(), "127.0.0.1".to_owned()];
-    vec![
+    let mut leaves: Vec<(_, _, _, &[Holder])> = vec![
         ("apiserver", cluster, Leaf::server("kube-apiserver", api_names(tenant, address)), &[ApiServer]),
         ("kubelet-client", cluster, client(KUBELET_CLIENT_USER), &[ApiServer]),
         ("front-proxy-client", front_proxy, client(FRONT_PROXY_USER), &[ApiServer]),
@@ -88,7 +88,11 @@ fn leaves<'a>(
         ("tunnel", cluster, Leaf::server("berth-tunnel", tunnel_names(tenant, address)), &[Tunnel]),
         ("tunnel-client", cluster, client(TUNNEL_USER), &[Tunnel]),
         ("member", etcd, Leaf::server(etcd::MEMBER_USER, etcd::names(&tenant.home)).also_client(), &[Etcd]),
-    ]
+    ];
+    if tenant.spec.monitoring.enabled {
+        leaves.push(("monitor", cluster, Leaf::client("berth:monitor", Some("system:monitoring")), &[Tunnel]));
+    }
+    leaves
 }
 
 /// The other files.

@@ -47,6 +47,10 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
     // beyond the namespace.
     let neighbours = tenant.spec.storage.data_store.is_none().then(|| [json!({ "podSelector": {} })]);
     let database = tenant.link.as_ref().map(|link| json!({ "to": neighbours, "ports": tcp(&link.ports()) }));
+    let monitoring = &tenant.spec.monitoring;
+    let scrapes = monitoring.enabled.then(|| json!({ "ports": tcp(&[port::METRICS]) }));
+    let reviews = (monitoring.enabled && monitoring.needs_token)
+        .then(|| json!({ "to": [berth("operator")], "ports": tcp(&[port::REVIEW]) }));
     let to_api = if address.route.is_some() {
         Some(json!({ "to": [berth("gateway")], "ports": tcp(&[port::GATEWAY]) }))
     } else {
@@ -60,8 +64,8 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
         policy(
             "api",
             CONTROL_PLANE,
-            json!([{ "from": callers, "ports": doors }]),
-            outward(vec![json!({ "to": [all_own] }), json!(database)]),
+            json!([{ "from": callers, "ports": doors }, scrapes]),
+            outward(vec![json!({ "to": [all_own] }), json!(database), json!(reviews)]),
         ),
         policy(
             "etcd",

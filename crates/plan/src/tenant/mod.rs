@@ -18,6 +18,7 @@ pub mod health;
 pub mod isolation;
 mod key_table;
 mod management;
+pub mod monitoring;
 pub mod record;
 pub mod ring;
 pub mod rotation;

@@ -34,7 +34,7 @@ pub fn objects(tenant: &Tenant) -> Vec<Object> {
     services
 }
 
-pub(super) fn named(name: &str, port: u16) -> Value {
+pub(crate) fn named(name: &str, port: u16) -> Value {
     json!({ "name": name, "port": port, "targetPort": port, "protocol": "TCP" })
 }
 

@@ -23,8 +23,8 @@ impl Session {
     pub async fn open(connection: &Connection) -> Result<Self> {
         let tls = connection.tls.clone().unwrap_or_default();
         let mut attempts = tokio::task::JoinSet::new();
-        for server in connection.servers.iter().cloned() {
-            let tls = tls.clone();
+        for server in &connection.servers {
+            let (server, tls) = (server.clone(), tls.clone());
             attempts.spawn(async move { (Client::connect(&server, &server.host(), &tls).await, server.to_string()) });
         }
         let mut failures = Vec::new();

@@ -64,7 +64,7 @@ fn a_memory_hog_dies_alone(tenant: &Tenant) -> Result<()> {
     let hog = "dd if=/dev/zero of=/dev/null bs=1500M count=1";
     tenant.kubectl.run(&format!("run hog --restart=Never --image={BUSYBOX} -- {hog}"))?;
     let end = eventually(|| {
-        let end = tenant.kubectl.get("pod hog")?["status"]["containerStatuses"][0]["state"]["terminated"].take();
+        let end = tenant.kubectl.get("pod hog")?["status"]["containerStatuses"][0]["state"]["terminated"].clone();
         ensure!(end.is_object(), "the hog still runs");
         Ok(end)
     })?;

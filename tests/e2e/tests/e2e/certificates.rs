@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 
 /// Under a token, so that it outlasts the admin's certificate.
 fn writer(tenant: &Tenant) -> Result<Writer> {
-    tenant.kubectl.run("create clusterrolebinding writer --clusterrole=cluster-admin --serviceaccount=default:default")?;
+    tenant
+        .kubectl
+        .run("create clusterrolebinding writer --clusterrole=cluster-admin --serviceaccount=default:default")?;
     Writer::start(&with_token(tenant, "writer")?)
 }
 
@@ -37,7 +39,8 @@ fn an_upgrade_and_a_ca_rotation_fail_no_request_and_keep_the_nodes() -> Result<(
         upgrade(&tenant)?;
         no_request_failed(&writer, "1.33 to 1.34")?;
 
-        let readiness = "get nodes --output=jsonpath={.items[*].status.conditions[?(@.type==\"Ready\")].lastTransitionTime}";
+        let readiness =
+            "get nodes --output=jsonpath={.items[*].status.conditions[?(@.type==\"Ready\")].lastTransitionTime}";
         let ready_since = tenant.kubectl.run(readiness)?;
         space.lab.bare_berth("--sandbox --timeout=20m -n rotation rotate demo ca --no-wait").run()?;
         berth_e2e::eventually_within(berth_e2e::PATIENCE * 4, || {
@@ -69,7 +72,9 @@ fn upgrade(tenant: &Tenant) -> Result<()> {
     tenant.space.berth("upgrade demo --version 1.34.3").run()?;
     assert!(tenant.kubectl.run("version")?.contains("Server Version: v1.34.3"));
     assert_eq!(tenant.kubectl.get("node demo-worker-0")?["status"]["nodeInfo"]["kubeletVersion"], "v1.34.3");
-    assert!(tenant.kubectl.within("kube-system").run("get daemonset kube-proxy -o wide")?.contains("kube-proxy:v1.34.3"));
+    assert!(
+        tenant.kubectl.within("kube-system").run("get daemonset kube-proxy -o wide")?.contains("kube-proxy:v1.34.3")
+    );
     refusal(tenant.edit(&json!({ "version": "v1.33.4" })), "cannot go back to an older minor");
     Ok(())
 }
@@ -88,8 +93,13 @@ fn a_brought_ca_signs_leaves_that_renew_and_keys_that_rotate() -> Result<()> {
         let (writer, old_token) = (writer(&tenant)?, with_token(&tenant, "old")?);
 
         secrets_are_encrypted_and_rewritten(space, &old_token)?;
-        space.kubectl.patch("secret own", &json!({ "stringData": { "tls.key": berth_pki::SigningKey::generate()?.private_pem() } }))?;
-        assert!(tenant.wait_for_fault("CredentialsCurrent", "KeyRefused")?.contains("does not belong to its certificate"));
+        space.kubectl.patch(
+            "secret own",
+            &json!({ "stringData": { "tls.key": berth_pki::SigningKey::generate()?.private_pem() } }),
+        )?;
+        assert!(
+            tenant.wait_for_fault("CredentialsCurrent", "KeyRefused")?.contains("does not belong to its certificate")
+        );
         berth_e2e::eventually_within(berth_e2e::PATIENCE * 2, || {
             ensure!(jiff::Timestamp::now() > first.not_after, "the first certificates have not expired yet");
             Ok(())
@@ -124,7 +134,9 @@ fn bring_intermediate(space: &Space) -> Result<String> {
 fn secrets_are_encrypted_and_rewritten(space: &Space, tenant: &Kubectl) -> Result<()> {
     let stored = |what: &str| {
         let tls = "--cacert=/etc/berth/etcd-ca.crt --cert=/etc/berth/member.crt --key=/etc/berth/member.key";
-        space.kubectl.run(&format!("exec demo-etcd-0 -- etcdctl {tls} get /registry/{what}/default/plain --print-value-only"))
+        space
+            .kubectl
+            .run(&format!("exec demo-etcd-0 -- etcdctl {tls} get /registry/{what}/default/plain --print-value-only"))
     };
     let prefix = || {
         let key = secret::read(&space.kubectl.get("secret demo-encryption")?, "name");

@@ -112,7 +112,7 @@ fn fill_and_free(tenant: &Tenant) -> Result<()> {
         let metadata = json!({ "generateName": format!("ballast-{number}-"), "labels": { "ballast": "yes" } });
         json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "it": "x".repeat(500_000) } })
     };
-    let list = json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter((0..40).map(ballast)) });
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": (0..40).map(ballast).collect::<Value>() });
     // Berth clears the first alarms by itself, for as long as there is space to reclaim.
     eventually(|| {
         let create = tenant.kubectl.command("create --validate=false --filename=-").run_with(&list.to_string());

@@ -1,8 +1,8 @@
 //! Berth itself: killed, installed again with other settings, and removed.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_e2e::{Run, Space, eventually, refusal};
-use berth_plan::objects::{name, text};
+use berth_plan::objects::{is_terminating, name, text};
 use serde_json::json;
 
 fn kill_operator(space: &Space) -> Result<()> {
@@ -84,5 +84,26 @@ fn with_a_domain(space: &Space) -> Result<()> {
             metrics(next)?.contains(r#"berth_ready{kind="TenantCluster",resource_namespace="domain",name="demo"} 1"#)
         );
         Ok(())
-    })
+    })?;
+    metrics_can_need_a_token(space)
+}
+
+fn metrics_can_need_a_token(space: &Space) -> Result<()> {
+    let (lab, kubectl) = (space.lab, &space.kubectl);
+    lab.berth("install --replicas=1 --metrics-need-token").run()?;
+    let token = kubectl.run("create token default")?;
+    let url = |role| {
+        let pods = kubectl.within("berth-system").list(&format!("pods -l app.kubernetes.io/component={role}"))?;
+        let pod = pods.iter().find(|pod| !is_terminating(pod)).context("it has no pod")?;
+        anyhow::Ok(format!("http://{}:8080/metrics", text(&pod["status"]["podIP"])))
+    };
+    let urls = [url("operator")?, url("gateway")?];
+    for url in &urls {
+        refusal(lab.fetch(url), "401");
+        refusal(lab.fetch_with(url, &token), "403");
+    }
+    kubectl.run("create clusterrolebinding scraper --clusterrole=system:monitoring --serviceaccount=domain:default")?;
+    let pages = urls.map(|url| eventually(|| lab.fetch_with(&url, &token)));
+    kubectl.run("delete clusterrolebinding scraper")?;
+    pages.into_iter().try_for_each(|page| page.map(|page| assert!(page.contains("berth_"), "{page}")))
 }

@@ -3,11 +3,13 @@
 mod access;
 mod apps;
 mod causes;
+mod certificates;
 mod data_stores;
 mod etcd;
 mod installation;
 mod lifecycle;
 mod main_job;
+mod monitoring;
 mod policy;
 mod pools;
 mod registries;

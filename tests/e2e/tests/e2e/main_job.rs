@@ -1,7 +1,7 @@
 //! The README's first commands, and what two tenants may know of each other.
 
 use anyhow::{Result, ensure};
-use berth_e2e::{BUSYBOX, Kubectl, Run, Space, Tenant, Writer, eventually, refusal};
+use berth_e2e::{BUSYBOX, Kubectl, Run, Space, Tenant, eventually, refusal};
 use berth_plan::objects::{items, name, text};
 use serde_json::{Value, json};
 
@@ -27,7 +27,6 @@ fn two_tenants_run_apart_and_keep_their_data() -> Result<()> {
         nothing_restarted(&demo)?;
         credentials_open_only_their_own_tenant(&demo, &other)?;
         commands_report_on_them(space)?;
-        an_upgrade_fails_no_request(&other)?;
         data_outlives_every_pod(&demo)?;
 
         space.berth("delete demo").run()?;
@@ -86,25 +85,6 @@ fn commands_report_on_them(space: &Space) -> Result<()> {
     let merged = space.kubectl.with_kubeconfig(own);
     assert_eq!(merged.run("config current-context")?, "work");
     assert_eq!(merged.run("--context main-job/demo get nodes --output=name")?, "node/demo-worker-0");
-    Ok(())
-}
-
-fn an_upgrade_fails_no_request(tenant: &Tenant) -> Result<()> {
-    let writer = Writer::start(&tenant.kubectl)?;
-    refusal(tenant.edit(&json!({ "version": "v1.35.0" })), "cannot skip a minor");
-    tenant.edit(&json!({ "version": "v1.34.99" }))?;
-    tenant.wait_for_fault("UpToDate", "ImageNotPulled")?;
-    assert_eq!(tenant.wait_until(&["Ready"])?["status"]["version"], "v1.33.4");
-
-    tenant.space.berth("upgrade other --version 1.34.3").run()?;
-    eventually(|| {
-        ensure!(tenant.pods("control-plane")?.len() == 1, "an old pod is still there");
-        Ok(())
-    })?;
-    assert!(tenant.kubectl.run("version")?.contains("Server Version: v1.34.3"));
-    assert!(tenant.kubectl.within("kube-system").run("get daemonset kube-proxy -o wide")?.contains(":v1.34.3"));
-    refusal(tenant.edit(&json!({ "version": "v1.33.4" })), "cannot go back to an older minor");
-    assert_eq!(writer.finish("upgrading")?.failures, [""; 0]);
     Ok(())
 }
 

@@ -82,7 +82,7 @@ fn run(tenant: &Tenant, pod: &str, image: &str, policy: &str) -> Result<()> {
 }
 
 fn state(tenant: &Tenant, pod: &str) -> Result<Value> {
-    Ok(tenant.kubectl.get(&format!("pod {pod}"))?["status"]["containerStatuses"][0]["state"].take())
+    Ok(tenant.kubectl.get(&format!("pod {pod}"))?["status"]["containerStatuses"][0]["state"].clone())
 }
 
 fn succeeds(tenant: &Tenant, pod: &str) -> Result<()> {

@@ -51,6 +51,10 @@ pub(super) fn address(home: &Home) -> HostPort {
     HostPort::from_name(home.name.workload("etcd"), CLIENT_PORT)
 }
 
+pub(super) fn metrics_address(home: &Home, member: u8) -> HostPort {
+    HostPort::from_name(member_host(home, &pod_name(home, member)), HEALTH_PORT)
+}
+
 /// What a member's certificate is for.
 pub(super) fn names(home: &Home) -> Vec<String> {
     vec![address(home).host(), member_host(home, "*"), SERVER_NAME.to_owned(), "127.0.0.1".to_owned()]

@@ -194,7 +194,7 @@ impl World {
             Event::Resize(wanted) => self.wanted = wanted,
             Event::NewTemplate => self.template += 1,
             Event::Crash(seat) => {
-                self.at(seat).pod = self.at(seat).pod.map(|(template, _)| (template, State::Starting))
+                self.at(seat).pod = self.at(seat).pod.map(|(template, _)| (template, State::Starting));
             }
             // Nothing survives the loss of a majority, so that is left out.
             Event::LoseDisk(seat) => {
@@ -264,9 +264,11 @@ proptest! {
     ) {
         let mut world = World { wanted: first, ..World::new(is_ephemeral) };
         prop_assert_eq!(world.settle(), Step::Done);
-        events.iter().for_each(|event| world.apply(event));
+        for event in &events {
+            world.apply(event);
+        }
         prop_assert_eq!(world.settle(), Step::Done, "{:?}", world);
-        prop_assert_eq!(world.view().voters(), Vec::from_iter(0..world.wanted));
+        prop_assert_eq!(world.view().voters(), (0..world.wanted).collect::<Vec<_>>());
         prop_assert!(!world.is_full && world.roster.size == world.wanted && world.roster.invitation.is_none());
         for (seat, machine) in (0..).zip(world.machines) {
             if seat < world.wanted {

@@ -18,7 +18,7 @@ pub fn scale_up(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
     tenant.edit(&json!({ "replicas": 3 }))?;
     // A replica that took traffic before it had its agents would fail one of these.
     eventually(|| {
-        pods.iter().for_each(|pod| pod.exec(&tenant.kubectl).unwrap());
+        pods.iter().try_for_each(|pod| pod.exec(&tenant.kubectl)).expect("an exec failed while replicas were added");
         ready_replicas(tenant)
     })?;
     assert_eq!(tenant.kubectl.within("berth-tunnel").list("leases")?.len(), 3);
@@ -63,7 +63,10 @@ fn hundred_execs(tenant: &Tenant, pods: &[Probe]) {
     };
     let failures = thread::scope(|scope| {
         let runs = [0, 25, 50, 75].map(|first| scope.spawn(move || some(first)));
-        runs.into_iter().flat_map(|run| run.join().unwrap()).map(|error| format!("{error:#}")).collect::<Vec<_>>()
+        runs.into_iter()
+            .flat_map(|run| run.join().expect("a thread panicked"))
+            .map(|error| format!("{error:#}"))
+            .collect::<Vec<_>>()
     });
     assert!(failures.is_empty(), "{} of 100 execs failed: {failures:#?}", failures.len());
 }

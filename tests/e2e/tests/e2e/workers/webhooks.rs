@@ -16,7 +16,7 @@ pub fn served_from_pods(tenant: &Tenant, probes: &Probes) -> Result<()> {
     let mut silent: Vec<_> =
         kubectl.run("get pods -l app=probe -o name")?.lines().map(|it| it.replace("pod/", "")).collect();
     eventually(|| {
-        let answer = format!("{:#}", call(tenant, "pods").unwrap_err());
+        let answer = format!("{:#}", call(tenant, "pods").expect_err("the webhook denies everything"));
         assert!(answer.contains("denied by probe-"), "{answer}");
         silent.retain(|pod| !answer.contains(pod));
         ensure!(silent.is_empty(), "{silent:?} have not been called");
