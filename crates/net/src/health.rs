@@ -28,13 +28,14 @@ struct State {
     registry: Registry,
     started: watch::Sender<bool>,
     ready: watch::Sender<bool>,
+    also_needed: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     reviewer: OnceLock<Place>,
 }
 
 impl Health {
     pub fn new(registry: Registry) -> Self {
         let [started, ready] = [false; 2].map(watch::Sender::new);
-        Self(Arc::new(State { registry, started, ready, reviewer: OnceLock::new() }))
+        Self(Arc::new(State { registry, started, ready, also_needed: OnceLock::new(), reviewer: OnceLock::new() }))
     }
 
     /// From now on, a scrape needs credentials with which this page answers 200.
@@ -49,6 +50,11 @@ impl Health {
 
     pub fn set_ready(&self, ready: bool) {
         self.0.ready.send_replace(ready);
+    }
+
+    /// From now on, `/readyz` fails while `holds` does not.
+    pub fn ready_only_while(&self, holds: impl Fn() -> bool + Send + Sync + 'static) {
+        self.0.also_needed.get_or_init(|| Box::new(holds));
     }
 
     /// Returns only if it cannot listen.
@@ -84,7 +90,7 @@ impl Health {
     async fn answer(self, request: Get) -> Response<String> {
         let passes = match &*request.path {
             "/livez" => true,
-            "/readyz" => *self.0.ready.borrow(),
+            "/readyz" => *self.0.ready.borrow() && self.0.also_needed.get().is_none_or(|holds| holds()),
             "/startupz" => timeout(STARTUP_POLL, self.0.started.subscribe().wait_for(|started| *started)).await.is_ok(),
             "/metrics" => {
                 return self.refusal(&request).await.unwrap_or_else(|| web::page(OPEN_METRICS, self.metrics()));

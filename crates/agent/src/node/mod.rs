@@ -32,19 +32,23 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
     let (proxies, mut registry) = (Proxies::from_env(), Registry::default());
     let trust = Trust { ca: config.ca.clone(), name: config.names.tunnel() };
+    let sessions = Gauge::default();
     if let Some(tunnel) = &config.tunnel {
-        let (names, sessions) = (config.names.clone(), Gauge::default());
+        let names = config.names.clone();
         registry.register("berth_agent_tunnel_sessions", "Replicas that this agent is connected to", sessions.clone());
         let agent = tunnel::Agent {
             dialer: Dialer::new(&tunnel.server.to_string(), &proxies)?,
             trust: trust.clone(),
             token: tunnel.token.clone(),
             replica_name: Box::new(move |id| names.replica(id)),
-            sessions,
+            sessions: sessions.clone(),
         };
         tokio::spawn(agent.run());
     }
     let health = Health::new(registry);
+    if config.tunnel.is_some() {
+        health.ready_only_while(move || sessions.get() > 0);
+    }
     health.set_started();
 
     let upstream = Dialer::new(&config.local_api.upstream.to_string(), &proxies)?;

@@ -73,10 +73,17 @@ impl Document {
         let namespace = body["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or("default");
         let key = Key::new(kind, namespace, text(&body["metadata"]["name"]));
         // What `kubectl get -o yaml` leaves in a file cannot be applied to another cluster.
-        body.as_object_mut().map(|body| body.remove("status"));
-        for field in ["namespace", "uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"] {
-            body["metadata"].as_object_mut().map(|metadata| metadata.remove(field));
+        let strip = |part: &mut Value, fields: &[&str]| {
+            part.as_object_mut().into_iter().for_each(|part| part.retain(|field, _| !fields.contains(&&**field)));
+        };
+        if body["metadata"]["uid"].is_string() {
+            strip(&mut body["metadata"], &["ownerReferences"]);
+            if key.kind == kind::SERVICE && body["spec"]["clusterIP"] != "None" {
+                strip(&mut body["spec"], &["clusterIP", "clusterIPs"]);
+            }
         }
+        strip(&mut body, &["status"]);
+        strip(&mut body["metadata"], &["namespace", "uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"]);
         Object::verbatim(key, body)
     }
 }
@@ -245,5 +252,20 @@ mod tests {
             let manifests = read(&format!("{noise}\n---\n{}---\n{noise}", document("sound")));
             prop_assert_eq!(names(&manifests), ["sound"]);
         }
+    }
+
+    #[test]
+    fn an_exported_service_loses_what_belongs_to_its_old_cluster() {
+        let applied = |metadata: Value, ip: &str| {
+            let service = json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "clusterIP": ip } });
+            let mut read = Manifests::default();
+            read.read(&Key::new(kind::CONFIG_MAP, "n", "m"), Some(&json!({ "data": { "file": service.to_string() } })));
+            let body = read.documents[0].to_object(kind::SERVICE).body;
+            json!([body["spec"]["clusterIP"], body["metadata"]["ownerReferences"]])
+        };
+        let exported = json!({ "name": "s", "uid": "1", "ownerReferences": [{ "uid": "2" }] });
+        assert_eq!(applied(exported.clone(), "10.0.0.1"), json!([null, null]));
+        assert_eq!(applied(exported, "None"), json!(["None", null]));
+        assert_eq!(applied(json!({ "name": "s" }), "10.0.0.1"), json!(["10.0.0.1", null]));
     }
 }

@@ -15,13 +15,15 @@ use berth_api::version::Version;
 use serde_json::{Value, json};
 
 pub use self::join::cluster_info_key;
-use crate::objects::{Inventory, Kind, Object, Set, count, kind, merged};
+use crate::objects::{Inventory, Kind, Object, Set, count, items, kind, merged};
+use crate::render::pod;
 use crate::tenant::Tenant;
 use crate::tenant::address::Address;
 use crate::tenant::authorities::{Authorities, Purpose};
 use crate::verdict::{Cause, Verdict};
 
 pub const SYSTEM: &str = "kube-system";
+const HOSTS_FILE: &str = "/etc/hosts";
 const APP_LABEL: &str = "k8s-app";
 /// Where the kubelet puts a pod's token and the cluster's trust bundle.
 const TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -85,7 +87,13 @@ impl Inside<'_> {
         objects
     }
 
-    fn template(&self, app: &str, account: &str, spec: Value) -> Value {
+    fn template(&self, app: &str, account: &str, mut spec: Value) -> Value {
+        if spec["hostNetwork"] == true {
+            // The kubelet would give the pod a copy, which stays behind when the gateway's address changes.
+            let append = |list: &mut Value, item| *list = items(list).iter().cloned().chain([item]).collect();
+            append(&mut spec["volumes"], host_path("hosts", HOSTS_FILE, Some("File")));
+            append(&mut spec["containers"][0]["volumeMounts"], pod::read_only_mount("hosts", HOSTS_FILE));
+        }
         let common = json!({
             "serviceAccountName": account,
             "imagePullSecrets": self.tenant.images.pull_secrets(),

@@ -9,7 +9,7 @@ use super::{items, merge, text};
 pub const HASH_ANNOTATION: &str = "berth.dev/hash";
 
 pub fn is_current(wanted: &Value, found: &Value) -> bool {
-    contains(found, wanted) && !items(&found["metadata"]["managedFields"]).iter().any(is_edit)
+    contains(found, wanted) && !items(&found["metadata"]["managedFields"]).iter().any(|entry| is_edit(found, entry))
 }
 
 /// The API server adds defaults and leaves out zero values, and neither is drift.
@@ -28,10 +28,12 @@ fn contains(found: &Value, wanted: &Value) -> bool {
 }
 
 /// Whether an entry of `managedFields` records a person's change to more than labels and annotations.
-fn is_edit(entry: &Value) -> bool {
+fn is_edit(found: &Value, entry: &Value) -> bool {
     let manager = text(&entry["manager"]);
+    // Controllers fill in the fields of other kinds, but a DaemonSet's spec has no second writer.
+    let is_person = manager.starts_with("kubectl") || (found["kind"] == "DaemonSet" && manager != BERTH);
     let mut fields = entry["fieldsV1"].as_object().into_iter().flat_map(|fields| fields.keys());
-    manager.starts_with("kubectl")
+    is_person
         && manager != "kubectl-rollout"
         && entry["subresource"].is_null()
         && fields.any(|field| field != "f:metadata")
@@ -40,7 +42,7 @@ fn is_edit(entry: &Value) -> bool {
 /// `managedFields` with what people added made Berth's, so that the next apply removes it. `None` if there is nothing.
 pub fn take_over_edits(found: &Value) -> Option<Value> {
     let (edits, mut rest): (Vec<Value>, Vec<Value>) =
-        items(&found["metadata"]["managedFields"]).iter().cloned().partition(is_edit);
+        items(&found["metadata"]["managedFields"]).iter().cloned().partition(|entry| is_edit(found, entry));
     let own = rest.iter_mut().find(|entry| entry["manager"] == BERTH && entry["operation"] == "Apply")?;
     for edit in &edits {
         merge(&mut own["fieldsV1"], edit["fieldsV1"].clone());
