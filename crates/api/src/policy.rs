@@ -72,7 +72,7 @@ pub struct Allowed {
     pub versions: Option<Vec<VersionPattern>>,
     /// The values of endpoint.type.
     pub exposures: Option<Vec<Exposure>>,
-    /// Where tenants keep their data.
+    /// Where tenants keep their data. Etcd does not include HostPath, an etcd that runs as root on a node's directory.
     pub storage: Option<Vec<StorageKind>>,
     /// The values of tunnel.provider.
     pub tunnels: Option<Vec<TunnelProvider>>,
@@ -86,6 +86,7 @@ pub enum WorkerKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum StorageKind {
     Etcd,
+    HostPath,
     DataStore,
     ConnectionSecret,
 }

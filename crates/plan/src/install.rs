@@ -76,7 +76,7 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
-        rule("", &["pods"], &["list", "watch", "create", "delete"]),
+        rule("", &["pods"], &["list", "watch", "create", "patch", "delete"]),
         rule("", &["limitranges", "resourcequotas"], MANAGE),
         rule("networking.k8s.io", &["networkpolicies"], MANAGE),
         rule("", &["namespaces"], &["get", "list", "watch", "patch"]),

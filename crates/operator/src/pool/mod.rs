@@ -9,10 +9,11 @@ use berth_api::condition::{ALLOWED, PAUSED, READY};
 use berth_api::pool::WorkerPoolStatus;
 use berth_api::{TenantCluster, WorkerPool};
 use berth_plan::install::gateway_service_key;
-use berth_plan::objects::{Key, Kind, kind};
+use berth_plan::objects::{Key, Kind, count, kind};
 use berth_plan::policy::effective;
 use berth_plan::pool::Pool;
 use berth_plan::verdict::Cause;
+use jiff::SignedDuration;
 use kube::Resource;
 
 use self::round::keep;
@@ -21,6 +22,9 @@ use crate::connections::nodes_of;
 use crate::policy::Rules;
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::{Operator, Result};
+
+/// After a drain that ran to its deadline, for the workers to stop and their Nodes to be removed.
+const TIME_TO_STOP: SignedDuration = SignedDuration::from_mins(3);
 
 type Report = crate::runtime::controller::Report<WorkerPoolStatus>;
 
@@ -42,8 +46,7 @@ impl Controlled for WorkerPool {
         let tenant = tenant.filter(|tenant| !tenant.is_deleted());
         if let Some(deleted) = &self.meta().deletion_timestamp {
             let has_run = tenant.as_ref().and_then(|it| it.status.as_ref()).is_some_and(|it| it.version.is_some());
-            // Twice, so that a drain which runs to its own deadline can still remove its Nodes.
-            if !has_run || report.now.duration_since(deleted.0) > self.spec.drain_timeout.duration() * 2 {
+            if !has_run || report.now.duration_since(deleted.0) > self.spec.drain_timeout.duration() + TIME_TO_STOP {
                 return remove(&pool, operator).await;
             }
         }
@@ -63,10 +66,11 @@ async fn keep_as_allowed(
 ) -> Result<Outcome> {
     let rules = Rules::find(operator, &Pool::of(asked).namespace).await?;
     let neighbours = rules.neighbours(operator, |limits| limits.workers).await?;
-    let effective = effective::pool(asked, rules.policy.as_ref(), &rules.namespace, &neighbours);
+    let workers = operator.management.get(&Pool::of(asked).workers_key()).await?.unwrap_or_default();
+    let effective = effective::pool(asked, count(&workers["spec"]["replicas"]), rules.policy.as_ref(), &rules.namespace, &neighbours);
     report.status.policy = effective.effect;
     report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
-    let outcome = keep(&Pool::of(&effective.resource), tenant, operator, report).await?;
+    let outcome = keep(&Pool::of(&effective.resource), !effective.is_irreplaceable, tenant, operator, report).await?;
     match effective.allowed {
         // Room can come from a neighbour, of which no watch tells.
         Some(Err(cause)) if effective.resource.spec.replicas < asked.spec.replicas && !asked.is_deleted() => {

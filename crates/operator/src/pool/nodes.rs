@@ -89,14 +89,16 @@ impl Nodes {
             let worker = pool.worker_name(ordinal);
             let find = |list: &[Value]| list.iter().find(|it| name(it) == worker).cloned().unwrap_or_default();
             let (key, node) = (Key::new(kind::NODE, "", &worker), find(&self.all));
+            let (pod_key, pod) = (Key::new(kind::POD, &pool.namespace, &worker), find(pods));
+            if let Some(patch) = steps::clock(&pod, step, now) {
+                management.patch(&pod_key, &patch).await?;
+            }
             match step {
                 Step::Cordon => drop(self.cluster.patch(&key, &steps::cordon(&node, now)).await?),
                 Step::Uncordon => drop(self.cluster.patch(&key, &steps::uncordon(&node)).await?),
                 Step::Evict => blocker = blocker.or(self.evict(&worker).await?),
                 Step::DeleteNode => self.cluster.delete(&key, &node).await?,
-                Step::DeletePod => {
-                    management.delete(&Key::new(kind::POD, &pool.namespace, &worker), &find(pods)).await?;
-                }
+                Step::DeletePod => management.delete(&pod_key, &pod).await?,
             }
         }
         Ok(blocker)

@@ -13,6 +13,7 @@ use berth_plan::pool::steps::{self, Seen, Worker};
 use berth_plan::pool::token::PoolToken;
 use berth_plan::pool::{Pool, Workers, health};
 use berth_plan::tenant::Tenant;
+use berth_plan::verdict::Verdict;
 use serde_json::Value;
 
 use super::nodes::Nodes;
@@ -25,6 +26,7 @@ use crate::{Operator, Result};
 
 pub async fn keep(
     pool: &Pool<'_>,
+    may_replace: bool,
     resource: &TenantCluster,
     operator: &Operator,
     report: &mut Report,
@@ -87,7 +89,7 @@ pub async fn keep(
         outside.release_claims(0, &by_ordinal, &storage).await?;
         return remove(pool, operator).await;
     }
-    let next = steps::next(wanted, &by_ordinal);
+    let next = steps::next(wanted, may_replace, &by_ordinal);
     let joining = (0..wanted).any(|ordinal| !by_ordinal.get(&ordinal).is_some_and(|worker| worker.ready));
     let token = PoolToken::ensure(pool, &outside.keeper.inventory, &nodes.tokens.inventory, joining, report.now)?;
     outside.apply(&workers, next.replicas, &token, &reach).await?;
@@ -105,7 +107,7 @@ pub async fn keep(
     }
     report.status.ready_replicas = Some(verdicts.ready_workers);
     report.conditions.set(READY, settings_kept.and(verdicts.ready).and(held));
-    report.conditions.set(UP_TO_DATE, verdicts.up_to_date);
+    report.conditions.set(UP_TO_DATE, verdicts.up_to_date.and(outside.grown));
     served?;
     Ok(if is_settled { Outcome::SETTLED } else { Outcome::Waiting(Duration::from_secs(1)) })
 }
@@ -133,18 +135,21 @@ struct Outside<'a> {
     /// The claims for volumes, also those of the tenant's other pools.
     volumes: Keeper,
     pods: Vec<Value>,
+    /// Why a claim stays as it was, which holds nothing else up.
+    grown: Verdict,
 }
 
 impl<'a> Outside<'a> {
     async fn observe(pool: &'a Pool<'a>, tenant: &TenantCluster, management: &Cluster) -> Result<Self> {
         let (common, selector) = (&tenant.spec.common_metadata, pool.selector());
         let (pod, own_pods) = (&kind::POD, Query::within(&pool.namespace).labels(&selector));
-        let (keeper, volumes, pods) = tokio::try_join!(
+        let (keeper, volumes, mut pods) = tokio::try_join!(
             Keeper::observe(management, pool.set().with_common(common)),
             Keeper::observe(management, Purpose::Volumes.set(pool).with_common(common)),
             management.list(pod, own_pods),
         )?;
-        Ok(Self { pool, keeper, volumes, pods })
+        pods.retain(|pod| pool.ordinal(name(pod)).is_some());
+        Ok(Self { pool, keeper, volumes, pods, grown: Ok(()) })
     }
 
     fn stateful_set(&self) -> Option<&Value> {
@@ -153,8 +158,14 @@ impl<'a> Outside<'a> {
 
     async fn apply(&mut self, workers: &Workers<'_>, replicas: i32, token: &PoolToken, reach: &Reach) -> Result<()> {
         // First, so that no worker mounts a claim that another tenant left under the same name.
-        self.volumes.apply(Purpose::Volumes.objects(self.pool, replicas)).await?;
-        self.keeper.apply(Purpose::Images.objects(self.pool, replicas)).await?;
+        for (keeper, purpose) in [(&mut self.volumes, Purpose::Volumes), (&mut self.keeper, Purpose::Images)] {
+            for (key, error) in keeper.apply_each(purpose.objects(self.pool, replicas)).await {
+                if error.status().is_none() || !keeper.inventory.0.contains_key(&key) {
+                    return Err(error);
+                }
+                self.grown = Err(error.cause());
+            }
+        }
         let objects = [token.secret(self.pool, &reach.signer.bundle), workers.object(replicas, &self.keeper.inventory)];
         self.keeper.apply(objects).await
     }

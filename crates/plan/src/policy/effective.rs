@@ -27,6 +27,8 @@ pub struct Effective<R> {
     pub effect: Option<PolicyEffect>,
     /// `None` where nothing could forbid it.
     pub allowed: Option<Verdict>,
+    /// Whether the namespace would refuse its pods, so that none that runs may be replaced.
+    pub is_irreplaceable: bool,
 }
 
 /// What a tenant last ran with, of the fields that can be refused later.
@@ -61,11 +63,11 @@ pub fn tenant(
     neighbours: &[TenantCluster],
 ) -> Effective<TenantCluster> {
     let mut resource = asked.clone();
-    let Some(policy) = policy else { return Effective { resource, effect: None, allowed: None } };
+    let Some(policy) = policy else { return Effective { resource, effect: None, allowed: None, is_irreplaceable: false } };
     let (spec, rules) = (&mut resource.spec, &policy.spec);
     let mut changes = Changes::default();
     changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);
-    if storage_kind(spec) == StorageKind::Etcd {
+    if spec.storage.backend().is_managed_etcd() {
         changes.place("storage.etcd.pod", &mut spec.storage.etcd.pod, &rules.overrides.control_plane);
     }
 
@@ -111,13 +113,16 @@ fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {
     match spec.storage.backend() {
         Backend::DataStore => StorageKind::DataStore,
         Backend::ConnectionSecret => StorageKind::ConnectionSecret,
-        Backend::Claim | Backend::HostPath | Backend::EmptyDir => StorageKind::Etcd,
+        Backend::HostPath => StorageKind::HostPath,
+        Backend::Claim | Backend::EmptyDir => StorageKind::Etcd,
     }
 }
 
-/// `neighbours` are the namespace's pools, and matter only if the policy limits their workers.
+/// `existing` is the size of its StatefulSet. `neighbours` are the namespace's pools, and matter only if the policy
+/// limits their workers.
 pub fn pool(
     asked: &WorkerPool,
+    existing: i32,
     policy: Option<&TenantPolicy>,
     namespace: &Value,
     neighbours: &[WorkerPool],
@@ -146,13 +151,16 @@ pub fn pool(
     let count =
         count.map(|most| format!("the namespace may have at most {most} workers, which leaves {room} for this pool"));
     let room = if kind.is_some() || security.is_some() { 0 } else { room };
-    let replicas = spec.replicas.min(room.max(running(asked)));
+    let replicas = spec.replicas.min(room.max(existing));
     changes.set("replicas", &mut spec.replicas, Some(replicas));
 
-    match policy {
-        Some(policy) => changes.into_effective(resource, policy, [kind, security, count], "It gets no more workers"),
-        None => Effective { resource, effect: None, allowed: security.map(|why| Err(Cause::new("Forbidden", why))) },
-    }
+    let is_irreplaceable = security.is_some();
+    let Some(policy) = policy else {
+        let allowed = security.map(|why| Err(Cause::new("Forbidden", why)));
+        return Effective { resource, effect: None, allowed, is_irreplaceable };
+    };
+    let effective = changes.into_effective(resource, policy, [kind, security, count], "It gets no more workers");
+    Effective { is_irreplaceable, ..effective }
 }
 
 fn refusal<T: PartialEq + Serialize + Copy>(field: &str, value: T, allowed: Option<&[T]>) -> Option<String> {
@@ -194,6 +202,7 @@ impl Changes {
         let (name, refusals) = (policy.name_any(), refusals.into_iter().flatten().collect::<Vec<_>>());
         let forbidden = || Cause::new("Forbidden", format!("policy {name}: {}. {consequence}", refusals.join("; ")));
         let allowed = if refusals.is_empty() { Ok(()) } else { Err(forbidden()) };
-        Effective { resource, allowed: Some(allowed), effect: Some(PolicyEffect { name, overridden: self.0 }) }
+        let effect = Some(PolicyEffect { name, overridden: self.0 });
+        Effective { resource, allowed: Some(allowed), effect, is_irreplaceable: false }
     }
 }

@@ -79,13 +79,29 @@ fn older_pools_get_workers_first_and_none_loses_one() {
     let all = [pool("old", 1, 9, 1), pool("young", 2, 3, 2), pool("new", 3, 1, 0)];
     let replicas = |rules: Value| {
         let rules = policy("p", rules);
-        all.each_ref().map(|it| effective::pool(it, Some(&rules), &Value::Null, &all).resource.spec.replicas)
+        [(0, 1), (1, 2), (2, 0)].map(|(index, existing)| {
+ effective::pool(&all[index], existing, Some(&rules), &Value::Null, &all).resource.spec.replicas })
     };
     assert_eq!(replicas(json!({ "limits": { "workers": 5 } })), [3, 2, 0]);
     assert_eq!(replicas(json!({ "allowed": { "workers": [] } })), [1, 2, 0]);
     assert_eq!(replicas(json!({ "podSecurity": "Baseline" })), [1, 2, 0]);
     let confined = json!({ "podSecurity": "Baseline", "overrides": { "workers": { "securityContext": {} } } });
     assert_eq!(replicas(confined), [9, 3, 1]);
+}
+
+#[test]
+fn a_forbidden_pool_that_loses_a_pod_keeps_its_size() {
+    let pool: WorkerPool = made("p", 1, &json!({ "cluster": "t", "replicas": 9 }), &json!({ "replicas": 2 }));
+    let held = effective::pool(&pool, 3, Some(&policy("p", json!({ "podSecurity": "Baseline" }))), &Value::Null, &[]);
+    assert_eq!((held.resource.spec.replicas, held.is_irreplaceable), (3, true));
+}
+
+#[test]
+fn a_host_path_must_be_allowed_by_name() {
+    let storage = json!({ "storage": { "etcd": { "volume": { "hostPath": { "node": "n", "path": "/" } } } } });
+    let rules = policy("p", json!({ "allowed": { "storage": ["Etcd"] } }));
+    let verdict = effective::tenant(&made("t", 1, &storage, &Value::Null), Some(&rules), None, &[]).allowed;
+    assert!(verdict.unwrap().unwrap_err().message.contains("storage HostPath is not allowed"));
 }
 
 #[test]

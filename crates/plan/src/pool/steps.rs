@@ -16,7 +16,8 @@ use serde_json::{Value, json};
 use super::Pool;
 use crate::objects::{annotation, is_ready, is_terminating, items, name, text};
 
-/// On a Node: when Berth began to drain it.
+/// When Berth began to drain a worker. Its Node has it too, but the deadline counts from its pod's, which the tenant
+/// cannot write.
 const DRAINING_ANNOTATION: &str = "berth.dev/draining-since";
 /// On a Node: the cordon is Berth's own, and may be lifted.
 const CORDONED_ANNOTATION: &str = "berth.dev/cordoned";
@@ -62,8 +63,8 @@ pub struct Next {
     pub steps: Vec<(i32, Step)>,
 }
 
-pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
-    let is_outdated = |worker: &Worker| worker.pod == PodState::Running { outdated: true };
+pub fn next(wanted: i32, may_replace: bool, workers: &BTreeMap<i32, Worker>) -> Next {
+    let is_outdated = |worker: &Worker| may_replace && worker.pod == PodState::Running { outdated: true };
     let is_calm = (0..wanted)
         .all(|ordinal| workers.get(&ordinal).is_some_and(|it| it.ready && it.node == NodeState::Open))
         && workers.keys().all(|ordinal| *ordinal < wanted);
@@ -76,7 +77,7 @@ pub fn next(wanted: i32, workers: &BTreeMap<i32, Worker>) -> Next {
         let step = match (worker.pod, worker.node) {
             (PodState::Missing, NodeState::Open | NodeState::Draining { .. }) if leaving => Some(Step::DeleteNode),
 
-            (PodState::Running { outdated }, node) if leaving || outdated => match node {
+            (PodState::Running { .. }, node) if leaving || is_outdated(worker) => match node {
                 NodeState::Open if worker.ready && (leaving || next_to_replace == Some(ordinal)) => Some(Step::Cordon),
                 NodeState::Open if worker.ready => None,
                 NodeState::Draining { done: false } if worker.ready => Some(Step::Evict),
@@ -113,6 +114,7 @@ impl Seen<'_> {
             let revision =
                 |pod: &Value| newest.is_some_and(|it| pod["metadata"]["labels"]["controller-revision-hash"] != it);
             let is_empty = self.evictable.get(worker_name).is_none_or(Vec::is_empty);
+            let is_overdue = pod.and_then(draining_since).is_some_and(|it| now.duration_since(it) >= drain_timeout);
             Worker {
                 pod: match pod {
                     None => PodState::Missing,
@@ -121,10 +123,9 @@ impl Seen<'_> {
                 },
                 node: match node.map(draining_since) {
                     None => NodeState::Missing,
+                    Some(_) if is_overdue => NodeState::Draining { done: true },
                     Some(None) => NodeState::Open,
-                    Some(Some(since)) => {
-                        NodeState::Draining { done: is_empty || now.duration_since(since) >= drain_timeout }
-                    }
+                    Some(Some(_)) => NodeState::Draining { done: is_empty },
                 },
                 ready: pod.zip(node).is_some_and(|(pod, node)| serves_as(pod, node)),
             }
@@ -143,8 +144,18 @@ fn serves_as(pod: &Value, node: &Value) -> bool {
         && addresses.iter().any(|it| it["address"] == pod["status"]["podIP"])
 }
 
-pub fn draining_since(node: &Value) -> Option<Timestamp> {
-    annotation(node, DRAINING_ANNOTATION)?.parse().ok()
+pub fn draining_since(object: &Value) -> Option<Timestamp> {
+    annotation(object, DRAINING_ANNOTATION)?.parse().ok()
+}
+
+/// The merge patch that starts or stops the drain's clock on a worker's pod, before `step` is taken.
+pub fn clock(pod: &Value, step: Step, now: Timestamp) -> Option<Value> {
+    let since = match (step, draining_since(pod)) {
+        (Step::Cordon | Step::Evict, None) => Some(now),
+        (Step::Uncordon, Some(_)) => None,
+        _ => return None,
+    };
+    Some(json!({ "metadata": { "uid": pod["metadata"]["uid"], "annotations": { DRAINING_ANNOTATION: since } } }))
 }
 
 /// Whether a drain must move this pod of the tenant.
@@ -189,7 +200,7 @@ mod tests {
 
     /// One round of the operator, and then one of the StatefulSet controller and the kubelets.
     fn round(wanted: i32, workers: &mut BTreeMap<i32, Worker>) -> Result<(), TestCaseError> {
-        let Next { replicas, steps } = next(wanted, workers);
+        let Next { replicas, steps } = next(wanted, true, workers);
         let holds_pods = |worker: &Worker| worker.ready && worker.node != NodeState::Draining { done: true };
         let replaced = steps.iter().filter(|(ordinal, step)| *ordinal < wanted && *step == Step::Cordon).count();
         prop_assert!(replaced <= 1, "two workers were taken out for replacement at once");

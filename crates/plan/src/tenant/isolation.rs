@@ -78,7 +78,7 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
             WORKER,
             json!([
                 { "from": [own(CONTROL_PLANE), own(WORKER)] },
-                { "ports": (["TCP", "UDP"].map(|protocol| json!({ "protocol": protocol, "port": 30000, "endPort": 32767 }))) },
+                { "ports": (["TCP", "UDP", "SCTP"].map(|protocol| json!({ "protocol": protocol, "port": 30000, "endPort": 32767 }))) },
             ]),
             outward(vec![
                 json!({ "to": [own(WORKER)] }),
