@@ -137,7 +137,7 @@ pub struct WorkerPoolStatus {
     pub replicas: Option<i32>,
     /// How many of them are ready Nodes of the tenant.
     pub ready_replicas: Option<i32>,
-    /// The Kubernetes version that all its workers last had.
+    /// The tenant's version with which all its workers were last up to date.
     pub version: Option<String>,
     /// What the namespace's policy does to the pool.
     pub policy: Option<crate::policy::PolicyEffect>,

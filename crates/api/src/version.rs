@@ -7,6 +7,8 @@ use std::str::FromStr;
 /// What a tenant gets when its spec names no version.
 pub const DEFAULT_VERSION: Version = Version { minor: 34, patch: 3 };
 pub const SUPPORTED_MINORS: RangeInclusive<u32> = 33..=36;
+/// The kubelets for which Berth can build an image of virtual workers, from the oldest.
+pub const WORKER_VERSIONS: [Version; 2] = [Version { minor: 33, patch: 4 }, DEFAULT_VERSION];
 
 /// A release of Kubernetes 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +30,11 @@ pub fn supported_range() -> String {
 }
 
 impl Version {
+    /// The kubelet of virtual workers under this control plane: the newest that is of no newer minor.
+    pub fn for_workers(self) -> Self {
+        WORKER_VERSIONS.into_iter().rfind(|it| it.minor <= self.minor).unwrap_or(WORKER_VERSIONS[0])
+    }
+
     /// Reads the version that a component reports, which may be any release and may have a suffix.
     pub fn reported(text: &str) -> Option<Self> {
         Self::any_release(text.split(['-', '+']).next()?)

@@ -59,7 +59,10 @@ impl Controlled for DataStore {
 async fn look_after(access: &Access, now: Timestamp) -> berth_store::Result<String> {
     let mut admin = Admin::connect(&access.admin).await?;
     let version = admin.check().await?;
-    admin.compact(now.as_duration().unsigned_abs(), HISTORY).await?;
+    // A full etcd refuses this, and must still be ready for the tenant that filled it to be erased.
+    if let Err(error) = admin.compact(now.as_duration().unsigned_abs(), HISTORY).await {
+        tracing::warn!("cannot compact {}: {error}", access.admin.servers[0]);
+    }
     Ok(version.chars().take(64).collect())
 }
 

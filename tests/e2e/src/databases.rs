@@ -11,7 +11,7 @@ use berth_pki::{Authority, Leaf};
 use berth_plan::objects::text;
 use berth_plan::render::images::KINE_VERSION;
 use berth_plan::render::secret::{self, Files};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use crate::{Lab, Run, Space, eventually, tools};

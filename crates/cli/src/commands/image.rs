@@ -81,3 +81,19 @@ impl Command {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use berth_api::version::SUPPORTED_MINORS;
+
+    use super::*;
+
+    #[test]
+    fn every_tenant_has_workers_that_can_be_built_and_are_within_skew() {
+        for minor in SUPPORTED_MINORS {
+            let kubelet = Version { minor, patch: 99 }.for_workers();
+            assert!(berth_sandbox::Version::ALL.iter().any(|it| it.as_str() == kubelet.to_string()), "{kubelet}");
+            assert!((0..=3).contains(&(minor - kubelet.minor)), "{kubelet} under 1.{minor}");
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! `berth rotate`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use berth_api::TenantCluster;
 use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
 use berth_api::tenant::Rotatable;
@@ -32,17 +32,19 @@ impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let (target, name, what) = (global.target().await?, &self.name, self.what);
         let tenant = target.tenant(name).await?;
+        let own = &tenant.spec.certificates;
         let brought = match what {
-            Rotatable::Ca => &tenant.spec.certificates.ca,
-            Rotatable::ServiceAccountKey => &tenant.spec.certificates.service_account_key,
-            _ => &None,
+            Rotatable::Ca => own.ca.as_deref(),
+            Rotatable::ServiceAccountKey => own.service_account_key.as_deref(),
+            _ => None,
         };
         if let Some(secret) = brought {
-            bail!(
-                "the {} of {name} is your own: put a new one in Secret {}, and Berth rotates to it",
-                what.name(),
-                &**secret
+            let advice = format!(
+                "the {} of {name} is your own: put a new one in Secret {secret}, and Berth rotates to it",
+                what.name()
             );
+            ensure!(what == Rotatable::Ca && own.front_proxy_ca.is_none(), advice);
+            eprintln!("note: only the front-proxy CA is rotated, since {advice}");
         }
         // A rotation that is under way is waited for, and not followed by another.
         let unfinished =
@@ -58,6 +60,11 @@ impl Options {
             if finished(&tenant, what) == Some(&request) {
                 return Ok(Check::Done(()));
             }
+            if let Some(refusal) = tenant.current(CREDENTIALS_CURRENT).filter(|it| it.reason == "KeyUnused")
+                && refusal.message.ends_with(&what.annotation())
+            {
+                bail!("{}", refusal.message);
+            }
             let mut telling = [READY, CREDENTIALS_CURRENT, UP_TO_DATE]
                 .into_iter()
                 .filter_map(|it| condition::find(tenant.conditions(), it));
@@ -67,9 +74,9 @@ impl Options {
         };
         target.wait_for("the rotation, which goes on without this command", check).await?;
         eprintln!("Tenant {name} has its new {}.", what.name().replace('-', " "));
-        if what == Rotatable::Ca {
+        if what == Rotatable::Ca && brought.is_none() {
             eprintln!(
-                "Earlier kubeconfigs no longer work. Get a new one with `{} kubeconfig {name}`.",
+                "Earlier kubeconfigs and join commands no longer work. Get a new kubeconfig with `{} kubeconfig {name}`.",
                 global.invocation()
             );
         }

@@ -5,7 +5,7 @@ mod keeper;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_api::names::BERTH;
 use berth_plan::objects::{Key, Kind, Object, name, text};
@@ -21,6 +21,8 @@ pub use self::keeper::Keeper;
 use crate::{Error, Result};
 
 const DEADLINE: Duration = Duration::from_secs(15);
+const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
+const QUICK_FAILURE: Duration = Duration::from_secs(2);
 const PAGE: &str = "100";
 const MOST_PAGES: usize = 200;
 const MOST_FROM_A_TENANT: usize = 500;
@@ -188,7 +190,21 @@ impl Cluster {
         }
     }
 
+    /// A read is repeated at once if it met a server that was just stopping, so that a rollout is not taken for a fault.
     async fn send(&self, call: Call) -> Result<Value> {
+        let began = Instant::now();
+        for pause in PAUSES.into_iter().filter(|_| call.method == Method::GET) {
+            match self.send_once(call.clone()).await {
+                Err(error) if error.status().is_none_or(|it| it.code == 429) && began.elapsed() < QUICK_FAILURE => {
+                    tokio::time::sleep(pause).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        self.send_once(call).await
+    }
+
+    async fn send_once(&self, call: Call) -> Result<Value> {
         let Call { method, action, url, accept, content_type, body } = call;
         let unanswered = |why: String| Error::Unanswered { action: action.clone(), why };
         let request = Request::builder().header(ACCEPT, accept).method(method).uri(&url[url::Position::BeforePath..]);
@@ -204,6 +220,7 @@ impl Cluster {
 }
 
 /// One request. Its URL is built from segments and pairs, so any name stays a name.
+#[derive(Clone)]
 struct Call {
     method: Method,
     action: String,

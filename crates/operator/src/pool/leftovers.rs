@@ -1,7 +1,6 @@
 //! What virtual workers leave in the management cluster for as long as their tenant exists.
 
 use berth_api::TenantCluster;
-use berth_api::tenant::DataPolicy;
 use berth_plan::load_balancers;
 use berth_plan::objects::Key;
 use berth_plan::pool::claims::volume_set;
@@ -11,9 +10,9 @@ use crate::Result;
 use crate::client::{Cluster, Keeper};
 
 /// Removes a deleted tenant's load balancers, and its volumes unless it retains them. Returns what was still there.
-pub async fn remove(resource: &TenantCluster, management: &Cluster) -> Result<Vec<Key>> {
+pub async fn remove(resource: &TenantCluster, retains: bool, management: &Cluster) -> Result<Vec<Key>> {
     let home = Home::of(resource);
-    let volumes = (resource.spec.deletion.data == DataPolicy::Delete).then(|| volume_set(&home.namespace, &home.name));
+    let volumes = (!retains).then(|| volume_set(&home.namespace, &home.name));
     let mut left = Vec::new();
     for set in volumes.into_iter().chain([load_balancers::set(resource)]) {
         let mut keeper = Keeper::observe(management, set).await?;

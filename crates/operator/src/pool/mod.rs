@@ -67,7 +67,13 @@ async fn keep_as_allowed(
     let rules = Rules::find(operator, &Pool::of(asked).namespace).await?;
     let neighbours = rules.neighbours(operator, |limits| limits.workers).await?;
     let workers = operator.management.get(&Pool::of(asked).workers_key()).await?.unwrap_or_default();
-    let effective = effective::pool(asked, count(&workers["spec"]["replicas"]), rules.policy.as_ref(), &rules.namespace, &neighbours);
+    let effective = effective::pool(
+        asked,
+        count(&workers["spec"]["replicas"]),
+        rules.policy.as_ref(),
+        &rules.namespace,
+        &neighbours,
+    );
     report.status.policy = effective.effect;
     report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
     let outcome = keep(&Pool::of(&effective.resource), !effective.is_irreplaceable, tenant, operator, report).await?;

@@ -4,7 +4,7 @@ use berth_api::TenantCluster;
 use berth_api::condition::READY;
 use berth_api::tenant::DataPolicy;
 use berth_plan::objects::{Key, is_terminating, kind, name};
-use berth_plan::tenant::{CONTROL_PLANE, Home};
+use berth_plan::tenant::{CONTROL_PLANE, Home, record};
 use berth_plan::verdict::Cause;
 
 use super::{Report, storage};
@@ -42,17 +42,18 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
             left.push(key);
         }
     }
-    let retains = resource.spec.deletion.data == DataPolicy::Retain;
+    let mut keeper = Keeper::observe(management, home.set.clone()).await?;
+    let retains =
+        resource.spec.deletion.data == DataPolicy::Retain || record::is_unadopted(resource, &keeper.inventory);
     // Tokens are revoked through the API, and must not be kept with the data.
     if retains && left.iter().any(|key| key.kind == kind::JOIN_TOKEN) {
         return Ok(left);
     }
     operator.connections.close(&resource.key());
 
-    left.extend(crate::pool::leftovers::remove(resource, management).await?);
+    left.extend(crate::pool::leftovers::remove(resource, retains, management).await?);
 
     let spared = |key: &Key| retains && home.holds_data(key);
-    let mut keeper = Keeper::observe(management, home.set.clone()).await?;
     // An API server that has lost its datastore takes its whole grace period to stop.
     keeper.prune(|key| key.kind != kind::DEPLOYMENT).await?;
     let api_servers = management.hurry_pods(&home.namespace, &home.selector(CONTROL_PLANE)).await?;

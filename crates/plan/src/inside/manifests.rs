@@ -83,7 +83,10 @@ impl Document {
             }
         }
         strip(&mut body, &["status"]);
-        strip(&mut body["metadata"], &["namespace", "uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"]);
+        strip(
+            &mut body["metadata"],
+            &["namespace", "uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"],
+        );
         Object::verbatim(key, body)
     }
 }
@@ -257,7 +260,8 @@ mod tests {
     #[test]
     fn an_exported_service_loses_what_belongs_to_its_old_cluster() {
         let applied = |metadata: Value, ip: &str| {
-            let service = json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "clusterIP": ip } });
+            let service =
+                json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "clusterIP": ip } });
             let mut read = Manifests::default();
             read.read(&Key::new(kind::CONFIG_MAP, "n", "m"), Some(&json!({ "data": { "file": service.to_string() } })));
             let body = read.documents[0].to_object(kind::SERVICE).body;

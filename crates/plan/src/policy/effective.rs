@@ -63,7 +63,9 @@ pub fn tenant(
     neighbours: &[TenantCluster],
 ) -> Effective<TenantCluster> {
     let mut resource = asked.clone();
-    let Some(policy) = policy else { return Effective { resource, effect: None, allowed: None, is_irreplaceable: false } };
+    let Some(policy) = policy else {
+        return Effective { resource, effect: None, allowed: None, is_irreplaceable: false };
+    };
     let (spec, rules) = (&mut resource.spec, &policy.spec);
     let mut changes = Changes::default();
     changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);

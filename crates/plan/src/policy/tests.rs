@@ -80,7 +80,8 @@ fn older_pools_get_workers_first_and_none_loses_one() {
     let replicas = |rules: Value| {
         let rules = policy("p", rules);
         [(0, 1), (1, 2), (2, 0)].map(|(index, existing)| {
- effective::pool(&all[index], existing, Some(&rules), &Value::Null, &all).resource.spec.replicas })
+            effective::pool(&all[index], existing, Some(&rules), &Value::Null, &all).resource.spec.replicas
+        })
     };
     assert_eq!(replicas(json!({ "limits": { "workers": 5 } })), [3, 2, 0]);
     assert_eq!(replicas(json!({ "allowed": { "workers": [] } })), [1, 2, 0]);

@@ -71,11 +71,11 @@ impl ImageSource {
     }
 }
 
-/// The image of virtual workers that goes with Berth's image.
+/// The image of virtual workers that goes with Berth's image, for a tenant of `version`.
 pub fn node_image(berth: &str, version: Version) -> String {
     let named = berth.split_once('@').map_or(berth, |(named, _)| named);
     let (repository, tag) = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, "latest"));
-    format!("{repository}-node:{version}-{tag}")
+    format!("{repository}-node:{}-{tag}", version.for_workers())
 }
 
 /// Every image that a tenant of `version` can use.

@@ -94,6 +94,10 @@ impl Authorities {
                 },
                 None => return Err(Cause::new("KeyMissing", format!("{key} is gone. {advice}"))),
             };
+            let has_expired = |pair: &KeyPair| purpose.check(pair.clone(), now).is_err();
+            if ring.incoming().is_some_and(has_expired) {
+                ring.abandon();
+            }
             let mut is_requested = ring.is_idle() && request.is_some() && request != ring.progress.request;
             if is_requested && let Err(cause) = purpose.is_in_use(&resource.spec) {
                 (is_requested, verdict) = (false, verdict.and(Err(cause)));
@@ -110,7 +114,7 @@ impl Authorities {
                 _ => {}
             }
             // Nothing runs under an expired CA, so nobody can be told to trust the next one first.
-            if ring.progress.stage == Some(Stage::Trusting) && purpose.check(ring.current.clone(), now).is_err() {
+            if ring.progress.stage == Some(Stage::Trusting) && has_expired(&ring.current) {
                 ring.advance(now);
             }
             rings.insert(purpose, ring);

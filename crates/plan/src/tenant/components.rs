@@ -59,7 +59,7 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "service-account-key-file" => path("sa.pub"),
         "service-account-signing-key-file" => path("sa.key"),
         // It serves on until the gateway and kube-proxy have heard, then sends clients elsewhere.
-        "shutdown-delay-duration" => "3s",
+        "shutdown-delay-duration" => "5s",
         "shutdown-send-retry-after" => true,
         "shutdown-watch-termination-grace-period" => "2s",
     };

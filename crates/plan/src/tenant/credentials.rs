@@ -25,6 +25,7 @@ pub const TUNNEL_USER: &str = "berth:tunnel";
 pub const FILES_ANNOTATION: &str = "berth.dev/files";
 /// In each Secret: the request for new leaves that its certificates answer.
 const REQUEST: &str = "request";
+const KEYS_MARK: &str = "encryption-";
 const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 /// A container that is given files.
@@ -132,6 +133,8 @@ fn local_kubeconfig(user: &str) -> String {
 
 pub struct Credentials {
     files: Vec<(String, String, &'static [Holder])>,
+    /// Kept, so that pods of an earlier template can still start.
+    earlier_marks: Files,
     admin: Object,
     /// When the first certificate is due for renewal.
     pub renew_at: Timestamp,
@@ -177,7 +180,10 @@ impl Credentials {
         files.extend(others(tenant, authorities).into_iter().map(|(name, file, to)| (name.to_owned(), file, to)));
         // A pod cannot start without this file, so none encrypts with older keys from a kubelet's cache.
         let keys: Vec<_> = authorities.ring(Purpose::Encryption).trusted().map(|key| &key.public).collect();
-        files.push((format!("encryption-{}", digest(&json!(keys).to_string(), 8)), "current".into(), &[ApiServer]));
+        files.push((format!("{KEYS_MARK}{}", digest(&json!(keys).to_string(), 8)), "-".into(), &[ApiServer]));
+        let stored = inventory.0.get(&secret_key(home, ApiServer)).and_then(|secret| secret["data"].as_object());
+        let earlier = stored.into_iter().flat_map(|data| data.keys()).filter(|name| name.starts_with(KEYS_MARK));
+        let earlier_marks = earlier.map(|name| (name.clone(), "-".into())).collect();
         files.extend(request.iter().map(|request| (REQUEST.to_owned(), request.clone(), &[ApiServer, Etcd][..])));
 
         let admin = Leaf::client("kubernetes-admin", Some("system:masters"));
@@ -195,17 +201,21 @@ impl Credentials {
         let data =
             [("value", &kubeconfig), ("tls.crt", &admin.public), ("tls.key", &admin.private), ("ca.crt", bundle)];
         let data = data.into_iter().chain(request.iter().map(|request| (REQUEST, request)));
-        Ok(Self { files, admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)), renew_at, expire_at })
+        Ok(Self {
+            files,
+            earlier_marks,
+            admin: cluster_api_secret(home, "kubeconfig", &secret::data(data)),
+            renew_at,
+            expire_at,
+        })
     }
 
     pub fn objects(&self, home: &Home) -> [Object; 3] {
-        let secret = |holder| {
-            Object::verbatim(
-                secret_key(home, holder),
-                json!({ "type": "Opaque", "data": secret::data(self.of_pod(holder)) }),
-            )
+        let secret = |holder, more: &Files| {
+            let data = secret::data(more.clone().into_iter().chain(self.of_pod(holder)));
+            Object::verbatim(secret_key(home, holder), json!({ "type": "Opaque", "data": data }))
         };
-        [secret(ApiServer), secret(Etcd), self.admin.clone()]
+        [secret(ApiServer, &self.earlier_marks), secret(Etcd, &Files::new()), self.admin.clone()]
     }
 
     /// A volume with the files of `holder` and no others.

@@ -54,11 +54,14 @@ impl Purpose {
     pub(super) fn is_in_use(self, spec: &TenantClusterSpec) -> Verdict {
         const FLAG: &str = "encryption-provider-config";
         let mut extra = spec.control_plane.api_server.extra_args.iter();
-        if self == Self::Encryption && extra.any(|flag| flags::name(flag) == FLAG) {
-            let message = format!("the encryption key is not rotated, since extraArgs overrides --{FLAG}");
-            return Err(Cause::new("KeyUnused", message));
-        }
-        Ok(())
+        let why = match self {
+            Self::Encryption if extra.any(|flag| flags::name(flag) == FLAG) => format!("extraArgs overrides --{FLAG}"),
+            Self::Etcd if !spec.storage.backend().is_managed_etcd() => "the tenant has no etcd of its own".into(),
+            _ => return Ok(()),
+        };
+        let (_, title, request) = self.row();
+        let message = format!("{title} is not rotated, since {why}: remove the annotation {}", request.annotation());
+        Err(Cause::new("KeyUnused", message))
     }
 
     /// A CA's `name_suffix` tells it from the one that it replaces.

@@ -63,6 +63,14 @@ pub fn existing(resource: &TenantCluster, inventory: &Inventory) -> Result<Optio
     Err(Cause::new("DataMismatch", format!("the retained data has other network settings, kept in {key}: {advice}")))
 }
 
+/// Whether an earlier tenant retained data that this one could not adopt, and so must not delete.
+pub fn is_unadopted(resource: &TenantCluster, inventory: &Inventory) -> bool {
+    match existing(resource, inventory) {
+        Ok(record) => record.is_some_and(|it| super::storage::is_elsewhere(&resource.spec.storage, &it.storage)),
+        Err(cause) => cause.reason == "DataMismatch",
+    }
+}
+
 pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Management) -> Result<Record, Cause> {
     let network = &resource.spec.network;
     let (pods, services) = (parse(&network.pod_cidrs), parse(&network.service_cidrs));

@@ -47,6 +47,16 @@ impl Ring {
         self.progress.stage.is_none()
     }
 
+    /// The key that a rotation is on its way to.
+    pub(super) fn incoming(&self) -> Option<&KeyPair> {
+        if self.progress.stage? == Stage::Trusting { self.other.as_ref() } else { Some(&self.current) }
+    }
+
+    /// Makes way for another rotation, with the key that signs now.
+    pub(super) fn abandon(&mut self) {
+        (self.other, self.progress.stage) = (None, None);
+    }
+
     /// Only for a ring that is idle.
     pub(super) fn begin(&mut self, next: KeyPair) {
         (self.other, self.progress.stage) = (Some(next), Some(Stage::Trusting));

@@ -45,10 +45,14 @@ fn place(storage: &Storage) -> Option<String> {
     storage.data_store.as_ref().map(|name| name.0.clone()).or(on_node)
 }
 
+pub(super) fn is_elsewhere(storage: &Storage, recorded: &StorageRecord) -> bool {
+    (recorded.backend, &recorded.place) != (storage.backend(), &place(storage))
+}
+
 /// Whether the record is this tenant's, and about the storage that the spec names.
 pub fn check(tenant: &Tenant) -> Verdict {
     let (storage, recorded) = (&tenant.spec.storage, &tenant.record.storage);
-    if (recorded.backend, &recorded.place) != (storage.backend(), &place(storage)) {
+    if is_elsewhere(storage, recorded) {
         let kept = format!("{:?} {}", recorded.backend, recorded.place.as_deref().unwrap_or_default());
         let advice = "create the tenant again with that, or under another name";
         return Err(Cause::new(

@@ -1,10 +1,13 @@
 //! What changes in a tenant's plan, and what does not, when the world does.
 
+use berth_pki::Authority;
 use jiff::SignedDuration;
 use serde_json::json;
 
 use super::fixture::{Fixture, resource};
 use crate::objects::{Key, kind};
+use crate::render::secret;
+use crate::tenant::authorities::Purpose;
 use crate::tenant::record;
 
 #[test]
@@ -83,4 +86,39 @@ fn retained_data_is_not_adopted_with_another_network() {
     fixture.plan().unwrap();
     fixture.resource = resource("team", "demo", &json!({ "network": { "domain": "other.local" } }));
     assert_eq!(fixture.plan().err().unwrap().reason, "DataMismatch");
+}
+
+#[test]
+fn an_expired_ca_is_replaced_at_any_stage() {
+    let mut fixture = Fixture::new(&json!({ "certificates": { "ca": "own" } }));
+    let years = |count: i64| SignedDuration::from_hours(count * 365 * 24);
+    // It has a day left, of its ten years.
+    let bring = |fixture: &mut Fixture| {
+        let authority = Authority::generate("own", fixture.now - years(10) + SignedDuration::from_hours(24)).unwrap();
+        let files = [("tls.crt", &authority.pair().public), ("tls.key", &authority.pair().private)];
+        fixture.brought.insert(Purpose::Cluster, json!({ "data": secret::data(files) }));
+        authority.pair().public.clone()
+    };
+    bring(&mut fixture);
+    fixture.plan().unwrap();
+    // The second time, the rotation to the expired one has not ended.
+    for _ in 0..2 {
+        fixture.now += SignedDuration::from_hours(48);
+        assert_eq!(fixture.plan().err().unwrap().reason, "KeyExpired");
+        let next = bring(&mut fixture);
+        fixture.plan().unwrap();
+        assert_eq!(secret::read(fixture.inventory.find(&kind::SECRET, "demo-ca").unwrap(), "tls.crt"), Some(next));
+    }
+}
+
+#[test]
+fn etcds_quota_waits_for_its_claim_to_grow() {
+    let mut fixture = Fixture::new(&json!({ "storage": { "etcd": { "volume": { "claim": { "size": "9Gi" } } } } }));
+    for (capacity, quota) in [("3Gi", 1_u64 << 30), ("10Gi", 3 << 30)] {
+        let claim = json!({ "status": { "capacity": { "storage": capacity } } });
+        fixture.inventory.0.insert(Key::new(kind::CLAIM, "team", "data-demo-etcd-0"), claim);
+        fixture.plan().unwrap();
+        let members = fixture.inventory.find(&kind::STATEFUL_SET, "demo-etcd").unwrap().to_string();
+        assert!(members.contains(&format!("--quota-backend-bytes={quota}\"")), "{members}");
+    }
 }

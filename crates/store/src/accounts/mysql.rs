@@ -1,4 +1,4 @@
-//! In MySQL a tenant is a user with rights on one database.
+//! In MySQL a tenant is a user with rights on the one table of its database.
 //!
 //! Statements about accounts take no parameters. [`Identity`] and [`Password`] hold nothing that could end a quotation.
 
@@ -59,7 +59,8 @@ impl Session {
             format!("CREATE DATABASE IF NOT EXISTS `{identity}`"),
             format!("CREATE USER IF NOT EXISTS {user}"),
             format!("ALTER USER {user}"),
-            format!("GRANT {RIGHTS} ON `{identity}`.* TO '{identity}'@'%'"),
+            // Not on the whole database, which kine could then make again, empty, after it was lost.
+            format!("GRANT {RIGHTS} ON `{identity}`.kine TO '{identity}'@'%'"),
         ])
         .await
     }

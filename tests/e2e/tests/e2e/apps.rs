@@ -37,7 +37,9 @@ fn an_app_keeps_its_file_and_its_address() -> Result<()> {
         released_volumes_are_erased(&tenant)?;
 
         // The sandbox's claims cannot grow, and that must not stop the rest of the edit.
-        space.kubectl.patch(POOL, &json!({ "spec": { "replicas": 0, "virtual": { "volumes": { "size": "11Gi" } } } }))?;
+        space
+            .kubectl
+            .patch(POOL, &json!({ "spec": { "replicas": 0, "virtual": { "volumes": { "size": "11Gi" } } } }))?;
         space.kubectl.wait_for_fault(POOL, "UpToDate", "RequestRefused")?;
         let message = space.kubectl.wait_for_fault(POOL, "Ready", "VolumesBound")?;
         assert!(message.starts_with("shop-worker-0 stays, since it holds the volumes of default/shop"), "{message}");

@@ -157,6 +157,10 @@ fn tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
         let store = Store::start(space, Driver::MySQL)?;
         let (tenant, writer) = store.keeps_two_tenants_apart("SELECT command denied")?;
         drop(writer);
+        store.database.as_root(&format!("DROP DATABASE {}", store.account(&tenant)?.0))?;
+        // A kine that starts would make it again if it could.
+        space.kubectl.run("delete pods -l berth.dev/tenant=a-1 --grace-period=1")?;
+        tenant.wait_for_fault("Ready", "DataLost")?;
         store.goes_only_after(&tenant)?;
 
         space.apply("TenantCluster", "own", &json!({ "storage": { "connectionSecret": "mine" } }))?;
@@ -166,9 +170,13 @@ fn tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
         let mut files = store.database.admin_files();
         files.insert("url".into(), format!("mysql://me:{PASSWORD_IN_URL}@{}/mine", store.database.address));
         put_secret(&space.kubectl, "mine", &files)?;
-        space.tenant("own")?.kubectl.run("create configmap heirloom")?;
+        let own = space.tenant("own")?;
+        own.kubectl.run("create configmap heirloom --from-literal=word=swordfish")?;
+        own.kubectl.run("create secret generic hidden --from-literal=word=swordfish")?;
+        refusal(space.berth("rotate own etcd-ca").run(), "the tenant has no etcd of its own");
         space.berth("delete own").run()?;
-        assert_eq!(store.database.as_root("SELECT COUNT(*) FROM mine.kine WHERE name LIKE '%/heirloom'")?, "1");
+        let plain = store.database.as_root("SELECT name FROM mine.kine WHERE value LIKE '%swordfish%'")?;
+        assert!(plain.ends_with("/configmaps/default/heirloom") && plain.lines().count() == 1, "{plain}");
         Ok(())
     })
 }

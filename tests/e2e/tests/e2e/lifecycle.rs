@@ -42,6 +42,12 @@ fn a_tenant_is_customised_repaired_left_at_rest_and_retained() -> Result<()> {
         space.berth("delete").arg(&name).run()?;
         let kept: Vec<_> = space.kubectl.list(MADE)?.iter().map(|it| text(&it["kind"]).to_owned()).collect();
         assert_eq!(kept, [&["Secret"; 5][..], &["ConfigMap"; 2], &["PersistentVolumeClaim"]].concat());
+        for other in [json!({ "network": { "domain": "other.local" } }), json!({ "storage": { "dataStore": "other" } })]
+        {
+            space.apply("TenantCluster", &name, &other)?;
+            tenant.wait_for_fault("Ready", "DataMismatch")?;
+            space.berth("delete").arg(&name).run()?;
+        }
 
         space.create(&name, &json!({}), 0)?;
         // With the first tenant's kubeconfig.

@@ -51,6 +51,9 @@ pub async fn prepare(
         account::ensure(tenant, stored.as_ref(), operator, report).await?
     };
     let verdict = fresh.as_ref().map(drop).map_err(Clone::clone);
+    // Others can write the Secret too, so it counts only where Berth is known to have given an account.
+    let has_account = report.status.storage.as_ref().is_some_and(|status| status.account.is_some());
+    let stored = stored.filter(|_| has_account || spec.connection_secret.is_some());
     let link = fresh.or_else(|cause| stored.ok_or(cause));
     let link = link.inspect_err(|cause| report.conditions.set(STORAGE_READY, Err(cause.clone())))?;
     keeper.apply([link.object(home)]).await?;

@@ -4,19 +4,20 @@ use serde_json::{Value, json};
 
 use super::roster::{self, Roster};
 use super::{CLIENT_PORT, HEALTH_PORT, MEMBER_USER, PEER_PORT, url, version, volume};
+use crate::objects::Inventory;
 use crate::render::flags::with_extra;
 use crate::render::pod::{self, http, probe};
 use crate::tenant::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
 use crate::tenant::{ETCD, Tenant};
 
 /// The size in bytes at which etcd stops taking writes.
-pub fn quota(tenant: &Tenant) -> i64 {
+pub fn quota(tenant: &Tenant, inventory: &Inventory) -> i64 {
     let extra = tenant.spec.storage.etcd.component.extra_args.iter();
     let chosen = extra.rev().find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")?.parse().ok());
-    chosen.filter(|bytes| *bytes > 0).unwrap_or_else(|| volume::room_for_data(tenant))
+    chosen.filter(|bytes| *bytes > 0).unwrap_or_else(|| volume::room_for_data(tenant, inventory))
 }
 
-pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Roster) -> Value {
+pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Roster, inventory: &Inventory) -> Value {
     let (home, etcd) = (&tenant.home, &tenant.spec.storage.etcd);
     let tag = version::to_run(tenant, roster).0;
     let mut mounts = vec![pod::read_only_mount(ETCD, DIRECTORY), pod::mount(volume::DATA, "/var/lib/etcd")];
@@ -27,7 +28,7 @@ pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Rost
         "name": ETCD,
         "image": tenant.images.etcd(tag),
         "command": ["etcd"],
-        "args": with_extra(flags(tenant, tag), &etcd.component.extra_args),
+        "args": with_extra(flags(tenant, tag, inventory), &etcd.component.extra_args),
         "env": [
             pod::field("POD_NAME", "metadata.name"),
             from_roster("ROSTER_STATE", roster::STATE),
@@ -54,7 +55,7 @@ pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Rost
     template
 }
 
-fn flags(tenant: &Tenant, tag: &str) -> Vec<String> {
+fn flags(tenant: &Tenant, tag: &str, inventory: &Inventory) -> Vec<String> {
     let own_url = |port| url(&tenant.home, "$(POD_NAME)", port);
     let mut flags = flags! {
         "name" => "$(POD_NAME)",
@@ -77,7 +78,7 @@ fn flags(tenant: &Tenant, tag: &str) -> Vec<String> {
         "peer-cert-file" => path("member.crt"),
         "peer-key-file" => path("member.key"),
         "snapshot-count" => 10_000,
-        "quota-backend-bytes" => volume::room_for_data(tenant),
+        "quota-backend-bytes" => volume::room_for_data(tenant, inventory),
     };
     // A peer is known by its certificate. Looking its address up as well would fail whenever DNS lags behind a new pod.
     flags.extend(if version::parse(tag).is_some_and(|(minor, _)| minor > 6) {

@@ -83,7 +83,7 @@ pub fn objects(tenant: &Tenant, credentials: &Credentials, inventory: &Inventory
         // Kubernetes would restart a member while another is down.
         "updateStrategy": { "type": "OnDelete" },
         "selector": selector,
-        "template": member::template(tenant, credentials, &roster),
+        "template": member::template(tenant, credentials, &roster, inventory),
         "volumeClaimTemplates": [volume::claim_template(tenant, inventory.0.get(&key(home)))],
     });
     let clients = json!({

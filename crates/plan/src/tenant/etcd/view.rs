@@ -91,7 +91,7 @@ impl View {
         Self {
             wanted: tenant.spec.storage.etcd.members.clamp(1, MOST_ETCD_MEMBERS),
             is_ephemeral: tenant.spec.storage.backend() == Backend::EmptyDir,
-            quota: quota(tenant),
+            quota: quota(tenant, inventory),
             roster: Roster::read(tenant, inventory),
             seats,
             membership: Membership::Unknown,

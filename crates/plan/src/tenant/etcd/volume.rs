@@ -1,12 +1,12 @@
 //! Where a member keeps its data.
 
 use berth_api::pod::{Container, PodSettings};
-use berth_api::tenant::{Backend, HostPath};
+use berth_api::tenant::{Backend, HostPath, MOST_ETCD_MEMBERS};
 use berth_api::without_empty_fields;
 use serde_json::{Value, json};
 
 use super::pod_name;
-use crate::objects::{Key, Object, items, kind, merge, merged};
+use crate::objects::{Inventory, Key, Object, items, kind, merge, merged};
 use crate::render::pod;
 use crate::tenant::{Home, Tenant};
 
@@ -76,13 +76,16 @@ pub(super) fn bind_to_node(pod: &mut Value, host_path: &HostPath) {
 
 /// A third of the volume, which must also hold the log and, while defragmenting, a second copy. etcd then raises its
 /// alarm before the disk is full.
-pub(super) fn room_for_data(tenant: &Tenant) -> i64 {
+pub(super) fn room_for_data(tenant: &Tenant, inventory: &Inventory) -> i64 {
     let volume = &tenant.spec.storage.etcd.volume;
-    let size = match &volume.empty_dir {
+    let asked = match &volume.empty_dir {
         Some(empty_dir) => empty_dir.size_limit.as_deref(),
         None => has_claims(tenant).then_some(&*volume.claim.basics.size),
     };
-    size.and_then(mebibytes).map_or(USUAL_QUOTA, |size| (size / 3).clamp(16, LARGEST_QUOTA / MIB) * MIB)
+    // A claim that was asked to grow may not have.
+    let claims = (0..MOST_ETCD_MEMBERS).filter_map(|member| inventory.0.get(&claim_key(&tenant.home, member)));
+    let sizes = claims.filter_map(|claim| claim["status"]["capacity"]["storage"].as_str()).chain(asked);
+    sizes.filter_map(mebibytes).min().map_or(USUAL_QUOTA, |size| (size / 3).clamp(16, LARGEST_QUOTA / MIB) * MIB)
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "it saturates, and a fraction is not wanted")]

@@ -62,7 +62,10 @@ fn is_critical_and_repaired(tenant: &Tenant, name: &str) -> Result<()> {
     // With this strategy the edit replaces no pod.
     let strategy = json!({ "type": "OnDelete", "rollingUpdate": null });
     let template = json!({ "spec": { "priorityClassName": null, "hostPID": true } });
-    system.patch(&format!("{agents} --field-manager=terraform"), &json!({ "spec": { "updateStrategy": strategy, "template": template } }))?;
+    system.patch(
+        &format!("{agents} --field-manager=terraform"),
+        &json!({ "spec": { "updateStrategy": strategy, "template": template } }),
+    )?;
     eventually(|| {
         ensure!(spec()? == original, "{agents} is not repaired");
         Ok(())

@@ -1,7 +1,9 @@
 //! Keeps writing to a tenant while a test disturbs it, and then checks that no acknowledged write was lost.
 
+mod client;
+
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -9,11 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use berth_plan::objects::{name, text};
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
 use serde_json::json;
 
+use self::client::Client;
 use crate::{Kubectl, eventually};
 
 const LABEL: &str = "e2e.berth.dev/writer";
@@ -115,13 +115,11 @@ impl Shared {
 }
 
 async fn write(kubeconfig: PathBuf, id: String, shared: Arc<Shared>) -> Result<()> {
-    let (began, mut last, mut connection) = (Instant::now(), None::<Instant>, None);
+    let (began, mut last, mut client) = (Instant::now(), None::<Instant>, Client::new(kubeconfig));
     for number in (0..MOST_WRITES).take_while(|_| !shared.stop.load(Ordering::Relaxed)) {
         let (name, sent) = (format!("{id}-{number}"), began.elapsed());
         let object = json!({ "metadata": { "name": name, "labels": { LABEL: id } }, "data": { "name": name } });
-        let object = serde_json::from_value(object)?;
-        let attempt = async { create(&connect(&kubeconfig, &mut connection).await?, &object).await };
-        match tokio::time::timeout(REQUEST_DEADLINE, attempt).await {
+        match tokio::time::timeout(REQUEST_DEADLINE, client.create(&object)).await {
             Ok(Ok(uid)) => {
                 let mut tally = shared.tally();
                 tally.acknowledged.insert(name, uid);
@@ -134,26 +132,4 @@ async fn write(kubeconfig: PathBuf, id: String, shared: Arc<Shared>) -> Result<(
         tokio::time::sleep(PAUSE).await;
     }
     Ok(())
-}
-
-/// Like client-go, it sends a write again only when the server says to come back later.
-async fn create(api: &Api<ConfigMap>, object: &ConfigMap) -> Result<String> {
-    loop {
-        match api.create(&kube::api::PostParams::default(), object).await {
-            Err(kube::Error::Api(status)) if status.code == 429 => tokio::time::sleep(PAUSE).await,
-            answer => return Ok(answer?.metadata.uid.unwrap_or_default()),
-        }
-    }
-}
-
-async fn connect(file: &Path, known: &mut Option<(String, Api<ConfigMap>)>) -> Result<Api<ConfigMap>> {
-    let yaml = std::fs::read_to_string(file)?;
-    // The file is empty for a moment while it is being replaced.
-    if let Some((_, api)) = known.as_ref().filter(|(read, _)| *read == yaml || yaml.is_empty()) {
-        return Ok(api.clone());
-    }
-    let mut config =
-        Config::from_custom_kubeconfig(Kubeconfig::from_yaml(&yaml)?, &KubeConfigOptions::default()).await?;
-    (config.proxy_url, config.default_retry) = (None, false);
-    Ok(known.insert((yaml, Api::namespaced(Client::try_from(config)?, "default"))).1.clone())
 }
