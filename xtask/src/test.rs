@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use berth_e2e::tools::{self, Tool};
 use berth_sandbox::NAME_VARIABLE;
 
 use crate::programs::{self, Need, cargo, run as execute, step};
@@ -13,6 +14,8 @@ const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
+/// The module whose tests wait for all others to end. Run among them, they would leave cores idle.
+const ALONE: &str = "installation::";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,6 +45,8 @@ pub fn run(options: &Options) -> Result<()> {
     let selection = &options.selection;
     programs::install(&NEEDS)?;
     if selection.filters.is_empty() {
+        // While downloads and single-threaded steps leave a core idle. A failure shows in the test that needs the tool.
+        std::thread::spawn(|| tools::GO_TOOLS.map(Tool::path));
         lint()?;
     }
     build()?;
@@ -91,9 +96,13 @@ fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
 
     let started = step(&format!("Sandbox {name}"), || sandbox(&["down"]).and_then(|()| sandbox(&["up"])));
     let outcome = started.and_then(|()| {
-        let mut tests = tests();
-        tests.env(NAME_VARIABLE, &name).arg(format!("--test-threads={}", selection.threads)).arg("--exact").args(names);
-        let outcome = step("End-to-end tests", || execute(&mut tests));
+        let run = |names: Vec<&String>| {
+            let mut tests = tests();
+            tests.env(NAME_VARIABLE, &name).arg(format!("--test-threads={}", selection.threads)).arg("--exact");
+            if names.is_empty() { Ok(()) } else { execute(tests.args(names)) }
+        };
+        let (first, rest) = names.iter().partition(|name| name.starts_with(ALONE));
+        let outcome = step("End-to-end tests", || run(first).and(run(rest)));
         if outcome.is_err() {
             let _ = sandbox(&["exec", "management", "--", "kubectl", "get", "pods", "-A", "--request-timeout=30s"]);
         }

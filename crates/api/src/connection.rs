@@ -56,7 +56,9 @@ pub enum ConnectionError {
 impl Connection {
     /// `read` gives the Secret's keys.
     pub fn parse(read: impl Fn(&str) -> Option<String>) -> Result<Self, ConnectionError> {
-        let read = |key| read(key).filter(|text| !text.trim().is_empty());
+        // Editors on Windows begin a file with a byte order mark.
+        let read =
+            |key| Some(read(key)?.trim_start_matches('\u{feff}').to_owned()).filter(|text| !text.trim().is_empty());
         let client = match (read("tls.crt"), read("tls.key")) {
             (Some(certificate), Some(key)) => Some((certificate, key)),
             (None, None) => None,
@@ -151,7 +153,7 @@ mod tests {
             servers("https://a.test, https://[fd00::1]:1/,https://b:443\n"),
             ["a.test:2379", "[fd00::1]:1", "b:443"]
         );
-        assert_eq!(servers("mysql://root@10.0.0.1"), ["10.0.0.1:3306"]);
+        assert_eq!(servers("\u{feff}mysql://root@10.0.0.1\r\n"), ["10.0.0.1:3306"]);
         let postgres = of("postgresql://admin:p%40ss%2F@[fd00::1]/main?sslmode=disable").unwrap();
         assert_eq!([&postgres.user, &postgres.password, &postgres.database], ["admin", "p@ss/", "main"]);
         assert!(postgres.tls.is_none() && of("postgres://admin@db").unwrap().tls.is_some());

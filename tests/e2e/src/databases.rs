@@ -85,6 +85,8 @@ impl<'a> Database<'a> {
             "name": "db",
             "image": image,
             "command": ["sh", "-ec", script],
+            // With no request, it would get no CPU while the API servers that wait for it are starting.
+            "resources": { "requests": { "cpu": "500m" } },
             "env": [{ "name": "PASSWORD", "value": PASSWORD }],
             "volumeMounts": [{ "name": "data", "mountPath": "/data" }, { "name": "tls", "mountPath": "/tls" }],
             "startupProbe": { "tcpSocket": { "port": port }, "periodSeconds": 1, "failureThreshold": 600 },

@@ -27,13 +27,14 @@ pub struct Tool {
 }
 
 pub const ETCD: Tool = Tool { name: "etcd", module: "etcd", package: "go.etcd.io/etcd/server/v3" };
-pub const ETCDUTL: Tool = Tool { name: "etcdutl", module: "etcd", package: "go.etcd.io/etcd/etcdutl/v3" };
 /// Without SQLite, which needs cgo.
 pub const KINE: Tool = Tool { name: "kine", module: "kine", package: "github.com/k3s-io/kine" };
 pub const KONNECTIVITY_SERVER: Tool =
     Tool { name: "proxy-server", module: "konnectivity", package: "sigs.k8s.io/apiserver-network-proxy/cmd/server" };
 pub const KONNECTIVITY_AGENT: Tool =
     Tool { name: "proxy-agent", module: "konnectivity", package: "sigs.k8s.io/apiserver-network-proxy/cmd/agent" };
+
+pub const GO_TOOLS: [Tool; 4] = [ETCD, KINE, KONNECTIVITY_SERVER, KONNECTIVITY_AGENT];
 
 impl Tool {
     /// The path of the statically linked program. Blocks for minutes if the user's cache does not have it yet.

@@ -13,7 +13,7 @@ fn etcd(settings: &Value) -> Value {
 }
 
 #[test]
-fn etcd_3_5_loses_no_write_and_a_lost_disk_is_never_hidden() -> Result<()> {
+fn soak_etcd_3_5_loses_no_write_and_a_lost_disk_is_never_hidden() -> Result<()> {
     Space::test("etcd-old", |space| {
         let claim = json!({ "labels": { "tier": "gold" }, "spec": { "accessModes": ["ReadWriteOncePod"] } });
         let tenant =

@@ -64,6 +64,7 @@ fn run_prometheus(space: &Space, image: &str) -> Result<()> {
         "name": "prometheus",
         "image": image,
         "imagePullPolicy": "Always",
+        "resources": { "requests": { "cpu": "100m" } },
         "command": ["sh", "-ec", script],
         "env": [{ "name": "SETTINGS", "value": settings.to_string() }],
         "volumeMounts": [{ "name": "data", "mountPath": "/data" }, { "name": "token", "mountPath": "/run/token" }],

@@ -9,38 +9,22 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Service;
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::config::KubeConfigOptions;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::timeout;
 
 use crate::addresses::balancer;
-use crate::linux::{cluster, progress};
 use crate::paths::Paths;
 
 const OF_TYPE: &str = "spec.type=LoadBalancer";
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// After any failure it starts over, which lists everything and so makes up for what was missed.
 pub async fn provide(paths: Paths) {
-    let mut reported = String::new();
-    loop {
-        if let Err(error) = watch(&paths).await {
-            let message = format!("load balancers: {error:#}");
-            if message != reported {
-                progress::say(&message);
-                reported = message;
-            }
-        }
-        tokio::time::sleep(super::PAUSE).await;
-    }
+    super::keep_watching("load balancers", &paths, watch).await;
 }
 
-async fn watch(paths: &Paths) -> Result<()> {
-    let config =
-        Config::from_custom_kubeconfig(cluster::admin_kubeconfig(paths)?, &KubeConfigOptions::default()).await?;
-    let client = Client::try_from(config)?;
+async fn watch(client: Client) -> Result<()> {
     let settings = watcher::Config::default().fields(OF_TYPE).timeout(10);
     let mut services = watcher(Api::all(client.clone()), settings).applied_objects().boxed();
     while let Some(service) = services.try_next().await? {

@@ -14,13 +14,15 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use kube::config::KubeConfigOptions;
+use kube::{Client, Config};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use self::forward::Forward;
 use super::cgroup::Group;
-use super::{network, process, progress};
+use super::{cluster, network, process, progress};
 use crate::addresses::{API_PORT, FIRST_MACHINE, GATEWAY_PORT, REGISTRY_PORT, SWITCH};
 use crate::paths::Paths;
 use crate::state::State;
@@ -122,6 +124,25 @@ async fn supervise(name: &'static str, command: Command, stopped: mpsc::Sender<&
             Err(error) => progress::say(&format!("{error:#}")),
         }
         let _ = stopped.try_send(name);
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
+/// After any failure it starts over, which lists everything and so makes up for what was missed.
+async fn keep_watching<F: Future<Output = Result<()>>>(what: &str, paths: &Paths, watch: impl Fn(Client) -> F) {
+    let mut reported = String::new();
+    loop {
+        let attempt = async {
+            let kubeconfig = cluster::admin_kubeconfig(paths)?;
+            watch(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?.try_into()?).await
+        };
+        if let Err(error) = attempt.await {
+            let message = format!("{what}: {error:#}");
+            if message != reported {
+                progress::say(&message);
+                reported = message;
+            }
+        }
         tokio::time::sleep(PAUSE).await;
     }
 }

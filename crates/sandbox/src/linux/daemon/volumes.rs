@@ -8,14 +8,13 @@ use anyhow::Result;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::api::{DeleteParams, PostParams};
-use kube::config::KubeConfigOptions;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Config, Resource, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::linux::machine::disk;
-use crate::linux::{cluster, progress};
+use crate::linux::progress;
 use crate::paths::Paths;
 use crate::{MachineName, files};
 
@@ -39,25 +38,11 @@ pub fn storage_class() -> Value {
     })
 }
 
-/// After any failure it starts over, which lists everything and so makes up for what was missed.
 pub async fn provide(paths: Paths) {
-    let mut reported = String::new();
-    loop {
-        if let Err(error) = watch(&paths).await {
-            let message = format!("volumes: {error:#}");
-            if message != reported {
-                progress::say(&message);
-                reported = message;
-            }
-        }
-        tokio::time::sleep(super::PAUSE).await;
-    }
+    super::keep_watching("volumes", &paths, |client| watch(client, &paths)).await;
 }
 
-async fn watch(paths: &Paths) -> Result<()> {
-    let config =
-        Config::from_custom_kubeconfig(cluster::admin_kubeconfig(paths)?, &KubeConfigOptions::default()).await?;
-    let client = Client::try_from(config)?;
+async fn watch(client: Client, paths: &Paths) -> Result<()> {
     let volumes = &Api::<PersistentVolume>::all(client.clone());
     // A machine that loses power closes no connection, so short watches are how its return is noticed.
     let settings = watcher::Config::default().timeout(10);

@@ -62,7 +62,7 @@ fn a_machine_behind_nat_reaches_only_what_it_needs() -> Result<()> {
 
 /// One test, because each of its parts needs a sandbox that it may break, and a sandbox takes a while to make.
 #[test]
-fn a_sandbox_outlasts_crashes_and_reboots_and_leaves_nothing() -> Result<()> {
+fn soak_a_sandbox_outlasts_crashes_and_reboots_and_leaves_nothing() -> Result<()> {
     let name = format!("{}-own", Sandbox::locate()?.name());
     Sandbox::named(&name)?.with_executable(berth_executable()?).prepare()?;
     let mut computer = Computer::boot(&name)?;

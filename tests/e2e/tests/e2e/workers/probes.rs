@@ -41,6 +41,7 @@ impl Probes {
             "image": image(space)?,
             "command": ["sh", "-c", SCRIPT],
             "stdin": true,
+            "resources": { "requests": { "cpu": "50m" } },
             "env": [
                 { "name": "NODE", "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } } },
                 { "name": "CERTIFICATE", "value": pair.public },
