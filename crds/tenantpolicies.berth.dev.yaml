@@ -56,10 +56,13 @@ spec:
                       type: string
                     type: array
                   storage:
-                    description: Where tenants keep their data.
+                    description: >-
+                      Where tenants keep their data. Etcd does not include HostPath, an etcd that
+                      runs as root on a node's directory.
                     items:
                       enum:
                       - Etcd
+                      - HostPath
                       - DataStore
                       - ConnectionSecret
                       type: string

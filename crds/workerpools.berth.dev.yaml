@@ -1551,7 +1551,7 @@ spec:
                 description: The label selector of the workers' pods.
                 type: string
               version:
-                description: The Kubernetes version that all its workers last had.
+                description: The tenant's version with which all its workers were last up to date.
                 type: string
             type: object
         required:

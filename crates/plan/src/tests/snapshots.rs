@@ -22,7 +22,9 @@ pub fn manifests<'a>(objects: impl IntoIterator<Item = &'a Object>) -> String {
         }
         yaml(&body)
     };
-    objects.into_iter().map(steady).collect::<Vec<_>>().join("---\n")
+    let all = objects.into_iter().map(steady).collect::<Vec<_>>().join("---\n");
+    let mark = all.split_whitespace().find(|word| word.starts_with("encryption-"));
+    mark.map_or_else(|| all.clone(), |mark| all.replace(mark, "encryption-DIGEST"))
 }
 
 #[test]

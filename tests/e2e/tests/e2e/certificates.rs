@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use berth_e2e::{Kubectl, Machine, Run, Space, Tenant, Writer, eventually, refusal};
-use berth_pki::{Certificate, der_blocks};
-use berth_plan::objects::{is_ready, name, text};
+use berth_pki::{Certificate, SigningKey, der_blocks};
+use berth_plan::objects::{is_ready, items, name, text};
 use berth_plan::render::secret;
 use serde_json::{Value, json};
 
@@ -93,10 +93,9 @@ fn a_brought_ca_signs_leaves_that_renew_and_keys_that_rotate() -> Result<()> {
         let (writer, old_token) = (writer(&tenant)?, with_token(&tenant, "old")?);
 
         secrets_are_encrypted_and_rewritten(space, &old_token)?;
-        space.kubectl.patch(
-            "secret own",
-            &json!({ "stringData": { "tls.key": berth_pki::SigningKey::generate()?.private_pem() } }),
-        )?;
+        space
+            .kubectl
+            .patch("secret own", &json!({ "stringData": { "tls.key": SigningKey::generate()?.private_pem() } }))?;
         assert!(
             tenant.wait_for_fault("CredentialsCurrent", "KeyRefused")?.contains("does not belong to its certificate")
         );
@@ -152,4 +151,62 @@ fn secrets_are_encrypted_and_rewritten(space: &Space, tenant: &Kubectl) -> Resul
     assert!(prefix()? != first && stored("secrets")?.starts_with(&prefix()?));
     assert_eq!(secret::read(&tenant.get("secret plain")?, "word").as_deref(), Some("swordfish"));
     Ok(())
+}
+
+#[test]
+fn soak_own_keys_are_replaced_and_five_etcd_members_get_a_new_ca() -> Result<()> {
+    Space::test("own-keys", |space| {
+        let (ca, proxy) = (bring_sec1(space, "ca")?, bring_sec1(space, "proxy")?);
+        bring_sec1(space, "sa")?;
+        let own = json!({ "ca": "ca", "frontProxyCA": "proxy", "serviceAccountKey": "sa" });
+        let tenant =
+            space.create("demo", &json!({ "certificates": own, "storage": { "etcd": { "members": 5 } } }), 0)?;
+        let file = |secret: &str, key: &str| {
+            secret::read(&space.kubectl.get(&format!("secret {secret}"))?, key).context("the Secret lacks a key")
+        };
+        let leaf = |secret, key| anyhow::Ok(Certificate::parse(&file(secret, key)?)?);
+        assert!(leaf("demo-certs", "front-proxy-client.crt")?.is_signed_by(&proxy));
+        assert_eq!(file("demo-certs", "sa.pub")?, SigningKey::parse(&file("sa", "tls.key")?)?.public_pem());
+        refusal(space.berth("rotate demo ca").run(), "is your own");
+        let writer = writer(&tenant)?;
+        assert_eq!(items(&tenant.wait_until(&["UpToDate"])?["status"]["storage"]["members"]).len(), 5);
+
+        let before = file("demo-certs", "apiserver.key")?;
+        space.berth("rotate demo leaves").run()?;
+        assert!(
+            file("demo-certs", "apiserver.key")? != before && leaf("demo-certs", "apiserver.crt")?.is_signed_by(&ca)
+        );
+        no_request_failed(&writer, "new leaves")?;
+
+        // All at once, as cert-manager and an admin might.
+        tenant.edit(&json!({ "storage": { "etcd": { "members": 3 } } }))?;
+        let (next, old_etcd) = (bring_sec1(space, "ca")?, leaf("demo-etcd", "tls.crt")?);
+        space.berth("rotate demo etcd-ca --no-wait").run()?;
+        berth_e2e::eventually_within(berth_e2e::PATIENCE * 4, || {
+            let status = space.kubectl.get("tc demo")?["status"].take();
+            ensure!(status["credentials"]["rotated"]["etcd-ca"].is_string(), "{}", status["conditions"]);
+            Ok(())
+        })?;
+        tenant.wait_until(&["Ready", "UpToDate", "CredentialsCurrent"])?;
+        assert!(leaf("demo-certs", "apiserver.crt")?.is_signed_by(&next));
+        assert!(!leaf("demo-etcdcerts", "member.crt")?.is_signed_by(&old_etcd));
+        assert_eq!(der_blocks(&file("demo-etcdcerts", "etcd-ca.crt")?).len(), 1);
+        refusal(tenant.kubectl.run("get --raw /api"), "You must be logged in");
+        writer.finish("a new CA for the cluster and for etcd").map(drop)
+    })
+}
+
+/// An ECDSA CA whose key is in SEC1 form.
+fn bring_sec1(space: &Space, name: &str) -> Result<Certificate> {
+    let script = format!(
+        "cd $(mktemp -d); openssl ecparam -name prime256v1 -genkey -noout -out key
+        openssl req -x509 -key key -subj /CN=own-{name}; echo @; cat key"
+    );
+    let output = space.lab.shell("management", &script)?;
+    let (certificate, key) = output.split_once("@\n").context("openssl wrote no CA")?;
+    let files = json!({ "tls.crt": certificate, "tls.key": key });
+    space
+        .kubectl
+        .apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": name }, "stringData": files }))?;
+    Ok(Certificate::parse(certificate)?)
 }
