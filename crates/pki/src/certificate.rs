@@ -32,10 +32,11 @@ pub fn der_blocks(bundle: &str) -> Vec<Vec<u8>> {
 }
 
 pub fn to_pem(der: &[u8]) -> String {
-    pem::encode_config(
-        &pem::Pem::new("CERTIFICATE", der),
-        pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
-    )
+    encode("CERTIFICATE", der)
+}
+
+pub(crate) fn encode(label: &str, der: &[u8]) -> String {
+    pem::encode_config(&pem::Pem::new(label, der), pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
 }
 
 impl Certificate {

@@ -17,18 +17,19 @@ impl fmt::Debug for KeyPair {
     }
 }
 
-pub struct SigningKey(pub(crate) rcgen::KeyPair);
+/// With the label of its PEM block. rcgen keeps the form that it was given, but would label it PKCS#8.
+pub struct SigningKey(pub(crate) rcgen::KeyPair, String);
 
 impl SigningKey {
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self(rcgen::KeyPair::generate()?))
+        Ok(Self(rcgen::KeyPair::generate()?, "PRIVATE KEY".into()))
     }
 
     /// Takes PKCS#1, SEC1 and PKCS#8, and passes over other blocks, such as OpenSSL's curve parameters.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let blocks = pem::parse_many(text).map_err(|_| Error::ParseKey)?;
         let block = blocks.iter().find(|block| block.tag().ends_with("PRIVATE KEY")).ok_or(Error::ParseKey)?;
-        rcgen::KeyPair::try_from(block.contents()).map(Self).map_err(|_| Error::ParseKey)
+        rcgen::KeyPair::try_from(block.contents()).map(|key| Self(key, block.tag().into())).map_err(|_| Error::ParseKey)
     }
 
     pub fn parse_for_tokens(text: &str) -> Result<Self, Error> {
@@ -45,7 +46,7 @@ impl SigningKey {
     }
 
     pub fn private_pem(&self) -> String {
-        self.0.serialize_pem()
+        crate::certificate::encode(&self.1, self.0.serialized_der())
     }
 
     pub(crate) fn public_key_info(&self) -> Vec<u8> {
