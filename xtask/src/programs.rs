@@ -33,6 +33,12 @@ pub fn berth() -> Result<PathBuf> {
     Ok(std::env::current_exe().context("cannot find this program")?.with_file_name("berth"))
 }
 
+/// Builds `berth` as users do, and returns its path.
+pub fn release() -> Result<PathBuf> {
+    step("Release build", || run(&mut cargo(["build", "--release", "--workspace", "--bin=berth"])))?;
+    Ok(berth()?.with_file_name("").with_file_name("release").join("berth"))
+}
+
 /// Through sudo, unless this is root.
 pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     if nix::unistd::geteuid().is_root() {

@@ -12,7 +12,7 @@ use berth_e2e::Lab;
 use berth_sandbox::Sandbox;
 
 use self::figure::Figure;
-use crate::programs::{self, cargo, run as execute, step};
+use crate::programs::{self, run as execute, step};
 
 type Benchmark = fn(&Options) -> Result<Vec<Figure>>;
 
@@ -39,8 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
         let mut again = Command::new(std::env::current_exe()?);
         return execute(again.args(std::env::args_os().skip(1)).env(berth_sandbox::NAME_VARIABLE, "bench"));
     }
-    step("Release build", || execute(&mut cargo(["build", "--release", "--workspace", "--bins"])))?;
-    let berth = programs::berth()?.with_file_name("").with_file_name("release").join("berth");
+    let berth = programs::release()?;
     let measure = || {
         step("Sandbox", || Lab::get_with(berth.clone()))?;
         let chosen =

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::programs::{self, as_root, run};
+use crate::programs::{as_root, run};
 
 const SYSTEM: &str = "/var/cache/berth-vm/system";
 const DRAFT: &str = "/var/cache/berth-vm/draft";
@@ -18,13 +18,13 @@ pub fn in_system(path: &str) -> PathBuf {
     Path::new(SYSTEM).join(path.trim_start_matches('/'))
 }
 
-pub fn build() -> Result<()> {
+pub fn build(berth: &Path) -> Result<()> {
     if !Path::new(SYSTEM).exists() {
         install_debian()?;
     }
     remove()?;
     run(as_root("cp").args(["--archive", "--link", SANDBOX_CACHE]).arg(in_system(SANDBOX_CACHE)))?;
-    run(as_root("install").arg(programs::berth()?).arg(in_system(BERTH)))?;
+    run(as_root("install").arg(berth).arg(in_system(BERTH)))?;
     run(as_root("install").arg(std::env::current_exe()?).arg(in_system(XTASK)))?;
     run(as_root("mke2fs").args(["-q", "-t", "ext4", "-d", SYSTEM, IMAGE, "24G"]))
 }

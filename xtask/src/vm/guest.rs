@@ -70,13 +70,9 @@ fn memory_hog_dies_alone() -> Result<()> {
         r#"patch workerpool demo --type=merge --patch={{"spec":{{"virtual":{{"resources":{limits}}}}}}}"#
     ))?;
     eventually(|| {
-        let size = kubectl(&[
-            "get",
-            "node",
-            "demo-worker-0",
-            "-o=jsonpath={.status.capacity.memory} {.status.allocatable.cpu}",
-        ])?;
-        ensure!(size == "1Gi 1500m", "the node reports {size}, and not its limits");
+        // Not its CPUs, of which an emulated machine has fewer than the limit.
+        let size = kubectl(&["get", "node", "demo-worker-0", "-o=jsonpath={.status.capacity.memory}"])?;
+        ensure!(size == "1Gi", "the node reports {size} of memory, and not its limit");
         Ok(())
     })?;
     management("wait workerpool/demo --for=condition=UpToDate --timeout=20m")?;

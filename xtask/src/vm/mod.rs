@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::programs::{self, Need, as_root, cargo, step};
+use crate::programs::{self, Need, as_root, step};
 
 const NEEDS: [Need; 3] =
     [("qemu-system-x86_64", "qemu-system-x86"), ("mke2fs", "e2fsprogs"), ("mmdebstrap", "mmdebstrap")];
@@ -20,9 +20,10 @@ const DEADLINE: &str = "4h";
 
 pub fn run() -> Result<()> {
     programs::install(&NEEDS)?;
-    step("Build", || programs::run(&mut cargo(["build", "--workspace"])))?;
-    programs::run(Command::new(programs::berth()?).args(["sandbox", "prepare"]))?;
-    let outcome = step("The virtual machine's disk", disk::build).and_then(|()| step("The virtual machine", boot));
+    let berth = programs::release()?;
+    programs::run(Command::new(&berth).args(["sandbox", "prepare"]))?;
+    let outcome = step("The virtual machine's disk", || disk::build(&berth));
+    let outcome = outcome.and_then(|()| step("The virtual machine", boot));
     outcome.and(disk::remove())
 }
 
