@@ -51,7 +51,7 @@ pub fn prepare(space: &Space, name: &str) -> Result<Value> {
         "--tls-cert-file=/files/server.crt",
         "--tls-private-key-file=/files/server.key",
         "--service-account-issuer=https://kubernetes.default.svc",
-        "--service-account-key-file=/files/server.key",
+        "--service-account-key-file=/files/server.crt",
         "--service-account-signing-key-file=/files/server.key",
         "--service-cluster-ip-range=10.211.0.0/16",
     ];
