@@ -73,7 +73,9 @@ impl Evidence<'_> {
 
     fn warning(&self, subject: &Value) -> Option<&Value> {
         let about = self.events.iter().filter(|event| event["involvedObject"]["uid"] == subject["metadata"]["uid"]);
-        about.max_by_key(|event| text(&event["lastTimestamp"]))
+        // A controller that lost a race tries again at once.
+        let lasting = about.filter(|event| !text(&event["message"]).contains("the object has been modified"));
+        lasting.max_by_key(|event| text(&event["lastTimestamp"]))
     }
 }
 
