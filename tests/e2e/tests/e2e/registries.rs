@@ -15,7 +15,7 @@ const PASSWORDS: &str = "me:$2b$04$Ghkm3gI14KXCaLmpEyYniur8mdJ/qw1yyLyw0D38Fny3c
 const DIRECTORY: &str = "/var/tmp/private-registry";
 
 #[test]
-fn a_pushed_worker_pulls_with_a_password_a_mirror_and_a_proxy() -> Result<()> {
+fn soak_a_pushed_worker_pulls_with_a_password_a_mirror_and_a_proxy() -> Result<()> {
     Space::test("registries", |space| {
         let registry = PrivateRegistry::start(space)?;
         let push = format!("image push {}/pushed --version 1.34.3", space.lab.access.registry_address);

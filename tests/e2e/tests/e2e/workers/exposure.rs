@@ -16,7 +16,7 @@ const WORKER: &str = "demo-worker-0";
 const DOMAIN: &str = "gateway.sandbox.local";
 
 #[test]
-fn nodes_follow_a_tenant_through_every_exposure() -> Result<()> {
+fn soak_nodes_follow_a_tenant_through_every_exposure() -> Result<()> {
     Space::test("exposure", |space| {
         let spec = json!({
             "replicas": 2,
