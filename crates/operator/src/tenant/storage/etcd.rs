@@ -150,7 +150,13 @@ async fn take(
         Step::HandLeadTo(member) => leader()?.hand_lead_to(id(member)?).await?,
         Step::Defragment(member) => client(Some(*member))?.defragment().await?,
         Step::ClearAlarm => leader()?.clear_space_alarms().await?,
-        Step::Compact => return Ok(leader()?.compact(contact.revision).await.map(|()| false)?),
+        // A member recounts its free space when it writes. Under an alarm, only a compaction asked of it makes it write.
+        Step::Compact => {
+            for member in view.all(|seat| seat.votes() && seat.answer.is_some()) {
+                client(Some(member))?.compact(contact.revision).await?;
+            }
+            return Ok(false);
+        }
         Step::Restart(member) | Step::Wipe(member) => {
             let claim = Some(volume::claim_key(home, *member)).filter(|_| matches!(step, Step::Wipe(_)));
             let claim = claim.and_then(|key| Some((inventory.0.get(&key)?, key)));
