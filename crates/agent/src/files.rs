@@ -30,3 +30,12 @@ pub fn remove(path: impl AsRef<Path>) -> anyhow::Result<()> {
         result => result.with_context(|| format!("cannot remove {}", path.as_ref().display())),
     }
 }
+
+/// The same for a directory with all that it holds. Links are not followed.
+pub fn remove_tree(path: impl AsRef<Path>) -> anyhow::Result<()> {
+    let path = path.as_ref();
+    if !path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+        return remove(path);
+    }
+    fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))
+}

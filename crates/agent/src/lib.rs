@@ -1,9 +1,12 @@
-//! What Berth runs on a tenant's nodes: the node agent, the mover to a new CA, and the init of a virtual worker.
+//! What Berth runs on a tenant's nodes: the node agent, the mover to a new CA, the init of a virtual worker,
+//! and the agent of a host.
 
 #[cfg(target_os = "linux")]
 mod complaints;
 #[cfg(target_os = "linux")]
 mod files;
+#[cfg(target_os = "linux")]
+mod host;
 #[cfg(target_os = "linux")]
 mod mover;
 #[cfg(target_os = "linux")]
@@ -11,6 +14,7 @@ mod node;
 #[cfg(target_os = "linux")]
 mod worker;
 
+use berth_api::host::protocol::Invitation;
 use berth_api::roles::{AgentConfig, MoverConfig, WorkerConfig};
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
@@ -27,6 +31,22 @@ pub fn run_mover(config: MoverConfig) -> anyhow::Result<()> {
     return block_on(mover::serve(config));
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("only Linux nodes can be moved to {}", config.bundle)
+}
+
+/// Makes this machine a Host, and starts its agent as a service.
+pub fn enrol_host(invitation: Invitation) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(host::enrol(invitation));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("only Linux machines can enrol at {}", invitation.contact.address)
+}
+
+/// Follows the operator's orders until SIGTERM, or until it has installed a newer agent.
+pub fn run_host() -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(host::serve());
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("the agent of a host runs only on Linux")
 }
 
 /// Runs containerd and a kubelet until SIGTERM. It must be called in PID 1, before any thread is started.

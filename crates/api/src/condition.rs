@@ -34,6 +34,14 @@ pub const PAUSED: &str = "Paused";
 pub const ISOLATED: &str = "Isolated";
 /// No tenant holds up the deletion of a DataStore.
 pub const REMOVABLE: &str = "Removable";
+/// An admin has let a host into the inventory.
+pub const APPROVED: &str = "Approved";
+/// A host's agent is in touch.
+pub const CONNECTED: &str = "Connected";
+/// A host passes its checks.
+pub const HEALTHY: &str = "Healthy";
+/// A host has joined its pool's tenant, or is clean and has no pool.
+pub const SETTLED: &str = "Settled";
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.type_ == kind)
@@ -67,4 +75,11 @@ macro_rules! conditioned {
     )+};
 }
 
-conditioned!(crate::TenantCluster, crate::WorkerPool, crate::JoinToken, crate::TenantPolicy, crate::DataStore);
+conditioned!(
+    crate::TenantCluster,
+    crate::WorkerPool,
+    crate::JoinToken,
+    crate::TenantPolicy,
+    crate::DataStore,
+    crate::Host
+);

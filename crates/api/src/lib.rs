@@ -11,6 +11,7 @@ pub mod condition;
 pub mod connection;
 pub mod data_store;
 pub mod gateway;
+pub mod host;
 pub mod join_token;
 pub mod names;
 pub mod pod;
@@ -24,6 +25,7 @@ pub mod version;
 pub mod workers;
 
 pub use data_store::DataStore;
+pub use host::Host;
 pub use join_token::JoinToken;
 pub use policy::TenantPolicy;
 pub use pool::WorkerPool;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,8 @@ pub use crate::workers::VirtualWorkers;
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules![
+    "has(self.hosts) == has(oldSelf.hosts)" => "the kind of workers cannot be changed: create another pool", at ".hosts";
+    "!has(self.hosts) || !has(self.virtual)" => "set only one of virtual and hosts";
     unchanged("virtual.volumes.enabled", "true") => FIXED, at ".virtual.volumes.enabled";
     unchanged("virtual.volumes.storageClassName", "''") => FIXED, at ".virtual.volumes.storageClassName";
     unchanged("virtual.imageClaim.storageClassName", "''") => FIXED, at ".virtual.imageClaim.storageClassName";
@@ -61,8 +64,37 @@ pub struct WorkerPoolSpec {
     #[serde(default)]
     pub node: NodeSettings,
     /// Workers that are pods, each with a kubelet and containerd. They are privileged unless set otherwise.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "crate::schema::is_default")]
     pub r#virtual: VirtualWorkers,
+    /// Workers that are Hosts of the inventory, in place of virtual ones. {} takes any that is granted to the namespace.
+    pub hosts: Option<HostWorkers>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HostWorkers {
+    /// Which Hosts the pool may claim. One that stops matching stays.
+    pub selector: LabelSelector,
+    /// A label of Hosts, such as a rack's or a zone's, over whose values the pool is spread.
+    pub spread_over: Option<LabelKey>,
+    /// Replaces a host whose Node stays not ready, if there is a spare. {} turns it on.
+    pub repair: Option<Repair>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Repair {
+    /// How long a Node must have been not ready.
+    pub after: Span,
+    /// Repair stands down while more than one host, and more than this share of the pool, is not ready.
+    #[schemars(range(max = 100))]
+    pub max_unhealthy_percent: u8,
+}
+
+impl Default for Repair {
+    fn default() -> Self {
+        Self { after: five_minutes(), max_unhealthy_percent: 40 }
+    }
 }
 
 const FIXED: &str = "cannot be changed, since the workers' claims exist: create another pool";

@@ -36,6 +36,8 @@ pub mod port {
     pub const MOVER_HEALTH: u16 = 10268;
     /// The operator's answer to whether a token may scrape.
     pub const REVIEW: u16 = 8081;
+    /// Where the leading operator talks to the agents of hosts.
+    pub const HOSTS: u16 = 8444;
     /// All metrics of a control-plane pod.
     pub const METRICS: u16 = 9090;
     /// The gateway, in its pod.
@@ -109,6 +111,10 @@ pub struct Review {
 /// `berth serve gateway`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GatewayConfig {
+    /// Berth's own.
+    pub namespace: String,
+    /// The server names that lead to the operator.
+    pub names_for_hosts: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub review: Option<Review>,
 }

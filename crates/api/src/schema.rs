@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::names::{BERTH, MANAGED_BY_LABEL};
-use crate::{DataStore, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use crate::{DataStore, Host, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
 pub const UPSTREAM_FIELDS: &[&str] = &[
@@ -77,9 +77,14 @@ pub(crate) fn unchanged(path: &str, default: &str) -> String {
     format!("{} == {}", field_or("self", path, default), field_or("oldSelf", path, default))
 }
 
+/// A choice that is left at its default is not written out, so that it cannot clash with another.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
-    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd(), DataStore::crd()]
+    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd(), DataStore::crd(), Host::crd()]
         .into_iter()
         .map(|crd| {
             let mut crd = json!(crd);

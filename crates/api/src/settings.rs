@@ -19,6 +19,7 @@ pub const OPERATOR: &str = "berth-operator";
 /// The gateway's Deployment and Service.
 pub const GATEWAY: &str = "berth-gateway";
 pub const UPSTREAM_REGISTRY: &str = "registry.k8s.io";
+pub const UPSTREAM_RELEASES: &str = "https://dl.k8s.io/release";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -39,6 +40,8 @@ pub struct Settings {
     pub gateway: GatewaySettings,
     /// Whether a scrape of the operator or the gateway needs a token.
     pub metrics_need_token: bool,
+    /// Where hosts get kubeadm and the kubelet, laid out as [`UPSTREAM_RELEASES`] is.
+    pub releases: String,
 }
 
 impl Settings {
@@ -61,6 +64,7 @@ impl Default for Settings {
             replicas: 2,
             gateway: GatewaySettings::default(),
             metrics_need_token: false,
+            releases: UPSTREAM_RELEASES.into(),
         }
     }
 }
@@ -94,6 +98,11 @@ impl Default for GatewaySettings {
 }
 
 impl GatewaySettings {
+    /// The first is for new hosts. The other keeps those in touch that enrolled before there was a domain.
+    pub fn names_for_hosts(&self) -> Vec<String> {
+        [self.domain(), UNRESOLVED_DOMAIN].map(crate::host::protocol::server_name).into()
+    }
+
     pub fn domain(&self) -> &str {
         self.domain.as_deref().unwrap_or(UNRESOLVED_DOMAIN)
     }

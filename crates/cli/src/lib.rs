@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    connect, create, delete, describe, image, install, join_command, kubeconfig, list, rotate, scale, uninstall,
+    connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, rotate, scale, uninstall,
     upgrade,
 };
 use crate::target::Global;
@@ -64,6 +64,9 @@ enum ClusterCommand {
     Connect(connect::Options),
     /// Print the commands that make a machine a worker of a tenant
     JoinCommand(join_command::Options),
+    /// Enrol, approve and release the machines of the inventory
+    #[command(subcommand)]
+    Host(host::Command),
     /// Install or upgrade Berth in the management cluster
     Install(Box<install::Options>),
     /// Remove Berth from a management cluster that has no tenants
@@ -122,6 +125,7 @@ impl ClusterCommand {
             Self::Rotate(options) => options.run(global).await?,
             Self::Kubeconfig(options) => options.run(global).await?,
             Self::JoinCommand(options) => options.run(global).await?,
+            Self::Host(command) => command.run(global).await?,
             Self::Install(options) => options.run(global).await?,
             Self::Uninstall => uninstall::run(global).await?,
             Self::Image(command) => command.run(global).await?,

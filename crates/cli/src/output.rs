@@ -17,7 +17,32 @@ pub enum Data {
     Yaml,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Listing {
+    Json,
+    Yaml,
+    Wide,
+}
+
+impl Listing {
+    pub fn data(self) -> Option<Data> {
+        match self {
+            Self::Json => Some(Data::Json),
+            Self::Yaml => Some(Data::Yaml),
+            Self::Wide => None,
+        }
+    }
+}
+
 impl Data {
+    pub fn print_list(self, mut items: Vec<Value>) -> Result<()> {
+        items
+            .iter_mut()
+            .filter_map(|it| it["metadata"].as_object_mut())
+            .for_each(|it| drop(it.remove("managedFields")));
+        self.print(&list(items))
+    }
+
     pub fn print(self, value: &Value) -> Result<()> {
         print(&if self == Self::Json { format!("{value:#}") } else { yaml(value) })
     }

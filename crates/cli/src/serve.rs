@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use berth_api::host::protocol::INVITATION_VARIABLE;
 use berth_api::roles::CONFIG_VARIABLE;
 use serde::de::DeserializeOwned;
 use tracing::Level;
@@ -27,6 +28,10 @@ pub enum Role {
     Worker,
     /// Removes a deleted tenant's data from a node
     Sweeper,
+    /// Makes this machine a Host, as the line of `berth host enroll-command` does
+    Enrol,
+    /// Reports on a Host, and joins and cleans it
+    Host,
 }
 
 pub fn run(role: Role) -> Result<()> {
@@ -46,6 +51,8 @@ pub fn run(role: Role) -> Result<()> {
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
+        Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
+        Role::Host => berth_agent::run_host(),
         Role::Sweeper => sweep(&config::<PathBuf>()?),
     }
 }
@@ -58,7 +65,10 @@ fn sweep(directory: &Path) -> Result<()> {
 }
 
 fn config<T: DeserializeOwned>() -> Result<T> {
-    let text = std::env::var(CONFIG_VARIABLE)
-        .with_context(|| format!("{CONFIG_VARIABLE} is not set: this role is meant for the pods that Berth makes"))?;
-    serde_json::from_str(&text).with_context(|| format!("{CONFIG_VARIABLE} cannot be read"))
+    from_variable(CONFIG_VARIABLE)
+}
+
+fn from_variable<T: DeserializeOwned>(name: &str) -> Result<T> {
+    let text = std::env::var(name).with_context(|| format!("{name} is not set: Berth starts this role itself"))?;
+    serde_json::from_str(&text).with_context(|| format!("{name} cannot be read"))
 }

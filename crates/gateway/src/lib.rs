@@ -51,7 +51,7 @@ pub fn run(config: GatewayConfig) -> anyhow::Result<()> {
 
 async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
     let client = client().await.context("cannot make a client for the management cluster")?;
-    let (table, mut registry) = (SharedTable::default(), Registry::default());
+    let (table, mut registry) = (SharedTable(Arc::default(), config.clone().into()), Registry::default());
     let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
     let health = Health::new(registry);
     if let Some(Review { address, path }) = config.review {
@@ -111,8 +111,8 @@ where
     anyhow::bail!("the watch of {} ended", K::plural(&()))
 }
 
-#[derive(Clone, Default)]
-struct SharedTable(Arc<Mutex<Table>>);
+#[derive(Clone)]
+struct SharedTable(Arc<Mutex<Table>>, Arc<GatewayConfig>);
 
 impl SharedTable {
     fn lock(&self) -> MutexGuard<'_, Table> {
@@ -122,6 +122,9 @@ impl SharedTable {
 
 impl Router for SharedTable {
     async fn backends(&self, server_name: &str) -> Option<Vec<SocketAddr>> {
+        if self.1.names_for_hosts.iter().any(|name| name == server_name) {
+            return Some(self.lock().operators(&self.1.namespace));
+        }
         self.lock().backends(server_name)
     }
 }

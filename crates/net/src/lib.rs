@@ -6,6 +6,7 @@
 //! target ◄── tunnel::Agent ─────► gateway ──► tunnel::Server ◄── API server
 //! ```
 
+pub mod calls;
 mod copy;
 pub mod dial;
 pub mod gateway;

@@ -9,6 +9,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
 use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -37,6 +38,31 @@ pub fn acceptor(certificate: &Path, key: &Path) -> io::Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
+/// Also asks for a certificate from `ca`, and lets in those who have none. All are in PEM form.
+pub fn mutual_acceptor(ca: &str, certificate: &str, key: &str) -> io::Result<TlsAcceptor> {
+    let clients = WebPkiClientVerifier::builder_with_provider(roots(ca).into(), provider()).allow_unauthenticated();
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder =
+        builder.map_err(io::Error::other)?.with_client_cert_verifier(clients.build().map_err(io::Error::other)?);
+    let mut config = builder.with_single_cert(blocks(certificate), private(key)?).map_err(io::Error::other)?;
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config).into())
+}
+
+fn blocks(pem: &str) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()
+}
+
+fn roots(pem: &str) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(blocks(pem));
+    roots
+}
+
+fn private(pem: &str) -> io::Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(pem.as_bytes()).map_err(io::Error::other)
+}
+
 fn certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|error| unreadable(path, error))
 }
@@ -50,14 +76,21 @@ pub struct Identity(TlsConnector);
 
 impl Identity {
     pub fn load(ca: &Path, certificate: &Path, key: &Path) -> io::Result<Self> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(ca)?);
-        let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-        let chain = certificates(certificate)?;
-        let config = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_root_certificates(roots).with_client_auth_cert(chain, key))
-            .map_err(|error| unreadable(certificate, error))?;
+        let [ca, certificate, key] =
+            [ca, certificate, key].map(|path| std::fs::read_to_string(path).map_err(|it| unreadable(path, it)));
+        Self::new(&ca?, Some((&certificate?, &key?)))
+    }
+
+    /// All in PEM form. Without a certificate and its key, it only checks the server.
+    pub fn new(ca: &str, own: Option<(&str, &str)>) -> io::Result<Self> {
+        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let builder = builder.map_err(io::Error::other)?.with_root_certificates(roots(ca));
+        let config = match own {
+            Some((chain, key)) => {
+                builder.with_client_auth_cert(blocks(chain), private(key)?).map_err(io::Error::other)?
+            }
+            None => builder.with_no_client_auth(),
+        };
         Ok(Self(Arc::new(config).into()))
     }
 

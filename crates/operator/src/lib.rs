@@ -11,6 +11,7 @@ pub mod client;
 mod connections;
 mod data_store;
 mod error;
+mod host;
 mod join_token;
 mod load_balancers;
 mod management;
@@ -25,7 +26,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
-use berth_api::{DataStore, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use berth_api::{DataStore, Host, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
 use berth_net::health::Health;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
@@ -35,6 +36,7 @@ use tokio::sync::Semaphore;
 use crate::client::Cluster;
 use crate::connections::Connections;
 pub use crate::error::{Error, Result};
+use crate::host::hub::Hub;
 use crate::management::Network;
 use crate::runtime::controller::control;
 use crate::runtime::leader::Candidate;
@@ -50,6 +52,7 @@ struct Operator {
     management: Cluster,
     network: Network,
     connections: Connections,
+    hub: Hub,
     triggers: Arc<Triggers>,
     turns: Semaphore,
     metrics: Metrics,
@@ -75,6 +78,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         management,
         network: Network::default(),
         connections: Connections::new(Arc::clone(&triggers)),
+        hub: Hub::default(),
         triggers,
         turns: Semaphore::new(TURNS),
         metrics: Metrics::new(&mut registry),
@@ -97,6 +101,8 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<JoinToken>(operator.clone()),
                 control::<TenantPolicy>(operator.clone()),
                 control::<DataStore>(operator.clone()),
+                control::<Host>(operator.clone()),
+                host::door::keep_open(operator.clone()),
                 operator.triggers.watch(&operator.management),
             )
         };

@@ -1,7 +1,7 @@
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SerialNumber,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, SerialNumber,
 };
 use time::OffsetDateTime;
 
@@ -58,6 +58,17 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
         Ok(to_pem(params.signed_by(&SigningKey::parse(&next.private)?.0, &self.issuer)?.der()))
+    }
+
+    /// A client certificate for the key of a signing request, which lasts as long as the CA. Of all that the request asks
+    /// for, only its key counts.
+    pub fn certify(&self, request: &str, user: &str, now: Timestamp) -> Result<Certificate, Error> {
+        let key =
+            CertificateSigningRequestParams::from_pem(request).map_err(|it| Error::ParseRequest(it.to_string()))?;
+        let mut params = params(user, now, self.certificate.not_after)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        Certificate::parse(&params.signed_by(&key.public_key, &self.issuer)?.pem())
     }
 
     pub fn pair(&self) -> &KeyPair {

@@ -17,10 +17,15 @@ pub struct Request {
 impl Request {
     /// A request for a client certificate, and its new private key. Both are PEM.
     pub fn create(user: &str, group: &str) -> Result<(String, String), Error> {
-        let (key, mut params) = (crate::SigningKey::generate()?, rcgen::CertificateParams::default());
+        let key = crate::SigningKey::generate()?;
+        Ok((Self::for_key(&key, user, group)?, key.private_pem()))
+    }
+
+    pub fn for_key(key: &crate::SigningKey, user: &str, group: &str) -> Result<String, Error> {
+        let mut params = rcgen::CertificateParams::default();
         params.distinguished_name.push(rcgen::DnType::CommonName, user);
         params.distinguished_name.push(rcgen::DnType::OrganizationName, group);
-        Ok((params.serialize_request(&key.0)?.pem()?, key.private_pem()))
+        Ok(params.serialize_request(&key.0)?.pem()?)
     }
 
     pub fn parse(text: &[u8]) -> Result<Self, Error> {

@@ -50,3 +50,8 @@ pub fn object(token: &BootstrapToken, expires: Timestamp, discovery: bool) -> Ob
 pub fn expiry(registered: &Value) -> Option<Timestamp> {
     secret::read(registered, "expiration")?.parse().ok()
 }
+
+/// The token in a Secret of the tenant.
+pub fn registered(found: &Value) -> Option<BootstrapToken> {
+    BootstrapToken::parse(&format!("{}.{}", secret::read(found, "token-id")?, secret::read(found, "token-secret")?))
+}

@@ -59,7 +59,9 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.push(gateway_service(settings));
     objects.extend(server(settings, OPERATOR, "operator", &json!(settings)));
     let review = settings.metrics_need_token.then(|| settings.review("/".into()));
-    objects.extend(server(settings, GATEWAY, "gateway", &json!(GatewayConfig { review })));
+    let config =
+        GatewayConfig { namespace: namespace.clone(), names_for_hosts: settings.gateway.names_for_hosts(), review };
+    objects.extend(server(settings, GATEWAY, "gateway", &json!(config)));
     let reviews = json!({ "selector": labels("operator"), "ports": [named("review", port::REVIEW)] });
     objects.push(Object::new(kind::SERVICE, namespace, OPERATOR, json!({ "spec": reviews })));
     objects.extend(deletion_protection());
@@ -67,12 +69,13 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
 }
 
 fn operator_rules() -> Vec<Value> {
-    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores"];
+    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores", "hosts"];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
         rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
         rule(GROUP, &["workerpools", "jointokens"], &["delete"]),
+        rule(GROUP, &["hosts"], &["create"]),
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),

@@ -17,6 +17,7 @@ pub mod render;
 pub mod bootstrap_token;
 pub mod data_store;
 pub mod diagnosis;
+pub mod host;
 pub mod inside;
 pub mod install;
 pub mod join_token;

@@ -10,6 +10,8 @@ pub const GATEWAY_DOMAIN: &str = "gateway.sandbox.local";
 pub const GATEWAY_PORT: u16 = 30443;
 pub const API_PORT: u16 = 6443;
 pub const REGISTRY_PORT: u16 = 80;
+/// Where hosts fetch kubeadm and the kubelet.
+pub const RELEASES_PORT: u16 = 8080;
 
 /// The last part of the first machine's addresses. Later machines count up from here.
 pub const FIRST_NUMBER: u8 = 10;

@@ -32,6 +32,8 @@ pub struct Access {
     pub registry: String,
     /// The registry, from this computer.
     pub registry_address: SocketAddr,
+    /// In the lab, the URL that stands in for upstream's releases.
+    pub releases: String,
     /// The whole reference of this executable's image.
     pub berth_image: String,
     /// Its tag. The node image is `berth-node:VERSION-TAG`.
@@ -128,6 +130,7 @@ impl Sandbox {
             wildcard_domain: GATEWAY_DOMAIN.into(),
             registry: DOMAIN.into(),
             registry_address: loopback(state.ports.registry),
+            releases: format!("http://{DOMAIN}:{}", crate::addresses::RELEASES_PORT),
             berth_image: format!("{DOMAIN}/{}", images::berth_name(tag)),
             berth_tag: tag.into(),
             etcd_tag: ETCD_TAG.into(),

@@ -84,6 +84,14 @@ impl Lab {
         self.bare_berth(CURL).args(["--oauth2-bearer", token, url]).run()
     }
 
+    /// The one that leads.
+    pub fn kill_operator(&self) -> Result<()> {
+        let lease = || self.kubectl.within("berth-system").get("lease berth-operator");
+        crate::eventually(|| {
+            self.kill("berth-system", lease()?["spec"]["holderIdentity"].as_str().unwrap_or_default(), "operator")
+        })
+    }
+
     /// With SIGKILL, so that it finishes nothing. The kubelet starts it again.
     pub fn kill(&self, namespace: &str, pod: &str, container: &str) -> Result<()> {
         let status = self.kubectl.within(namespace).get(&format!("pod {pod}"))?["status"].take();

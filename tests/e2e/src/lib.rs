@@ -23,7 +23,7 @@ pub use machine::Machine;
 pub use process::{Background, Run, refusal};
 pub use space::Space;
 pub use tenant::Tenant;
-pub use wait::{PATIENCE, eventually, eventually_within};
+pub use wait::{PATIENCE, eventually, eventually_within, step};
 pub use writer::{Tally, Writer};
 
 /// Every sandbox node can pull it.

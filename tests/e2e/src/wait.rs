@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// For one command or one wait, on a computer that is busy with other tests.
 pub const PATIENCE: Duration = Duration::from_mins(5);
@@ -24,4 +24,12 @@ pub fn eventually_within<T>(limit: Duration, mut check: impl FnMut() -> Result<T
             passed => return passed,
         }
     }
+}
+
+/// One named part of a long test.
+pub fn step(name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let began = Instant::now();
+    work().with_context(|| format!("step failed: {name}"))?;
+    eprintln!("{name}: {:.0?}", began.elapsed());
+    Ok(())
 }

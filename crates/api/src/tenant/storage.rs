@@ -3,6 +3,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pod::{AbsolutePath, Claim, Component, Metadata, ObjectName, PodSettings, Size};
+use crate::schema::is_default;
 
 pub const MOST_ETCD_MEMBERS: u8 = 5;
 
@@ -11,11 +12,6 @@ checked_string! {
     EtcdVersion, 64,
     "self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$')"
         => "must be the tag of an etcd from 3.5 on, such as 3.6.5-0"
-}
-
-/// A choice that is left at its default is not written out, so that it cannot clash with another.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

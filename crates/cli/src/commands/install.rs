@@ -38,6 +38,9 @@ pub struct Options {
     /// The tag of CoreDNS's image
     #[arg(long, value_name = "TAG")]
     coredns_version: Option<String>,
+    /// Where hosts get kubeadm and the kubelet, laid out as the default is [default: https://dl.k8s.io/release]
+    #[arg(long, value_name = "URL")]
+    releases: Option<String>,
     /// How many pods the operator and the gateway each have [default: 2]
     #[arg(long, value_parser = clap::value_parser!(i32).range(1..=100))]
     replicas: Option<i32>,
@@ -118,6 +121,7 @@ impl Options {
         set(&mut settings.pull_secrets, self.pull_secret.as_ref().map(filled).as_ref());
         set(&mut settings.etcd_version, self.etcd_version.as_ref());
         set(&mut settings.core_dns_version, self.coredns_version.as_ref());
+        set(&mut settings.releases, self.releases.as_ref());
         set(&mut settings.replicas, self.replicas.as_ref());
         set(&mut settings.metrics_need_token, self.metrics_need_token.as_ref());
 
@@ -147,6 +151,7 @@ impl Options {
         }
 
         ensure!(!settings.image.is_empty(), "name Berth's image with --image; `berth image push REGISTRY` builds one");
+        berth_plan::host::door::programs(&settings, "", "")?;
         let parts = [
             ("--image", &settings.image),
             ("--registry", &settings.registry),
@@ -179,6 +184,7 @@ async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings> {
             registry: sandbox.registry.clone(),
             etcd_version: sandbox.etcd_tag.clone(),
             core_dns_version: sandbox.coredns_tag.clone(),
+            releases: sandbox.releases.clone(),
             replicas: 1,
             ..fresh
         };

@@ -7,7 +7,7 @@ use berth_operator::client::Query;
 use berth_plan::objects::kind;
 use kube::ResourceExt;
 
-use crate::output::{self, Data, age, row};
+use crate::output::{self, Listing, age, row};
 use crate::target::Global;
 
 #[derive(clap::Args)]
@@ -20,14 +20,7 @@ pub struct Options {
     selector: String,
     /// Print data, or more columns
     #[arg(short, long)]
-    output: Option<Format>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Json,
-    Yaml,
-    Wide,
+    output: Option<Listing>,
 }
 
 impl Options {
@@ -36,13 +29,8 @@ impl Options {
         target.require_berth().await?;
         let place = if self.all_namespaces { Query::default() } else { Query::within(&target.namespace) };
         let query = place.labels(&self.selector);
-        if let Some(format @ (Format::Json | Format::Yaml)) = self.output {
-            let mut tenants = target.cluster.list(&kind::TENANT_CLUSTER, query).await?;
-            tenants
-                .iter_mut()
-                .filter_map(|it| it["metadata"].as_object_mut())
-                .for_each(|it| drop(it.remove("managedFields")));
-            return if format == Format::Json { Data::Json } else { Data::Yaml }.print(&output::list(tenants));
+        if let Some(data) = self.output.and_then(Listing::data) {
+            return data.print_list(target.cluster.list(&kind::TENANT_CLUSTER, query).await?);
         }
         let tenants: Vec<TenantCluster> = target.cluster.list_as(&kind::TENANT_CLUSTER, query).await?;
         if tenants.is_empty() {
@@ -53,7 +41,7 @@ impl Options {
         let pools: Vec<WorkerPool> = target.cluster.list_as(&kind::WORKER_POOL, place).await?;
         let header =
             row(&["NAMESPACE", "NAME", "STATUS", "VERSION", "REPLICAS", "WORKERS", "AGE", "ENDPOINT", "MESSAGE"]);
-        let shown = usize::from(!self.all_namespaces)..if self.output == Some(Format::Wide) { 9 } else { 7 };
+        let shown = usize::from(!self.all_namespaces)..if self.output == Some(Listing::Wide) { 9 } else { 7 };
         let rows = [header].into_iter().chain(tenants.iter().map(|tenant| cells(tenant, &pools)));
         output::print(&output::table(rows.map(|row| row[shown.clone()].to_vec())))
     }

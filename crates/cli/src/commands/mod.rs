@@ -4,6 +4,7 @@ pub mod connect;
 pub mod create;
 pub mod delete;
 pub mod describe;
+pub mod host;
 pub mod image;
 pub mod install;
 pub mod join_command;

@@ -34,7 +34,7 @@ impl Options {
             let key = target.key(kind::TENANT_CLUSTER, name);
             target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;
             wait_for_control_plane(&target, name, version).await?;
-            for pool in target.pools_of(name).await? {
+            for pool in target.pools_of(name).await?.into_iter().filter(|pool| pool.spec.hosts.is_none()) {
                 wait_for_pool(&target, &pool.name_any(), version).await?;
             }
             eprintln!("Tenant {name} runs {version}.");

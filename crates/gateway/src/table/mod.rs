@@ -71,6 +71,11 @@ impl Table {
         Some(replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), purpose, entry.turn))
     }
 
+    pub fn operators(&self, namespace: &str) -> Vec<SocketAddr> {
+        let slices = self.endpoints.get(&(namespace.to_owned(), berth_api::settings::OPERATOR.to_owned()));
+        replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), Purpose::Hosts, 0)
+    }
+
     fn owner(&self, name: &str) -> Option<&Claim> {
         self.claims.get(name)?.first()
     }

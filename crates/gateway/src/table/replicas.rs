@@ -12,6 +12,8 @@ pub enum Purpose<'a> {
     Api,
     Relay,
     Tunnel,
+    /// The operator's door for hosts. Only the replica that leads accepts.
+    Hosts,
     /// The tunnel of the replica with this id.
     Replica(&'a str),
 }
@@ -56,7 +58,7 @@ pub fn endpoints(slice: &EndpointSlice) -> Vec<Endpoint> {
 pub fn choose<'a>(endpoints: impl Iterator<Item = &'a Endpoint>, purpose: Purpose<'_>, turn: usize) -> Vec<SocketAddr> {
     let usable: Vec<_> = endpoints
         .filter(|endpoint| match purpose {
-            Purpose::Api | Purpose::Relay => matches!(endpoint.state, State::Ready | State::Leaving),
+            Purpose::Api | Purpose::Relay | Purpose::Hosts => matches!(endpoint.state, State::Ready | State::Leaving),
             Purpose::Tunnel => endpoint.state != State::Gone,
             Purpose::Replica(id) => endpoint.id == id,
         })
@@ -72,6 +74,7 @@ pub fn choose<'a>(endpoints: impl Iterator<Item = &'a Endpoint>, purpose: Purpos
     let port = match purpose {
         Purpose::Api => port::API,
         Purpose::Relay => port::RELAY,
+        Purpose::Hosts => port::HOSTS,
         Purpose::Tunnel | Purpose::Replica(_) => port::TUNNEL,
     };
     let mut addresses: Vec<_> = pods.into_iter().flatten().map(|address| SocketAddr::new(address, port)).collect();

@@ -150,9 +150,12 @@ impl Cluster {
 
     /// Fails with 409 if it exists.
     pub async fn create(&self, object: &Object) -> Result<Value> {
-        let key = &object.key;
-        let call = Call::new(Method::POST, format!("create {key}"), &collection(&key.kind, key.namespace.as_deref()));
-        self.send(call.query(&[("fieldValidation", "Strict")]).body(JSON, &object.body)).await
+        self.send(Call::creating(object)).await
+    }
+
+    /// Fails as [`Self::create`] would, and stores nothing.
+    pub async fn try_out(&self, object: &Object) -> Result<()> {
+        self.send(Call::creating(object).query(&[("dryRun", "All")])).await.map(drop)
     }
 
     /// A JSON merge patch. With a `resourceVersion` in it, it fails with 409 if the object has changed.
@@ -241,6 +244,11 @@ impl Call {
         // These would be dropped from the path, and the request would then be about every object of the kind.
         let name = if matches!(&*key.name, "" | "." | "..") { "%" } else { &key.name };
         Self::new(method, format!("{verb} {key}"), &collection(&key.kind, key.namespace.as_deref())).part(name)
+    }
+
+    fn creating(Object { key, body, .. }: &Object) -> Self {
+        let call = Self::new(Method::POST, format!("create {key}"), &collection(&key.kind, key.namespace.as_deref()));
+        call.query(&[("fieldValidation", "Strict")]).body(JSON, body)
     }
 
     fn part(mut self, segment: &str) -> Self {

@@ -1,5 +1,6 @@
 //! The controller of WorkerPools.
 
+mod hosts;
 pub mod leftovers;
 mod nodes;
 mod round;
@@ -16,11 +17,13 @@ use berth_plan::verdict::Cause;
 use jiff::SignedDuration;
 use kube::Resource;
 
+use self::hosts::Stock;
 use self::round::keep;
 use crate::client::Keeper;
 use crate::connections::nodes_of;
 use crate::policy::Rules;
 use crate::runtime::controller::{Controlled, Outcome};
+use crate::runtime::triggers::every;
 use crate::{Operator, Result};
 
 /// After a drain that ran to its deadline, for the workers to stop and their Nodes to be removed.
@@ -34,7 +37,9 @@ impl Controlled for WorkerPool {
     async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
         let pool = Pool::of(self);
         let tenant_key = Key::new(kind::TENANT_CLUSTER, &pool.namespace, &*self.spec.cluster);
-        let followed = vec![nodes_of(&tenant_key), tenant_key.clone(), gateway_service_key(&operator.settings)];
+        let supply =
+            if self.spec.hosts.is_some() { every(kind::HOST) } else { gateway_service_key(&operator.settings) };
+        let followed = vec![nodes_of(&tenant_key), tenant_key.clone(), supply];
         operator.triggers.follow(&self.key(), [followed, Rules::sources(&pool.namespace).into()].concat());
         let tenant = operator.management.get_as::<TenantCluster>(&tenant_key).await?;
         let is_paused = tenant.as_ref().is_some_and(|tenant| tenant.spec.paused);
@@ -66,17 +71,24 @@ async fn keep_as_allowed(
 ) -> Result<Outcome> {
     let rules = Rules::find(operator, &Pool::of(asked).namespace).await?;
     let neighbours = rules.neighbours(operator, |limits| limits.workers).await?;
-    let workers = operator.management.get(&Pool::of(asked).workers_key()).await?.unwrap_or_default();
-    let effective = effective::pool(
-        asked,
-        count(&workers["spec"]["replicas"]),
-        rules.policy.as_ref(),
-        &rules.namespace,
-        &neighbours,
-    );
+    let hosts = match &asked.spec.hosts {
+        Some(settings) => Some((settings, Stock::observe(asked, &operator.management).await?)),
+        None => None,
+    };
+    let existing = match &hosts {
+        Some((_, stock)) => i32::try_from(stock.own.len()).unwrap_or(i32::MAX),
+        None => count(
+            &operator.management.get(&Pool::of(asked).workers_key()).await?.unwrap_or_default()["spec"]["replicas"],
+        ),
+    };
+    let effective = effective::pool(asked, existing, rules.policy.as_ref(), &rules.namespace, &neighbours);
     report.status.policy = effective.effect;
     report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
-    let outcome = keep(&Pool::of(&effective.resource), !effective.is_irreplaceable, tenant, operator, report).await?;
+    let pool = Pool::of(&effective.resource);
+    let outcome = match &hosts {
+        Some((settings, stock)) => Box::pin(hosts::keep(&pool, (settings, stock), tenant, operator, report)).await?,
+        None => Box::pin(keep(&pool, !effective.is_irreplaceable, tenant, operator, report)).await?,
+    };
     match effective.allowed {
         // Room can come from a neighbour, of which no watch tells.
         Some(Err(cause)) if effective.resource.spec.replicas < asked.spec.replicas && !asked.is_deleted() => {
@@ -89,6 +101,10 @@ async fn keep_as_allowed(
 
 /// Leaves the claims that may hold the tenant's volumes, which are not in the pool's set.
 async fn remove(pool: &Pool<'_>, operator: &Operator) -> Result<Outcome> {
+    if pool.resource.spec.hosts.is_some() {
+        let stock = Stock::observe(pool.resource, &operator.management).await?;
+        return stock.release_all(&operator.management, jiff::Timestamp::now()).await;
+    }
     let mut keeper = Keeper::observe(&operator.management, pool.set()).await?;
     keeper.prune(|_| false).await?;
     let pods = operator.management.hurry_pods(&pool.namespace, &pool.selector()).await?;

@@ -26,12 +26,12 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub async fn observe(cluster: &Cluster, pool: &Pool<'_>) -> Result<Self> {
+    pub async fn observe(cluster: &Cluster, pool: &Pool<'_>, is_own: impl Fn(&str) -> bool) -> Result<Self> {
         let mut all = Vec::new();
         let keep = |mut node: Value| {
             node["status"]["images"].take();
             node["metadata"]["managedFields"].take();
-            all.extend(pool.ordinal(name(&node)).map(|_| node));
+            all.extend(is_own(name(&node)).then_some(node));
         };
         cluster.each(&kind::NODE, Query::default().labels(&pool.selector()), keep).await?;
         let mut evictable = BTreeMap::<_, Vec<_>>::new();
@@ -102,6 +102,16 @@ impl Nodes {
             }
         }
         Ok(blocker)
+    }
+
+    /// Cordons the Node, or else evicts its pods. Returns why a pod could not be evicted, if one could not.
+    pub async fn drain(&self, worker: &str, now: Timestamp) -> Result<Option<String>> {
+        match self.all.iter().find(|node| name(node) == worker && steps::draining_since(node).is_none()) {
+            Some(open) => {
+                self.cluster.patch(&Key::new(kind::NODE, "", worker), &steps::cordon(open, now)).await.map(|_| None)
+            }
+            None => self.evict(worker).await,
+        }
     }
 
     async fn evict(&self, worker: &str) -> Result<Option<String>> {

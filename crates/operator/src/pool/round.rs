@@ -67,7 +67,10 @@ pub async fn keep(
         return Ok(Outcome::WATCHING);
     }
     let cluster = &reach.connection.cluster;
-    let (mut nodes, mut storage) = tokio::try_join!(Nodes::observe(cluster, pool), Storage::observe(cluster, pool))?;
+    let (mut nodes, mut storage) = tokio::try_join!(
+        Nodes::observe(cluster, pool, |node| pool.ordinal(node).is_some()),
+        Storage::observe(cluster, pool)
+    )?;
     let (wanted, held) = match storage.volumes.hold(pool, asked, existing).filter(|_| !is_deleted) {
         Some((staying, cause)) => (staying, Err(cause)),
         None => (asked, Ok(())),

@@ -120,6 +120,9 @@ fn forget(operator: &Operator, key: &Key) {
     operator.triggers.follow(key, Vec::new());
     operator.connections.close(key);
     operator.metrics.forget(key);
+    if key.kind == berth_plan::objects::kind::HOST {
+        operator.hub.forget(&key.name);
+    }
 }
 
 async fn round<K: Controlled>(stub: Arc<Stub>, context: Arc<Context>) -> Result<Action, Infallible> {

@@ -64,6 +64,7 @@ pub const DISRUPTION_BUDGET: Kind = Kind::namespaced("policy/v1", "PodDisruption
 pub const ENDPOINTS: Kind = Kind::namespaced("v1", "Endpoints", "endpoints");
 pub const ENDPOINT_SLICE: Kind = Kind::namespaced("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub const EVENT: Kind = Kind::namespaced("v1", "Event", "events");
+pub const HOST: Kind = Kind::global(BERTH, "Host", "hosts");
 pub const JOIN_TOKEN: Kind = Kind::namespaced(BERTH, "JoinToken", "jointokens");
 pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
 pub const LIMIT_RANGE: Kind = Kind::namespaced("v1", "LimitRange", "limitranges");

@@ -120,7 +120,7 @@ fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {
     }
 }
 
-/// `existing` is the size of its StatefulSet. `neighbours` are the namespace's pools, and matter only if the policy
+/// `existing` is the size of its StatefulSet, or the number of its hosts. `neighbours` are the namespace's pools, and matter only if the policy
 /// limits their workers.
 pub fn pool(
     asked: &WorkerPool,
@@ -131,7 +131,9 @@ pub fn pool(
 ) -> Effective<WorkerPool> {
     let (mut resource, mut changes) = (asked.clone(), Changes::default());
     let (spec, rules) = (&mut resource.spec, policy.map(|policy| policy.spec.clone()).unwrap_or_default());
-    let (workers, overrides) = (&mut spec.r#virtual, rules.overrides.workers);
+    let is_virtual = spec.hosts.is_none();
+    let (workers, overrides) =
+        (&mut spec.r#virtual, Some(rules.overrides.workers).filter(|_| is_virtual).unwrap_or_default());
     changes.place("virtual.pod", &mut workers.pod, &overrides.placement);
     changes.set("virtual.securityContext", &mut workers.security_context, overrides.security_context.map(Some));
     changes.set("virtual.runtimeClassName", &mut workers.runtime_class_name, overrides.runtime_class_name.map(Some));
@@ -140,9 +142,13 @@ pub fn pool(
     let labelled = text(&namespace["metadata"]["labels"][POD_SECURITY_LABEL]).to_owned();
     let level = rules.pod_security.map_or(labelled, super::namespaces::label_value);
     let is_privileged = workers.security_context.as_ref().is_none_or(|context| context.privileged == Some(true));
-    let security = (is_privileged && ["baseline", "restricted"].contains(&&*level))
+    let security = (is_virtual && is_privileged && ["baseline", "restricted"].contains(&&*level))
         .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers are privileged"));
-    let kind = refusal("the worker kind", WorkerKind::Virtual, rules.allowed.workers.as_deref());
+    let kind = refusal(
+        "the worker kind",
+        if is_virtual { WorkerKind::Virtual } else { WorkerKind::Hosts },
+        rules.allowed.workers.as_deref(),
+    );
 
     let running = |pool: &WorkerPool| pool.status.as_ref().and_then(|status| status.replicas).unwrap_or_default();
     let age = |pool: &WorkerPool| (pool.creation_timestamp(), pool.name_any());

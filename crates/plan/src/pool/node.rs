@@ -34,7 +34,7 @@ pub fn has_stale_address(node: &Value, pods: &[Value]) -> bool {
 pub fn preparation(pool: &Pool, node: &Value, orders: &WorkerOrders) -> Option<Value> {
     let spec = &pool.resource.spec;
     let mut labels = json!(spec.node.labels);
-    if spec.r#virtual.volumes.enabled.0 {
+    if spec.hosts.is_none() && spec.r#virtual.volumes.enabled.0 {
         labels[HOLDER_LABEL] = "true".into();
     }
     let own_taints = without_empty_fields(json!(spec.node.taints));

@@ -132,7 +132,7 @@ fn host_port(host: &str, port: u16) -> Result<HostPort, Cause> {
 }
 
 /// The name or IP address at which a Service of any type is reached from outside.
-fn host_of(service: &Value, management: &Management, previous: Option<&Address>) -> Result<String, Cause> {
+pub(crate) fn host_of(service: &Value, management: &Management, previous: Option<&Address>) -> Result<String, Cause> {
     let is_ipv6 = service["spec"]["ipFamilies"][0] == "IPv6";
     let (host, waiting_for) = match text(&service["spec"]["type"]) {
         "LoadBalancer" => {

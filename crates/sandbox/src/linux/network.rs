@@ -13,7 +13,8 @@ use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use super::process;
 use crate::addresses::{
-    FIRST_MACHINE, FIRST_NUMBER, GATEWAY_PORT, POD_RANGES, REGISTRY_PORT, ROUTER, SWITCH, behind_nat, ordinary_v6,
+    FIRST_MACHINE, FIRST_NUMBER, GATEWAY_PORT, POD_RANGES, REGISTRY_PORT, RELEASES_PORT, ROUTER, SWITCH, behind_nat,
+    ordinary_v6,
 };
 use crate::paths::Paths;
 use crate::state::Machine;
@@ -177,7 +178,7 @@ fn router_rules() -> String {
                 type filter hook forward priority filter; policy drop
                 ct state established,related accept
                 iifname "lan" ip daddr {FIRST_MACHINE} tcp dport {GATEWAY_PORT} accept
-                iifname "lan" ip daddr {SWITCH} tcp dport {{ 53, {REGISTRY_PORT} }} accept
+                iifname "lan" ip daddr {SWITCH} tcp dport {{ 53, {REGISTRY_PORT}, {RELEASES_PORT} }} accept
                 iifname "lan" ip daddr {SWITCH} udp dport 53 accept
                 ip protocol tcp reject with tcp reset
                 reject

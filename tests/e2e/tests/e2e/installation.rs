@@ -5,19 +5,12 @@ use berth_e2e::{Run, Space, eventually, refusal};
 use berth_plan::objects::{is_terminating, name, text};
 use serde_json::json;
 
-fn kill_operator(space: &Space) -> Result<()> {
-    let system = space.kubectl.within("berth-system");
-    eventually(|| {
-        space.lab.kill("berth-system", text(&system.get("lease berth-operator")?["spec"]["holderIdentity"]), "operator")
-    })
-}
-
 #[test]
 fn killing_the_operator_only_delays_a_create_and_a_delete() -> Result<()> {
     Space::test_alone("killed", |space| {
         let creating = space.berth("create demo").start()?;
         space.kubectl.run("wait --for=create secret/demo-ca --timeout=5m")?;
-        kill_operator(space)?;
+        space.lab.kill_operator()?;
         let first_ca = space.kubectl.get("secret demo-ca")?["data"].take();
         creating.finish()?;
         assert_eq!(space.kubectl.get("secret demo-ca")?["data"], first_ca);
@@ -25,7 +18,7 @@ fn killing_the_operator_only_delays_a_create_and_a_delete() -> Result<()> {
 
         space.kubectl.run("delete tc demo --wait=false")?;
         space.kubectl.run("wait --for=delete deployment/demo-api --timeout=5m")?;
-        kill_operator(space)?;
+        space.lab.kill_operator()?;
         space.kubectl.run("get tc demo")?;
         space.kubectl.wait_until_gone("tc demo")?;
         assert_eq!(space.kubectl.run("get all,secrets,pvc,configmaps --output=name")?, "configmap/kube-root-ca.crt");

@@ -6,6 +6,7 @@ mod causes;
 mod certificates;
 mod data_stores;
 mod etcd;
+mod hosts;
 mod installation;
 mod lifecycle;
 mod main_job;

@@ -7,6 +7,7 @@
 mod balancers;
 mod dns;
 mod forward;
+mod releases;
 pub mod volumes;
 
 use std::net::SocketAddr;
@@ -69,6 +70,7 @@ pub fn run(paths: &Paths) -> Result<()> {
 
     network::enter(&network::switch(paths))?;
     process::runtime()?.block_on(async {
+        tokio::spawn(supervise("httpd", releases::server(paths)?, stopped.clone()));
         tokio::spawn(supervise("docker-registry", registry(paths, registry_address)?, stopped));
         tokio::spawn(volumes::provide(paths.clone()));
         tokio::spawn(balancers::provide(paths.clone()));

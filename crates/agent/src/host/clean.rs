@@ -1,0 +1,128 @@
+//! Takes from the machine what a tenant left in the places where Kubernetes puts things.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use berth_api::host::protocol::Standing;
+use berth_api::roles::{LOCAL_API_V4, LOCAL_API_V6};
+use nix::mount::{MntFlags, umount2};
+
+use super::join::{self, BINARIES, JOIN_DIRECTORY, KUBELET_DROP_IN};
+use super::ledger::Ledger;
+use super::programs::{command, exists, run as execute, run_with};
+use crate::files;
+
+/// Emptied and not removed, since some are mount points.
+const DIRECTORIES: [&str; 12] = [
+    "/etc/cni/net.d",
+    "/etc/kubernetes",
+    "/run/containerd",
+    "/var/lib/cni",
+    "/var/lib/containerd",
+    "/var/lib/kubelet",
+    "/var/log/containers",
+    "/var/log/pods",
+    "/run/netns",
+    "/run/cni",
+    JOIN_DIRECTORY,
+    BINARIES,
+];
+/// Of the pod networks that are likely to have run.
+const INTERFACES: [&str; 7] = ["berth", "cni", "cali", "cilium_", "flannel", "kube-ipvs", "vxlan.calico"];
+
+pub async fn run(binding: &str, ledger: &Ledger) -> Result<()> {
+    // A machine that never began to join has nothing of the tenant's, and may have things of its own.
+    if ledger.read().holds.is_some() {
+        ledger.step("stopping the tenant's pods", stop_pods()).await?;
+        ledger.step("erasing the tenant's files and images", erase()).await?;
+        ledger.step("resetting the network", reset_network()).await?;
+        execute(&mut command("systemctl start containerd")).await?;
+    }
+    ledger.write(Standing { cleaned: Some(binding.to_owned()), ..Standing::default() })
+}
+
+async fn stop_pods() -> Result<()> {
+    if Path::new(KUBELET_DROP_IN).exists() {
+        execute(&mut command("systemctl disable --now kubelet")).await?;
+    }
+    if Path::new(BINARIES).join("kubeadm").exists() {
+        execute(&mut command("systemctl start containerd")).await?;
+        // What it leaves undone is done below, with less grace.
+        if let Err(error) = execute(&mut join::kubeadm_reset()).await {
+            tracing::warn!("{error:#}");
+        }
+    }
+    // These fail where there is nothing to stop.
+    let _ = execute(&mut command("systemctl kill --signal=KILL kubepods.slice")).await;
+    let _ = execute(&mut command("systemctl kill --signal=KILL containerd")).await;
+    execute(&mut command("systemctl stop containerd")).await?;
+    files::remove(KUBELET_DROP_IN)?;
+    execute(&mut command("systemctl daemon-reload")).await.map(drop)
+}
+
+/// Nothing is deleted while anything is mounted below it, which could be a volume of somebody else's.
+async fn erase() -> Result<()> {
+    let below = |mount: &PathBuf| DIRECTORIES.iter().any(|it| mount.starts_with(it) && mount != Path::new(it));
+    for mount in mounts()?.into_iter().rev().filter(below) {
+        let _ = umount2(&mount, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+    }
+    if let Some(mount) = mounts()?.into_iter().find(below) {
+        anyhow::bail!("{} cannot be unmounted", mount.display());
+    }
+    // On a thread, since it can take minutes, and the agent must go on reporting.
+    let empty = || {
+        let entries = DIRECTORIES.iter().flat_map(fs::read_dir).flatten();
+        entries.into_iter().try_for_each(|entry| files::remove_tree(entry?.path()))
+    };
+    tokio::task::spawn_blocking(empty).await?
+}
+
+fn mounts() -> Result<Vec<PathBuf>> {
+    let table = String::from_utf8_lossy(&fs::read("/proc/self/mounts").context("cannot list the mounts")?).into_owned();
+    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+    let unescaped = |word: &str| escapes.iter().fold(word.to_owned(), |word, (code, it)| word.replace(code, it)).into();
+    Ok(table.lines().filter_map(|line| line.split(' ').nth(1)).map(unescaped).collect())
+}
+
+async fn reset_network() -> Result<()> {
+    join::set_hosts_line(None)?;
+    for entry in fs::read_dir("/sys/class/net")?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if INTERFACES.iter().any(|lead| name.starts_with(lead)) && entry.path().exists() {
+            execute(command("ip link delete dev").arg(name)).await?;
+        }
+    }
+    // These fail where the address or the table is not there.
+    for address in [format!("{LOCAL_API_V4}/32"), format!("{LOCAL_API_V6}/128")] {
+        let _ = execute(command("ip address delete").args([&address, "dev", "lo"])).await;
+    }
+    for family in ["ip", "ip6"] {
+        let _ = execute(command("nft delete table").args([family, "kube-proxy"])).await;
+    }
+    for tool in ["iptables", "ip6tables"].into_iter().filter(|tool| exists(tool)) {
+        let saved = execute(&mut command(&format!("{tool}-save"))).await?;
+        let kept = without_kubernetes(&saved);
+        if kept != saved {
+            run_with(&mut command(&format!("{tool}-restore --wait")), &kept).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The machine's own firewall stays.
+fn without_kubernetes(rules: &str) -> String {
+    let is_theirs = |word: &str| ["KUBE-", "CNI-"].iter().any(|lead| word.trim_start_matches(':').starts_with(lead));
+    rules.split_inclusive('\n').filter(|line| !line.split(' ').any(is_theirs)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_chains_of_kubernetes_and_the_jumps_to_them_go() {
+        let saved = "*filter\n:INPUT DROP [0:0]\n:KUBE-FIREWALL - [0:0]\n-A INPUT -j KUBE-FIREWALL\n-A INPUT -p tcp -j ACCEPT\nCOMMIT\n";
+        assert_eq!(without_kubernetes(saved), "*filter\n:INPUT DROP [0:0]\n-A INPUT -p tcp -j ACCEPT\nCOMMIT\n");
+    }
+}

@@ -1,0 +1,58 @@
+//! The host's own key, and the certificate that it gets for it. Nothing else on the machine identifies it.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use berth_api::host::protocol::{Contact, ENROL_PATH, Enrolment, Invitation, LONGEST_MESSAGE};
+use berth_net::calls::Caller;
+use berth_net::dial::{Dialer, Proxies};
+use berth_net::tls::Identity;
+use berth_pki::{Request, SigningKey};
+
+use super::programs::{command, run};
+use super::{STATE_DIRECTORY, inventory, update};
+use crate::files;
+
+const KEY: &str = "host.key";
+const CERTIFICATE: &str = "host.crt";
+const CONTACT: &str = "contact.json";
+const DEADLINE: Duration = Duration::from_mins(1);
+
+fn path(file: &str) -> PathBuf {
+    Path::new(STATE_DIRECTORY).join(file)
+}
+
+pub async fn enrol(invitation: Invitation) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "enrolling takes root");
+    ensure!(Path::new("/run/systemd/system").exists(), "this machine does not run systemd");
+    DirBuilder::new().recursive(true).mode(0o700).create(STATE_DIRECTORY)?;
+    if !path(KEY).exists() {
+        files::replace(path(KEY), &SigningKey::generate()?.private_pem())?;
+    }
+    let (Invitation { contact, token, agent }, name) = (invitation, inventory::hostname());
+    let request = Request::for_key(&SigningKey::parse(&fs::read_to_string(path(KEY))?)?, &name, "hosts")?;
+    let (stranger, mut certificate) = (caller_of(&contact, None)?, Vec::new());
+    let body = serde_json::to_vec(&Enrolment { token, request })?;
+    stranger.call(ENROL_PATH, body, (LONGEST_MESSAGE, DEADLINE), &mut certificate).await.context("cannot enrol")?;
+    files::replace(path(CERTIFICATE), &String::from_utf8(certificate)?)?;
+    files::replace(path(CONTACT), &serde_json::to_string(&contact)?)?;
+    update::install(&stranger, &agent).await?;
+    for verb in ["enable", "restart"] {
+        run(command("systemctl").args([verb, update::UNIT])).await?;
+    }
+    eprintln!("This machine is enrolled as Host {name}.");
+    Ok(())
+}
+
+pub fn caller() -> Result<Caller> {
+    let read = |file| fs::read_to_string(path(file)).with_context(|| format!("cannot read {}", path(file).display()));
+    caller_of(&serde_json::from_str(&read(CONTACT)?)?, Some((&read(CERTIFICATE)?, &read(KEY)?)))
+}
+
+fn caller_of(contact: &Contact, own: Option<(&str, &str)>) -> Result<Caller> {
+    let dialer = Dialer::new(&contact.address.to_string(), &Proxies::from_env())?;
+    Ok(Caller { dialer, server_name: contact.server_name.clone(), identity: Identity::new(&contact.ca, own)? })
+}

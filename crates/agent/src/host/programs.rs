@@ -1,0 +1,63 @@
+//! Runs the machine's own programs, each with a deadline, and checks what it downloads.
+
+use std::io::{Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::{self, SHA256};
+use tokio::process::Command;
+use tokio::time::timeout;
+
+const DEADLINE: Duration = Duration::from_mins(15);
+const LONGEST_OUTPUT: u64 = 16 << 20;
+/// Of a failed program's output.
+const LAST_WORDS: usize = 1500;
+
+/// `words` is split at spaces. Add others to the result.
+pub fn command(words: &str) -> Command {
+    let mut words = words.split(' ');
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words);
+    command
+}
+
+/// Returns stdout.
+pub async fn run(command: &mut Command) -> Result<String> {
+    run_with(command, "").await
+}
+
+pub async fn run_with(command: &mut Command, input: &str) -> Result<String> {
+    let name = command.as_std().get_program().to_string_lossy().into_owned();
+    // Files, so that nothing is held in memory and no pipe outlives the program.
+    let (mut stdin, stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?, tempfile::tempfile()?);
+    stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind())?;
+    command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).kill_on_drop(true);
+    let status = timeout(DEADLINE, command.status()).await.with_context(|| format!("{name} did not end in time"))?;
+    let status = status.with_context(|| format!("cannot run {name}"))?;
+    let read = |mut file: std::fs::File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.take(LONGEST_OUTPUT).read_to_end(&mut bytes))?;
+        anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    let complaint = read(stderr)?;
+    let last_words = complaint[complaint.ceil_char_boundary(complaint.len().saturating_sub(LAST_WORDS))..].trim();
+    ensure!(status.success(), "{name} ended with {status}: {last_words}");
+    read(stdout)
+}
+
+pub fn exists(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).exists())
+}
+
+/// `None` if the file cannot be read.
+pub fn sha256(path: &Path) -> Option<String> {
+    let (mut file, mut sum, mut part) =
+        (std::fs::File::open(path).ok()?, digest::Context::new(&SHA256), vec![0; 16 << 10]);
+    loop {
+        match file.read(&mut part).ok()? {
+            0 => return Some(hex::encode(sum.finish())),
+            length => sum.update(&part[..length]),
+        }
+    }
+}

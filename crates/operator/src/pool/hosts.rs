@@ -1,0 +1,114 @@
+//! One round of a pool of hosts.
+
+use berth_api::condition::{self, CONTROL_PLANE_READY, Conditioned, READY, SETTLED, UP_TO_DATE};
+use berth_api::host::BindingState;
+use berth_api::pool::HostWorkers;
+use berth_api::roles::WorkerOrders;
+use berth_api::{Host, TenantCluster, WorkerPool};
+use berth_plan::host as plan;
+use berth_plan::host::claims::{self, Member, NodeHealth, Offer, Step};
+use berth_plan::objects::{kind, name};
+use berth_plan::pool::{Pool, health};
+use berth_plan::verdict::Cause;
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::Report;
+use super::nodes::Nodes;
+use crate::client::{Cluster, Query};
+use crate::connections::Reach;
+use crate::host::membership;
+use crate::runtime::controller::{Controlled, Outcome};
+use crate::{Operator, Result};
+
+/// The Hosts that a pool has, and those that it might get.
+pub struct Stock {
+    all: Vec<Host>,
+    pub own: Vec<Host>,
+}
+
+impl Stock {
+    pub async fn observe(pool: &WorkerPool, management: &Cluster) -> Result<Self> {
+        let mut all = Vec::new();
+        let keep = |mut host: serde_json::Value| {
+            host["metadata"]["managedFields"].take();
+            host["status"]["inventory"].take();
+            let host = serde_json::from_value::<Host>(host).ok();
+            all.extend(host.filter(|host| claims::is_granted(host, pool) || claims::is_member(host, pool)));
+        };
+        management.each(&kind::HOST, Query::default(), keep).await?;
+        Ok(Self { own: all.iter().filter(|host| claims::is_member(host, pool)).cloned().collect(), all })
+    }
+
+    /// With no drain, for a pool whose tenant is gone or out of reach.
+    pub async fn release_all(&self, management: &Cluster, now: Timestamp) -> Result<Outcome> {
+        for host in &self.own {
+            management.patch(&host.key(), &plan::advance(host, BindingState::Cleaning, now)).await?;
+        }
+        Ok(Outcome::Released)
+    }
+}
+
+pub async fn keep(
+    pool: &Pool<'_>,
+    (settings, stock): (&HostWorkers, &Stock),
+    tenant: &TenantCluster,
+    operator: &Operator,
+    report: &mut Report,
+) -> Result<Outcome> {
+    let (resource, management, now) = (pool.resource, &operator.management, report.now);
+    report.conditions.remove(UP_TO_DATE);
+    report.status.replicas = i32::try_from(stock.own.len()).ok();
+    if resource.is_deleted() && stock.own.is_empty() {
+        return Ok(Outcome::Released);
+    }
+    let is_open = condition::is_true(tenant.conditions(), CONTROL_PLANE_READY);
+    let Some(reach) = Reach::find(operator, tenant).await?.filter(|_| is_open) else {
+        report.conditions.set(READY, Err(health::waiting_for(tenant)));
+        return Ok(Outcome::WATCHING);
+    };
+    let cluster = &reach.connection.cluster;
+    let mut nodes = Nodes::observe(cluster, pool, |node| stock.own.iter().any(|host| host.name_any() == node)).await?;
+    let prepared = nodes.prepare(pool, |_| WorkerOrders::default()).await;
+    let member = |host: &Host| {
+        let node = nodes.all.iter().find(|node| name(node) == host.name_any());
+        Member::read(host, resource, node, nodes.evictable.get(&host.name_any()).is_some_and(Vec::is_empty), now)
+    };
+    let (members, offer) =
+        (stock.own.iter().filter_map(member).collect::<Vec<_>>(), Offer::read(&stock.all, resource, settings)?);
+    let wanted = if resource.is_deleted() { 0 } else { usize::try_from(resource.spec.replicas).unwrap_or_default() };
+
+    let mut blocker = None;
+    for step in claims::next(wanted, &members, &offer.spares, settings.repair.as_ref()) {
+        let Some(host) = stock.all.iter().find(|host| host.name_any() == step.host()) else { continue };
+        let change = match &step {
+            Step::Claim(_) => plan::claim(host, resource, now),
+            Step::BeginDrain(_) => plan::advance(host, BindingState::Draining, now),
+            Step::Evict(name) => {
+                blocker = blocker.or(nodes.drain(name, now).await?);
+                continue;
+            }
+            Step::Release(name) => {
+                membership::remove(name, pool.name.as_str(), cluster).await?;
+                plan::advance(host, BindingState::Cleaning, now)
+            }
+        };
+        management.patch(&host.key(), &change).await?;
+    }
+
+    let ready = members.iter().filter(|member| member.node == NodeHealth::Ready && member.drained.is_none());
+    report.status.ready_replicas = i32::try_from(ready.count()).ok();
+    let verdict = claims::readiness(wanted, &members, &offer, settings.repair.as_ref()).map_err(|cause| {
+        let held = blocker.map(|it| Cause::new("DrainBlocked", format!("a host waits until drainTimeout for {it}")));
+        held.or_else(|| stock.own.iter().find_map(failed_join)).unwrap_or(cause)
+    });
+    let outcome = if verdict.is_ok() { Outcome::SETTLED } else { Outcome::WATCHING };
+    report.conditions.set(READY, verdict);
+    prepared.map(|()| outcome)
+}
+
+/// The pool's owner may not be allowed to read Hosts.
+fn failed_join(host: &Host) -> Option<Cause> {
+    let failure = condition::find(host.conditions(), SETTLED).filter(|it| it.reason == "JoinFailed")?;
+    Some(Cause::new("JoinFailed", format!("host {}: {}", host.name_any(), failure.message)))
+}

@@ -1,0 +1,61 @@
+//! The operator's door for hosts: its CA, and the notice from which `berth host enroll-command` learns of it.
+
+use berth_api::address::HostPort;
+use berth_api::host::protocol::{AgentBuild, Contact};
+use berth_api::settings::Settings;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::objects::{Key, Object, kind, text};
+use crate::tenant::Management;
+use crate::tenant::address::host_of;
+use crate::verdict::Cause;
+
+const FILE: &str = "notice.json";
+
+pub fn ca_key(settings: &Settings) -> Key {
+    Key::new(kind::SECRET, &settings.namespace, "berth-hosts-ca")
+}
+
+pub fn notice_key(settings: &Settings) -> Key {
+    Key::new(kind::CONFIG_MAP, &settings.namespace, "berth-hosts")
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Notice {
+    /// The operator's, which tells whether the notice is of the Berth that is installed.
+    pub image: String,
+    pub ca: String,
+    pub agent: AgentBuild,
+}
+
+impl Notice {
+    pub fn read(found: &Value) -> Option<Self> {
+        serde_json::from_str(text(&found["data"][FILE])).ok()
+    }
+
+    pub fn object(&self, settings: &Settings) -> Object {
+        Object::verbatim(notice_key(settings), json!({ "data": { FILE: json!(self).to_string() } }))
+    }
+
+    /// `gateway` is the gateway's Service.
+    pub fn contact(&self, settings: &Settings, gateway: &Value, management: &Management) -> Result<Contact, Cause> {
+        let (own, server_name) = (&settings.gateway, settings.gateway.names_for_hosts().swap_remove(0));
+        let host = match (&own.domain, own.node_address) {
+            (Some(_), _) => server_name.clone(),
+            (None, Some(ip)) => ip.to_string(),
+            (None, None) => host_of(gateway, management, None)?,
+        };
+        let address = HostPort::new(&host, own.port).map_err(|why| Cause::new("AddressRefused", why.to_string()))?;
+        Ok(Contact { address, server_name, ca: self.ca.clone() })
+    }
+}
+
+/// The directory of one release's programs.
+pub fn programs(settings: &Settings, version: &str, architecture: &str) -> Result<String, Cause> {
+    let refused = || Cause::new("BadSource", "--releases must be an http or https URL");
+    let url = url::Url::parse(&settings.releases).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let mut url = url.ok_or_else(refused)?;
+    url.path_segments_mut().map_err(|()| refused())?.pop_if_empty().extend([version, "bin", "linux", architecture, ""]);
+    Ok(url.into())
+}

@@ -1,0 +1,66 @@
+//! What follows from a host's report: its checks, its labels and its progress.
+
+use berth_api::host::protocol::Standing;
+use berth_api::host::{Check, Inventory, LABEL_PREFIX, Phase};
+use jiff::SignedDuration;
+use serde_json::{Map, Value};
+
+use crate::verdict::{Cause, Verdict};
+
+const LEAST_MEMORY: u32 = 900;
+/// Well within the five minutes by which certificates are dated back.
+const MOST_SKEW: SignedDuration = SignedDuration::from_mins(1);
+
+pub fn checks(name: &str, inventory: &Inventory, skew: SignedDuration) -> Vec<Check> {
+    let Inventory { hostname, memory, swap, .. } = inventory;
+    let faults = [
+        ("Size", *memory < LEAST_MEMORY, format!("it has {memory} MiB of memory, and a worker needs {LEAST_MEMORY}")),
+        ("Swap", *swap > 0, "it has swap, with which the kubelet does not start: turn it off for good".into()),
+        ("Clock", skew.abs() > MOST_SKEW, "its clock is over a minute off: set up time synchronisation".into()),
+        ("Runtime", inventory.runtime.is_none(), "containerd does not answer: install and start it".into()),
+        ("Hostname", hostname != name, format!("it is now called {hostname}: change that back, or enrol it again")),
+        ("Vacant", inventory.in_other_cluster, "it is a node of another cluster: run `kubeadm reset` on it".into()),
+    ];
+    faults.map(|(name, fails, why)| Check { name: name.into(), passed: !fails, reason: fails.then_some(why) }).into()
+}
+
+pub fn healthy(checks: &[Check]) -> Verdict {
+    let reasons: Vec<_> = checks.iter().filter_map(|check| check.reason.as_deref()).collect();
+    if reasons.is_empty() { Ok(()) } else { Err(Cause::new("CheckFailed", reasons.join("; "))) }
+}
+
+/// A value that cannot be a label's is null, which removes the label.
+pub fn labels(inventory: &Inventory) -> Map<String, Value> {
+    let has_ssd = inventory.disks.iter().any(|disk| !disk.rotational);
+    let derived = [
+        ("arch", inventory.architecture.clone()),
+        ("os", inventory.os.clone()),
+        ("os-version", inventory.os_version.clone()),
+        ("cpus", inventory.cpus.to_string()),
+        ("memory-gib", inventory.memory.div_ceil(1024).to_string()),
+        ("disks", inventory.disks.len().to_string()),
+        ("ssd", has_ssd.to_string()),
+    ];
+    let is_legal = |value: &String| {
+        let is_inner = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
+        let has_ends = value.trim_matches(['-', '_', '.']) == value;
+        (1..64).contains(&value.len()) && value.chars().all(is_inner) && has_ends
+    };
+    derived
+        .map(|(name, value)| (format!("{LABEL_PREFIX}{name}"), Some(value).filter(is_legal).into()))
+        .into_iter()
+        .collect()
+}
+
+pub fn settled(phase: Phase, standing: &Standing) -> Verdict {
+    let (reason, failed) = match phase {
+        Phase::Pending | Phase::Free | Phase::Joined => return Ok(()),
+        Phase::Draining => return Err(Cause::new("Draining", "its pods are being moved")),
+        Phase::Joining => ("Joining", "JoinFailed"),
+        Phase::Cleaning => ("Cleaning", "CleaningFailed"),
+    };
+    Err(match (&standing.failure, &standing.step) {
+        (Some(output), _) => Cause::new(failed, output),
+        (None, step) => Cause::new(reason, step.as_deref().unwrap_or("the agent is about to begin")),
+    })
+}
