@@ -14,8 +14,8 @@ const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
-/// The module whose tests wait for all others to end. Run among them, they would leave cores idle.
-const ALONE: &str = "installation::";
+/// Modules that run before the others, batch by batch, since their tests kill the operator or remove Berth.
+const APART: [&[&str]; 2] = [&["installation::"], &["hosts::", "operations::"]];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -101,8 +101,10 @@ fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
             tests.env(NAME_VARIABLE, &name).arg(format!("--test-threads={}", selection.threads)).arg("--exact");
             if names.is_empty() { Ok(()) } else { execute(tests.args(names)) }
         };
-        let (first, rest) = names.iter().partition(|name| name.starts_with(ALONE));
-        let outcome = step("End-to-end tests", || run(first).and(run(rest)));
+        let batch_of = |name: &str| APART.iter().position(|modules| modules.iter().any(|it| name.starts_with(it)));
+        let batches = (0..APART.len()).map(Some).chain([None]);
+        let outcomes = batches.map(|batch| run(names.iter().filter(|name| batch_of(name) == batch).collect()));
+        let outcome = step("End-to-end tests", || outcomes.fold(Ok(()), Result::and));
         if outcome.is_err() {
             let _ = sandbox(&["exec", "management", "--", "kubectl", "get", "pods", "-A", "--request-timeout=30s"]);
         }

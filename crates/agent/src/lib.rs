@@ -12,6 +12,10 @@ mod mover;
 #[cfg(target_os = "linux")]
 mod node;
 #[cfg(target_os = "linux")]
+mod programs;
+#[cfg(target_os = "linux")]
+mod releases;
+#[cfg(target_os = "linux")]
 mod worker;
 
 use berth_api::host::protocol::Invitation;

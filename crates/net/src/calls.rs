@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, TryFutureExt, TryStreamExt};
 use http::header::HOST;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -16,11 +16,11 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::dial::Dialer;
 use crate::lobby::{self, Lobby};
+use crate::quota::Quota;
 use crate::socket;
 use crate::tls::{Identity, TlsAcceptor};
 
@@ -28,8 +28,8 @@ use crate::tls::{Identity, TlsAcceptor};
 const CALL_DEADLINE: Duration = Duration::from_mins(15);
 const MOST_HANDSHAKES: usize = 256;
 /// Counted apart, so that strangers cannot crowd out those who are known.
-const MOST_STRANGERS: usize = 128;
-const MOST_KNOWN: usize = 8192;
+const MOST_STRANGERS: usize = 256;
+const MOST_FOR_A_CERTIFICATE: usize = 8;
 const LONGEST_HEAD: usize = 8192;
 
 pub struct Call {
@@ -58,7 +58,11 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
     limit: usize,
     handle: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
 ) -> Infallible {
-    let rooms = Arc::new((Lobby::new(MOST_HANDSHAKES), Semaphore::new(MOST_STRANGERS), Semaphore::new(MOST_KNOWN)));
+    let rooms = Arc::new((
+        Lobby::new(MOST_HANDSHAKES),
+        Lobby::with_deadline(MOST_STRANGERS, CALL_DEADLINE),
+        Quota::new(MOST_FOR_A_CERTIFICATE),
+    ));
     loop {
         let ((stream, _), rooms, tls, handle) =
             (socket::accept(&listener).await, rooms.clone(), tls.clone(), handle.clone());
@@ -66,7 +70,10 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
             let (lobby, strangers, known) = &*rooms;
             let stream = lobby.hold(Box::pin(tls.accept(stream))).await.ok()?;
             let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| Some(chain.first()?.to_vec()));
-            let _seat = if certificate.is_some() { known } else { strangers }.try_acquire().ok()?;
+            let share = match &certificate {
+                Some(certificate) => Some(known.take(&String::from_utf8_lossy(certificate))?),
+                None => None,
+            };
             let service = service_fn(move |request: Request<Incoming>| {
                 let (path, certificate, handle) =
                     (request.uri().path().to_owned(), certificate.clone(), handle.clone());
@@ -82,7 +89,13 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
                 .max_buf_size(LONGEST_HEAD)
                 .timer(TokioTimer::new())
                 .header_read_timeout(lobby::DEADLINE);
-            timeout(CALL_DEADLINE, http.serve_connection(TokioIo::new(stream), service)).await.ok()
+            let served = Box::pin(http.serve_connection(TokioIo::new(stream), service).map_err(io::Error::other));
+            if share.is_some() {
+                socket::within(CALL_DEADLINE, "the call", served).await
+            } else {
+                strangers.hold(served).await
+            }
+            .ok()
         });
     }
 }

@@ -16,6 +16,7 @@ pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Lobby {
     seats: usize,
+    deadline: Duration,
     guests: Mutex<Guests>,
 }
 
@@ -29,7 +30,11 @@ struct Seat<'a>(&'a Lobby, u64);
 
 impl Lobby {
     pub fn new(seats: usize) -> Self {
-        Self { seats, guests: Mutex::default() }
+        Self::with_deadline(seats, DEADLINE)
+    }
+
+    pub fn with_deadline(seats: usize, deadline: Duration) -> Self {
+        Self { seats, deadline, guests: Mutex::default() }
     }
 
     /// Runs `greeting` until it ends, the deadline passes or its seat is needed.
@@ -47,7 +52,7 @@ impl Lobby {
         };
         tokio::select! {
             biased;
-            result = within(DEADLINE, "the handshake", greeting) => result,
+            result = within(self.deadline, "the handshake", greeting) => result,
             _ = turned_out => Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many handshakes are unfinished")),
         }
     }

@@ -10,11 +10,11 @@ use nix::mount::{MntFlags, umount2};
 
 use super::join::{self, BINARIES, JOIN_DIRECTORY, KUBELET_DROP_IN};
 use super::ledger::Ledger;
-use super::programs::{command, exists, run as execute, run_with};
 use crate::files;
+use crate::programs::{command, exists, run as execute, run_with};
 
 /// Emptied and not removed, since some are mount points.
-const DIRECTORIES: [&str; 12] = [
+const DIRECTORIES: [&str; 13] = [
     "/etc/cni/net.d",
     "/etc/kubernetes",
     "/run/containerd",
@@ -25,6 +25,7 @@ const DIRECTORIES: [&str; 12] = [
     "/var/log/pods",
     "/run/netns",
     "/run/cni",
+    "/run/berth/ipam",
     JOIN_DIRECTORY,
     BINARIES,
 ];
@@ -47,8 +48,8 @@ async fn stop_pods() -> Result<()> {
         execute(&mut command("systemctl disable --now kubelet")).await?;
     }
     if Path::new(BINARIES).join("kubeadm").exists() {
-        execute(&mut command("systemctl start containerd")).await?;
-        // What it leaves undone is done below, with less grace.
+        // What these leave undone is done below, with less grace.
+        let _ = execute(&mut command("systemctl start containerd")).await;
         if let Err(error) = execute(&mut join::kubeadm_reset()).await {
             tracing::warn!("{error:#}");
         }
@@ -63,7 +64,9 @@ async fn stop_pods() -> Result<()> {
 
 /// Nothing is deleted while anything is mounted below it, which could be a volume of somebody else's.
 async fn erase() -> Result<()> {
-    let below = |mount: &PathBuf| DIRECTORIES.iter().any(|it| mount.starts_with(it) && mount != Path::new(it));
+    // The table of mounts has the real paths, and some of these may be links to a larger disk.
+    let directories: Vec<_> = DIRECTORIES.iter().flat_map(fs::canonicalize).collect();
+    let below = |mount: &PathBuf| directories.iter().any(|it| mount.starts_with(it) && mount != it);
     for mount in mounts()?.into_iter().rev().filter(below) {
         let _ = umount2(&mount, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
     }
@@ -71,8 +74,8 @@ async fn erase() -> Result<()> {
         anyhow::bail!("{} cannot be unmounted", mount.display());
     }
     // On a thread, since it can take minutes, and the agent must go on reporting.
-    let empty = || {
-        let entries = DIRECTORIES.iter().flat_map(fs::read_dir).flatten();
+    let empty = move || {
+        let entries = directories.iter().flat_map(fs::read_dir).flatten();
         entries.into_iter().try_for_each(|entry| files::remove_tree(entry?.path()))
     };
     tokio::task::spawn_blocking(empty).await?

@@ -12,9 +12,9 @@ use berth_net::dial::{Dialer, Proxies};
 use berth_net::tls::Identity;
 use berth_pki::{Request, SigningKey};
 
-use super::programs::{command, run};
 use super::{STATE_DIRECTORY, inventory, update};
 use crate::files;
+use crate::programs::{command, run};
 
 const KEY: &str = "host.key";
 const CERTIFICATE: &str = "host.crt";

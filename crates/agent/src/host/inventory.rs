@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use berth_api::host::{Disk, Interface, Inventory};
 
 use super::join::{CONTAINERD_SOCKET, KUBELET_KUBECONFIG};
-use super::programs::{command, run};
+use crate::programs::{command, run};
 
 const MOST_LISTED: usize = 64;
 /// Pods bring these and take them away, which is no news about the machine.

@@ -1,7 +1,8 @@
 //! Makes the machine a worker, with a stock kubeadm.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -13,8 +14,8 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::ledger::Ledger;
-use super::programs::{command, run as execute, sha256};
-use crate::files;
+use crate::programs::{command, run as execute};
+use crate::{files, releases};
 
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -51,7 +52,12 @@ pub async fn run(join: &Join, ledger: &Ledger) -> Result<()> {
     } else if standing.joined {
         return Ok(());
     }
-    ledger.step("fetching kubeadm and the kubelet", fetch_programs(&join.programs)).await?;
+    ledger
+        .step(
+            "fetching kubeadm and the kubelet",
+            releases::fetch(&join.programs, &["kubeadm", "kubelet"], Path::new(BINARIES)),
+        )
+        .await?;
     ledger.step("installing the kubelet's service", install_service()).await?;
     set_hosts_line(join.hosts_line.as_deref())?;
     // An earlier try may have got this far, and kubeadm would refuse the name of its own Node.
@@ -64,30 +70,6 @@ pub async fn run(join: &Join, ledger: &Ledger) -> Result<()> {
     ledger.write(Standing { holds, joined: true, ..Standing::default() })
 }
 
-async fn fetch_programs(directory: &str) -> Result<()> {
-    let fetch = |file: &str| {
-        let mut curl = command("curl --fail --silent --show-error --location --globoff --max-filesize 500M --url");
-        curl.arg(url::Url::parse(directory)?.join(file)?.as_str());
-        anyhow::Ok(curl)
-    };
-    fs::create_dir_all(BINARIES)?;
-    for name in ["kubeadm", "kubelet"] {
-        let (path, listing) = (Path::new(BINARIES).join(name), execute(&mut fetch(&format!("{name}.sha256"))?).await);
-        let wanted =
-            listing.with_context(|| format!("{directory}{name}.sha256"))?.split_whitespace().next().map(str::to_owned);
-        if wanted.is_some() && sha256(&path) == wanted {
-            continue;
-        }
-        let draft = path.with_extension("draft");
-        execute(fetch(name)?.arg("--output").arg(&draft)).await.with_context(|| format!("{directory}{name}"))?;
-        ensure!(wanted.is_some() && sha256(&draft) == wanted, "{directory}{name} does not match its checksum");
-        fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
-        fs::File::open(&draft)?.sync_all()?;
-        fs::rename(draft, path)?;
-    }
-    Ok(())
-}
-
 async fn install_service() -> Result<()> {
     if execute(&mut command("systemctl cat kubelet.service")).await.is_err() {
         files::replace("/etc/systemd/system/kubelet.service", KUBELET_UNIT)?;
@@ -98,12 +80,18 @@ async fn install_service() -> Result<()> {
     execute(&mut command("systemctl enable kubelet")).await.map(drop)
 }
 
-/// In place, since the file may be a mount.
+/// In place, since the file may be a mount, and cut only after it is written, so that it is never empty.
 pub fn set_hosts_line(line: Option<&str>) -> Result<()> {
-    let old = fs::read_to_string("/etc/hosts").unwrap_or_default();
-    let others = old.lines().filter(|it| !it.ends_with(HOSTS_MARK)).map(str::to_owned);
-    let new: String = others.chain(line.map(|line| format!("{line}{HOSTS_MARK}"))).map(|line| line + "\n").collect();
-    if new == old { Ok(()) } else { fs::write("/etc/hosts", new).context("cannot write /etc/hosts") }
+    let edit = || {
+        let mut file = fs::File::options().read(true).write(true).create(true).truncate(false).open("/etc/hosts")?;
+        let (mut old, own) = (Vec::new(), line.map(|line| format!("{line}{HOSTS_MARK}")));
+        file.read_to_end(&mut old)?;
+        let lines = old.split_inclusive(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end);
+        let lines = lines.filter(|it| !it.ends_with(HOSTS_MARK.as_bytes())).chain(own.as_deref().map(str::as_bytes));
+        let new = lines.flat_map(|line| [line, b"\n"]).collect::<Vec<_>>().concat();
+        if new == old { Ok(()) } else { file.write_all_at(&new, 0).and_then(|()| file.set_len(new.len() as u64)) }
+    };
+    edit().context("cannot write /etc/hosts")
 }
 
 async fn kubeadm_join(join: &Join) -> Result<()> {

@@ -7,7 +7,6 @@ mod identity;
 mod inventory;
 mod join;
 mod ledger;
-mod programs;
 mod update;
 
 use std::convert::Infallible;
@@ -63,7 +62,7 @@ async fn report(caller: &Caller, ledger: &Ledger, orders: &watch::Sender<Orders>
         };
         // Of the text, which may have fields that this agent does not know yet.
         (known, retry) = (digest(&answer, 16), Retry::default());
-        let new: Orders = serde_json::from_str(&answer).unwrap_or_default();
+        let new = Orders::read(&answer);
         orders.send_if_modified(|orders| std::mem::replace(orders, new.clone()) != new);
     }
 }
@@ -86,6 +85,7 @@ async fn obey(caller: &Caller, ledger: &Ledger, mut orders: watch::Receiver<Orde
                 done = join::run(join, ledger) => done,
                 _ = orders.wait_for(|it| matches!(it.task, Some(Task::Clean(_)))) => continue,
             },
+            Some(Task::Stay(line)) => join::set_hosts_line(line.as_deref()),
             Some(Task::Clean(binding)) => clean::run(binding, ledger).await,
             None => Ok(()),
         };

@@ -9,13 +9,17 @@ use berth_api::host::protocol::{AGENT_PATH, AgentBuild};
 use berth_net::calls::Caller;
 use tokio::process::Command;
 
-use super::programs::{command, run, sha256};
 use crate::files;
+use crate::programs::{command, run, sha256};
 
 pub const UNIT: &str = "berth-host.service";
 /// Tells an agent which build it is.
 const BUILD_VARIABLE: &str = "BERTH_AGENT";
 const LIMITS: (usize, Duration) = (1 << 30, Duration::from_mins(15));
+
+fn unit_file() -> PathBuf {
+    Path::new("/etc/systemd/system").join(UNIT)
+}
 
 fn builds() -> PathBuf {
     Path::new(super::PROGRAM_DIRECTORY).join("agents")
@@ -24,7 +28,10 @@ fn builds() -> PathBuf {
 /// Returns the digest of the running agent, and removes the others.
 pub fn settle() -> Result<String> {
     let own = std::env::var(BUILD_VARIABLE).with_context(|| format!("only {UNIT} runs this role"))?;
-    for entry in fs::read_dir(builds())?.flatten().filter(|entry| entry.file_name() != *own) {
+    // An agent that was killed in an update comes back before systemd has read the new unit.
+    let unit = fs::read_to_string(unit_file())?;
+    let is_needed = |name: &str| name == own || unit.contains(name);
+    for entry in fs::read_dir(builds())?.flatten().filter(|entry| !is_needed(&entry.file_name().to_string_lossy())) {
         fs::remove_dir_all(entry.path())?;
     }
     Ok(own)
@@ -51,7 +58,7 @@ pub async fn install(caller: &Caller, agent: &AgentBuild) -> Result<()> {
         agent.sha256,
         words.join(" ")
     );
-    files::replace(Path::new("/etc/systemd/system").join(UNIT), &unit)?;
+    files::replace(unit_file(), &unit)?;
     run(&mut command("systemctl daemon-reload")).await.map(drop)
 }
 

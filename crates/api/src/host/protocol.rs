@@ -85,17 +85,26 @@ pub struct Standing {
 }
 
 /// It has no `Debug`, since it may hold a token.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Default, PartialEq, Serialize)]
 pub struct Orders {
     pub agent: Option<AgentBuild>,
     pub task: Option<Task>,
+}
+
+impl Orders {
+    /// A task that this agent does not know yet must not hide the agent that does.
+    pub fn read(text: &str) -> Self {
+        let whole: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        Self { agent: AgentBuild::deserialize(&whole["agent"]).ok(), task: Task::deserialize(&whole["task"]).ok() }
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Task {
     Join(Box<Join>),
+    /// With the line for `/etc/hosts`, which changes when the gateway's address does.
+    Stay(Option<String>),
     /// For the binding with this id.
     Clean(String),
 }

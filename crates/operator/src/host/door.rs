@@ -25,6 +25,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::archive::Archive;
+use super::hub::revoked;
 use crate::Operator;
 use crate::client::Query;
 
@@ -129,6 +130,8 @@ impl Door {
         let unchanged = json!({ "metadata": { "resourceVersion": found["metadata"]["resourceVersion"] } });
         management.patch(&token_key, &merged(terms.body(), unchanged)).await?;
         management.create(&terms.host(&name, &own_key)).await?;
+        terms.confirm(&name, &own_key);
+        management.patch(&token_key, &terms.body()).await?;
         Ok(certificate.to_pem())
     }
 
@@ -136,14 +139,12 @@ impl Door {
         let certificate = Certificate::parse(&to_pem(call.certificate.as_ref().context("it takes a certificate")?))?;
         let report: Report = serde_json::from_slice(&call.body).ok().context("the report cannot be read")?;
         let (name, known) = (&certificate.common_name, report.orders.clone());
-        let revoked = || format!("there is no Host {name} with this machine's key");
-        let (mut orders, is_news) =
-            self.operator.hub.hear(name, &certificate.public_key_hash(), report).with_context(revoked)?;
+        let (mut orders, is_news) = self.operator.hub.hear(name, &certificate.public_key_hash(), report)?;
         if is_news {
             self.operator.triggers.wake(&berth_plan::host::key(name));
         }
         let changed = async { orders.wait_for(|it| digest(&json!(it).to_string(), 16) != known).await.map(drop) };
-        timeout(LONGEST_HOLD, changed).await.unwrap_or(Ok(())).ok().with_context(revoked)?;
+        timeout(LONGEST_HOLD, changed).await.unwrap_or(Ok(())).ok().with_context(|| revoked(name))?;
         Ok(json!(*orders.borrow()).to_string())
     }
 }

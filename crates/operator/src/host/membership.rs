@@ -16,7 +16,7 @@ use crate::{Operator, Result};
 
 const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
 
-/// `None` once the host has joined, and while the tenant has never run.
+/// `None` while the tenant has never run.
 pub(super) async fn join_orders(
     host: &Host,
     binding: &Binding,
@@ -27,7 +27,7 @@ pub(super) async fn join_orders(
     let Some(version) = tenant.status.as_ref().and_then(|status| status.version.as_ref()) else { return Ok(None) };
     let mut tokens = tokens_of(&host.name_any(), &reach.connection.cluster).await?;
     if heard.standing.joined {
-        return tokens.prune(|_| false).await.map(|()| None);
+        return tokens.prune(|_| false).await.map(|()| Some(Task::Stay(reach.address.hosts_line.clone())));
     }
     // An earlier token is left to expire, since a join may be using it.
     let (now, known) = (Timestamp::now(), tokens.inventory.0.values());
@@ -51,7 +51,14 @@ pub(super) async fn join_orders(
     }))))
 }
 
-pub async fn remove(host: &str, pool: &str, tenant: &Cluster) -> Result<()> {
+/// A tenant that is broken, or refuses, holds no host back.
+pub async fn remove(host: &str, pool: &str, tenant: &Cluster) {
+    if let Err(error) = try_to_remove(host, pool, tenant).await {
+        tracing::warn!("host {host} may have left a Node behind: {error}");
+    }
+}
+
+async fn try_to_remove(host: &str, pool: &str, tenant: &Cluster) -> Result<()> {
     tokens_of(host, tenant).await?.prune(|_| false).await?;
     let key = Key::new(kind::NODE, "", host);
     // A machine that the tenant joined by itself may have the same name.

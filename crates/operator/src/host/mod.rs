@@ -9,7 +9,7 @@ use berth_api::condition::{APPROVED, CONNECTED, HEALTHY, READY, SETTLED, UP_TO_D
 use berth_api::host::protocol::{Standing, Task};
 use berth_api::host::{Binding, BindingState, HostStatus, Phase};
 use berth_api::{Host, TenantCluster, WorkerPool};
-use berth_plan::host::{self as plan, Duty, claims, health};
+use berth_plan::host::{self as plan, Duty, health};
 use berth_plan::objects::{Key, Kind, kind};
 use berth_plan::verdict::Cause;
 use jiff::SignedDuration;
@@ -79,7 +79,7 @@ async fn direct(host: &Host, sighting: Option<&Sighting>, operator: &Operator, r
     // Looked at again when it would have been silent for too long.
     let settled =
         sighting.map_or(Outcome::SETTLED, |it| Outcome::Settled(report.now + SILENCE.saturating_sub(it.at.elapsed())));
-    if tenant.as_ref().is_some_and(|tenant| tenant.spec.paused) {
+    if tenant.as_ref().is_some_and(|tenant| tenant.spec.paused) && !plan::is_recalled(host) {
         operator.hub.order(&name, None);
         return Ok(settled);
     }
@@ -90,10 +90,8 @@ async fn direct(host: &Host, sighting: Option<&Sighting>, operator: &Operator, r
     if host.is_deleted() && binding.is_none_or(is_given_up) {
         return Ok(Outcome::Released);
     }
-    if binding.is_some_and(|it| it.state != BindingState::Cleaning)
-        && !pool.as_ref().is_some_and(|it| claims::is_member(host, it))
-    {
-        management.patch(&host.key(), &plan::advance(host, BindingState::Cleaning, report.now)).await?;
+    if let Some(state) = plan::forced(host, pool.as_ref(), report.now) {
+        management.patch(&host.key(), &plan::advance(host, state, report.now)).await?;
         return Ok(settled);
     }
     let Some(heard) = sighting.map(|sighting| &sighting.report) else {
@@ -112,11 +110,9 @@ async fn direct(host: &Host, sighting: Option<&Sighting>, operator: &Operator, r
         (Duty::Join(_) | Duty::Rest, _) => None,
         (Duty::Clean(binding), _) => Some(Task::Clean(binding.to_owned())),
         (Duty::Done(binding), _) => {
-            // A kubelet that was away registers again before its host is cleaned. A broken tenant holds no host back.
-            if let Some(reach) = &reach
-                && let Err(error) = membership::remove(&name, &binding.pool, &reach.connection.cluster).await
-            {
-                tracing::warn!("host {name} may have left a Node behind: {error}");
+            // A kubelet that was away registers again before its host is cleaned.
+            if let Some(reach) = &reach {
+                membership::remove(&name, &binding.pool, &reach.connection.cluster).await;
             }
             management.patch(&host.key(), &plan::free(host)).await?;
             None

@@ -89,7 +89,7 @@ pub async fn keep(
                 continue;
             }
             Step::Release(name) => {
-                membership::remove(name, pool.name.as_str(), cluster).await?;
+                membership::remove(name, pool.name.as_str(), cluster).await;
                 plan::advance(host, BindingState::Cleaning, now)
             }
         };

@@ -145,7 +145,7 @@ impl Member {
         Some(Self {
             name: host.name_any(),
             place: place(host, settings),
-            may_stay: host.spec.approved && is_granted(host, pool) && host.metadata.deletion_timestamp.is_none(),
+            may_stay: !super::is_recalled(host),
             node: health,
             drained: (binding.state == BindingState::Draining)
                 .then(|| is_empty || age >= pool.spec.drain_timeout.duration()),

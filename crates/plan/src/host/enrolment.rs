@@ -1,6 +1,6 @@
 //! The tokens by which machines enrol. Each is a Secret in Berth's namespace, which holds only the token's digest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use berth_api::names::digest;
 use berth_api::settings::Settings;
@@ -26,8 +26,8 @@ pub struct Terms {
     pub approves: bool,
     pub granted_to: Vec<String>,
     pub labels: BTreeMap<String, String>,
-    /// A digest of each name and key, so that a machine which asks again uses nothing up.
-    pub used_by: BTreeSet<String>,
+    /// A digest of each name and key, so that a machine which asks again uses nothing up, and whether its Host was made.
+    pub used_by: BTreeMap<String, bool>,
 }
 
 pub fn key(settings: &Settings, token: &BootstrapToken) -> Key {
@@ -36,6 +36,10 @@ pub fn key(settings: &Settings, token: &BootstrapToken) -> Key {
 
 pub fn digest_of(token: &BootstrapToken) -> String {
     digest(&token.reveal(), 64)
+}
+
+fn user(name: &str, key: &str) -> String {
+    digest(&format!("{name} {key}"), 16)
 }
 
 impl Terms {
@@ -47,18 +51,22 @@ impl Terms {
         json!({ "type": SECRET_TYPE, "data": secret::data([(FILE, json!(self).to_string())]) })
     }
 
-    /// Counts a use, or says why there can be none. Returns whether the same machine has used it before.
+    /// Counts a use, or says why there can be none. Returns whether it has made a Host for the same machine before.
     pub fn admit(&mut self, token: &BootstrapToken, name: &str, key: &str, now: Timestamp) -> Result<bool, String> {
-        let user = digest(&format!("{name} {key}"), 16);
+        let user = user(name, key);
         if self.digest != digest_of(token) {
             Err(UNKNOWN.into())
         } else if now >= self.expires_at {
             Err(format!("the token expired at {}", self.expires_at))
-        } else if !self.used_by.contains(&user) && self.used_by.len() >= usize::from(self.uses) {
+        } else if !self.used_by.contains_key(&user) && self.used_by.len() >= usize::from(self.uses) {
             Err(format!("the token is used up: it was for {} hosts", self.uses))
         } else {
-            Ok(!self.used_by.insert(user))
+            Ok(*self.used_by.entry(user).or_default())
         }
+    }
+
+    pub fn confirm(&mut self, name: &str, key: &str) {
+        self.used_by.insert(user(name, key), true);
     }
 
     pub fn host(&self, name: &str, key: &str) -> Object {

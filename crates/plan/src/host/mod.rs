@@ -14,17 +14,21 @@ pub mod health;
 #[cfg(test)]
 mod simulation;
 
-use berth_api::Host;
 use berth_api::host::protocol::Standing;
 use berth_api::host::{Binding, BindingState, Phase};
 use berth_api::names::digest;
-use jiff::Timestamp;
+use berth_api::{Host, WorkerPool};
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::objects::{Key, kind};
 
 pub const ROLE: &str = "host";
+/// A tenant that does not let go keeps a host for no longer than this, whatever its pool's `drainTimeout`.
+const LONGEST_DRAIN: SignedDuration = SignedDuration::from_hours(1);
+/// After a drain's deadline, for the pool to end it in good order.
+const TIME_TO_RELEASE: SignedDuration = SignedDuration::from_secs(30);
 
 pub fn key(name: &str) -> Key {
     Key::new(kind::HOST, "", name)
@@ -35,7 +39,7 @@ fn swap(host: &Host, binding: &Value) -> Value {
     json!({ "metadata": { "resourceVersion": host.resource_version() }, "spec": { "binding": binding } })
 }
 
-pub fn claim(host: &Host, pool: &berth_api::WorkerPool, now: Timestamp) -> Value {
+pub fn claim(host: &Host, pool: &WorkerPool, now: Timestamp) -> Value {
     let binding = Binding {
         id: digest(&json!([host.uid(), host.resource_version(), pool.uid()]).to_string(), 16),
         namespace: pool.namespace().unwrap_or_default(),
@@ -53,6 +57,24 @@ pub fn advance(host: &Host, state: BindingState, now: Timestamp) -> Value {
 
 pub fn free(host: &Host) -> Value {
     swap(host, &Value::Null)
+}
+
+/// Whether the platform's admin has taken the host from the namespace that has it.
+pub fn is_recalled(host: &Host) -> bool {
+    let is_granted = |it: &Binding| host.spec.granted_to.iter().any(|namespace| **namespace == it.namespace);
+    let is_welcome = host.spec.approved && host.metadata.deletion_timestamp.is_none();
+    host.spec.binding.as_ref().is_some_and(|binding| !is_welcome || !is_granted(binding))
+}
+
+/// The state that the Host's own round moves it to, since its pool is gone, stuck or unwilling.
+pub fn forced(host: &Host, pool: Option<&WorkerPool>, now: Timestamp) -> Option<BindingState> {
+    let binding = host.spec.binding.as_ref().filter(|it| it.state != BindingState::Cleaning)?;
+    let Some(pool) = pool.filter(|pool| claims::is_member(host, pool)) else { return Some(BindingState::Cleaning) };
+    if binding.state == BindingState::Bound {
+        return is_recalled(host).then_some(BindingState::Draining);
+    }
+    let patience = pool.spec.drain_timeout.duration().min(LONGEST_DRAIN) + TIME_TO_RELEASE;
+    (now.duration_since(binding.since) > patience).then_some(BindingState::Cleaning)
 }
 
 /// What a host's agent should do.

@@ -1,21 +1,25 @@
 //! Two pools, the Hosts' own rounds and their agents, in any order and from stale reads.
 
+use berth_api::condition::{CONNECTED, HEALTHY, READY};
 use berth_api::host::protocol::Standing;
-use berth_api::host::{Binding, BindingState};
+use berth_api::host::{BindingState, HostStatus};
 use berth_api::pool::Repair;
-use jiff::Timestamp;
+use berth_api::{Host, WorkerPool};
+use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
 
-use super::claims::{self, Member, NodeHealth, Spare, Step};
-use super::{Duty, duty};
+use super::claims::{self, Member, NodeHealth, Offer, Spare, Step};
+use super::{Duty, advance, claim, duty, forced, free, health, phase};
+use crate::objects::merged;
+use crate::verdict::{Cause, Conditions};
 
 const HOSTS: usize = 4;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 struct Machine {
-    version: u32,
-    binding: Option<Binding>,
+    host: Host,
     standing: Standing,
     /// What the operator last heard.
     reported: Standing,
@@ -36,95 +40,129 @@ enum Event {
     Agent(usize),
     Halt(usize),
     Boot(usize),
+    Approve(usize, bool),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct World {
     machines: [Machine; HOSTS],
+    pools: [WorkerPool; 2],
     wanted: [usize; 2],
     reads: [Option<[Machine; HOSTS]>; 2],
+    now: Timestamp,
 }
 
-fn pool_of(machine: &Machine) -> Option<&str> {
-    machine.binding.as_ref().filter(|it| it.state != BindingState::Cleaning).map(|it| &*it.pool)
+impl Machine {
+    fn new(number: usize) -> Self {
+        let metadata = json!({ "name": number.to_string(), "resourceVersion": "0", "generation": 0 });
+        let spec = json!({ "key": "", "approved": true, "grantedTo": ["team"] });
+        let host = serde_json::from_value(json!({ "metadata": metadata, "spec": spec })).unwrap();
+        let standing = Standing::default();
+        Self { host, reported: standing.clone(), standing, is_halted: false, has_pods: false, disk: None }
+    }
+
+    fn pool(&self) -> Option<&str> {
+        self.host.spec.binding.as_ref().filter(|it| it.state != BindingState::Cleaning).map(|it| &*it.pool)
+    }
+
+    /// As the API server would, which refuses a patch for another version.
+    fn patch(&mut self, patch: Value) {
+        let (old, version) = (self.host.spec.binding.clone(), &patch["metadata"]["resourceVersion"]);
+        if version.is_string() && version.as_str() != self.host.metadata.resource_version.as_deref() {
+            return;
+        }
+        self.host = serde_json::from_value(merged(json!(self.host), patch)).unwrap();
+        let generation = self.host.metadata.generation.insert(self.host.metadata.generation.unwrap() + 1);
+        self.host.metadata.resource_version = Some(generation.to_string());
+        match (old, &self.host.spec.binding) {
+            (Some(old), Some(new)) => assert!(old.id == new.id && old.state <= new.state, "{old:?} became {new:?}"),
+            (Some(_), None) => assert_eq!(self.disk, None, "a host was freed with a tenant's files on it"),
+            (None, _) => {}
+        }
+    }
+
+    /// One step, and the report of the step before.
+    fn work(&mut self) {
+        let before = self.standing.clone();
+        match duty(self.host.spec.binding.as_ref(), &self.reported) {
+            Duty::Join(binding) if self.standing.holds.is_none() => self.standing.holds = Some(binding.id.clone()),
+            Duty::Join(binding) => {
+                assert!(self.disk.as_ref().is_none_or(|pool| *pool == binding.pool), "it joined with another's files");
+                (self.disk, self.has_pods, self.standing.joined) = (Some(binding.pool.clone()), true, true);
+            }
+            Duty::Clean(_) if self.disk.is_some() => (self.disk, self.has_pods) = (None, false),
+            Duty::Clean(id) => self.standing = Standing { cleaned: Some(id.to_owned()), ..Standing::default() },
+            Duty::Rest | Duty::Done(_) => {}
+        }
+        self.reported = before;
+    }
+
+    fn node(&self) -> Option<Value> {
+        let ready = json!({ "type": "Ready", "status": if self.is_halted { "Unknown" } else { "True" } });
+        self.disk.as_ref().map(|_| json!({ "status": { "conditions": [ready] } }))
+    }
 }
 
 impl World {
+    fn new() -> Self {
+        let pool = |number: usize| {
+            let (name, hosts) = (number.to_string(), json!({ "repair": {} }));
+            let metadata = json!({ "name": name, "namespace": "team", "uid": name });
+            serde_json::from_value(json!({ "metadata": metadata, "spec": { "cluster": name, "hosts": hosts } }))
+                .unwrap()
+        };
+        let (machines, pools) = (std::array::from_fn(Machine::new), std::array::from_fn(pool));
+        Self { machines, pools, wanted: [0; 2], reads: [None, None], now: Timestamp::UNIX_EPOCH }
+    }
+
     fn apply(&mut self, event: &Event) {
+        self.now += SignedDuration::from_secs(10);
         match *event {
             Event::Scale(pool, size) => self.wanted[pool] = size,
             Event::Read(pool) => self.reads[pool] = Some(self.machines.clone()),
             Event::Act(pool) => self.act(pool),
             Event::Halt(host) => self.machines[host].is_halted = true,
             Event::Boot(host) => self.machines[host].is_halted = false,
-            Event::HostRound(host) => {
-                let it = &mut self.machines[host];
-                if matches!(duty(it.binding.as_ref(), &it.reported), Duty::Done(_)) {
-                    assert_eq!(it.disk, None, "a host was freed with a tenant's files on it");
-                    (it.binding, it.version) = (None, it.version + 1);
-                }
+            Event::Approve(host, approved) if self.machines[host].host.spec.approved != approved => {
+                self.machines[host].patch(json!({ "spec": { "approved": approved } }));
             }
-            Event::Agent(host) if !self.machines[host].is_halted => Self::work(&mut self.machines[host]),
-            Event::Agent(_) => {}
+            Event::HostRound(host) => self.look_at(host),
+            Event::Agent(host) if !self.machines[host].is_halted => self.machines[host].work(),
+            Event::Agent(_) | Event::Approve(..) => {}
         }
     }
 
-    /// One step, and the report of the step before.
-    fn work(it: &mut Machine) {
-        let before = it.standing.clone();
-        match duty(it.binding.as_ref(), &it.reported) {
-            Duty::Join(binding) if it.standing.holds.is_none() => it.standing.holds = Some(binding.id.clone()),
-            Duty::Join(binding) => {
-                assert!(it.disk.as_ref().is_none_or(|pool| *pool == binding.pool), "it joined with another's files");
-                (it.disk, it.has_pods, it.standing.joined) = (Some(binding.pool.clone()), true, true);
-            }
-            Duty::Clean(_) if it.disk.is_some() => (it.disk, it.has_pods) = (None, false),
-            Duty::Clean(id) => it.standing = Standing { cleaned: Some(id.to_owned()), ..Standing::default() },
-            Duty::Rest | Duty::Done(_) => {}
+    fn look_at(&mut self, host: usize) {
+        let it = &mut self.machines[host];
+        let mut conditions = Conditions::new(&[], it.host.metadata.generation, self.now);
+        conditions.set(CONNECTED, if it.is_halted { Err(Cause::new("NotConnected", "")) } else { Ok(()) });
+        conditions.set(HEALTHY, Ok(()));
+        conditions.set(READY, health::settled(phase(&it.host, &it.reported), &it.reported));
+        it.host.status = Some(HostStatus { conditions: conditions.to_list(), ..HostStatus::default() });
+
+        let pool = self.pools.iter().find(|pool| pool.metadata.name.as_deref() == it.pool());
+        if let Some(state) = forced(&it.host, pool, self.now) {
+            it.patch(advance(&it.host, state, self.now));
+        } else if matches!(duty(it.host.spec.binding.as_ref(), &it.reported), Duty::Done(_)) {
+            it.patch(free(&it.host));
         }
-        it.reported = before;
     }
 
-    fn act(&mut self, pool: usize) {
-        let (Some(seen), own) = (self.reads[pool].take(), pool.to_string()) else { return };
-        let (mut members, mut spares) = (Vec::new(), Vec::new());
-        for (number, it) in seen.iter().enumerate() {
-            let (name, place) = (number.to_string(), (number % 2).to_string());
-            let node = match it {
-                Machine { is_halted: true, .. } => NodeHealth::Broken,
-                Machine { disk: None, .. } => NodeHealth::Joining,
-                _ => NodeHealth::Ready,
-            };
-            let drained = it.binding.as_ref().filter(|it| it.state == BindingState::Draining).map(|_| !it.has_pods);
-            if pool_of(it) == Some(&own) {
-                members.push(Member { name, place, may_stay: true, node, drained });
-            } else if it.binding.is_none() && !it.is_halted {
-                spares.push(Spare { name, place });
-            }
-        }
-        for step in claims::next(self.wanted[pool], &members, &spares, Some(&Repair::default())) {
-            let number: usize = step.host().parse().unwrap();
-            let it = &mut self.machines[number];
-            if it.version != seen[number].version {
-                continue;
-            }
-            assert_eq!(
-                pool_of(it),
-                Some(&*own).filter(|_| !matches!(step, Step::Claim(_))),
-                "{step:?} took another's host"
-            );
-            it.version += 1;
-            match (step, &mut it.binding) {
-                (Step::Evict(_), _) => it.has_pods = false,
-                (Step::BeginDrain(_), Some(binding)) => binding.state = BindingState::Draining,
-                (Step::Release(_), Some(binding)) => binding.state = BindingState::Cleaning,
-                (_, binding) => {
-                    let (id, pool, state, since) =
-                        (it.version.to_string(), own.clone(), BindingState::Bound, Timestamp::MIN);
-                    assert!(binding.is_none(), "a host was claimed before it was clean");
-                    *binding =
-                        Some(Binding { id, namespace: String::new(), pool, cluster: String::new(), state, since });
-                }
+    fn act(&mut self, number: usize) {
+        let (Some(seen), pool, now) = (self.reads[number].take(), &self.pools[number], self.now) else { return };
+        let (hosts, settings) = (seen.each_ref().map(|it| it.host.clone()), pool.spec.hosts.as_ref().unwrap());
+        let own = seen.iter().filter(|it| claims::is_member(&it.host, pool));
+        let members: Vec<_> =
+            own.filter_map(|it| Member::read(&it.host, pool, it.node().as_ref(), !it.has_pods, now)).collect();
+        let spares = Offer::read(&hosts, pool, settings).unwrap().spares;
+        for step in claims::next(self.wanted[number], &members, &spares, settings.repair.as_ref()) {
+            let index: usize = step.host().parse().unwrap();
+            let (it, host) = (&mut self.machines[index], &hosts[index]);
+            match step {
+                Step::Claim(_) => it.patch(claim(host, pool, now)),
+                Step::BeginDrain(_) => it.patch(advance(host, BindingState::Draining, now)),
+                Step::Evict(_) => it.has_pods = false,
+                Step::Release(_) => it.patch(advance(host, BindingState::Cleaning, now)),
             }
         }
     }
@@ -139,6 +177,7 @@ fn event() -> impl Strategy<Value = Event> {
         6 => (0..HOSTS).prop_map(Event::Agent),
         1 => (0..HOSTS).prop_map(Event::Halt),
         1 => (0..HOSTS).prop_map(Event::Boot),
+        1 => (0..HOSTS, prop::bool::weighted(0.7)).prop_map(|(host, approved)| Event::Approve(host, approved)),
     ]
 }
 
@@ -147,16 +186,16 @@ proptest! {
 
     #[test]
     fn a_host_has_one_owner_is_cleaned_between_two_and_ends_where_it_is_wanted(events in prop::collection::vec(event(), 0..200)) {
-        let mut world = World::default();
+        let mut world = World::new();
         let pools = (0..2).flat_map(|pool| [Event::Read(pool), Event::Act(pool)]);
-        let calm: Vec<_> = (0..HOSTS).flat_map(|it| [Event::Boot(it), Event::Agent(it), Event::HostRound(it)]).chain(pools).collect();
+        let calm: Vec<_> = (0..HOSTS).flat_map(|it| [Event::Boot(it), Event::Approve(it, true), Event::Agent(it), Event::HostRound(it)]).chain(pools).collect();
         for event in events.iter().chain(calm.iter().cycle().take(calm.len() * 20)) {
             world.apply(event);
         }
-        let sizes = ["0", "1"].map(|pool| world.machines.iter().filter(|it| pool_of(it) == Some(pool)).count());
+        let sizes = ["0", "1"].map(|pool| world.machines.iter().filter(|it| it.pool() == Some(pool)).count());
         prop_assert!(sizes[0] <= world.wanted[0] && sizes[1] <= world.wanted[1], "{world:?}");
         prop_assert_eq!(sizes[0] + sizes[1], HOSTS.min(world.wanted[0] + world.wanted[1]));
-        prop_assert!(world.machines.iter().all(|it| it.disk.as_deref() == pool_of(it)), "{world:?}");
+        prop_assert!(world.machines.iter().all(|it| it.disk.as_deref() == it.pool()), "{world:?}");
     }
 }
 

@@ -11,8 +11,8 @@ const PLACES: &str = "/etc /var/lib /var/log /opt /run/containerd";
 
 #[test]
 fn hosts_are_enrolled_claimed_replaced_and_cleaned() -> Result<()> {
-    Space::test_alone("hosts", |space| {
-        space.kubectl.run("delete hosts --all --timeout=5m")?;
+    Space::test("hosts", |space| {
+        forget(space)?;
         for tenant in ["a", "b"] {
             space.apply("TenantCluster", tenant, &json!({}))?;
         }
@@ -21,6 +21,7 @@ fn hosts_are_enrolled_claimed_replaced_and_cleaned() -> Result<()> {
         let (a, b) = (space.tenant("a")?, space.tenant("b")?);
         step("bad tokens", || bad_tokens_are_refused(space, &machines))?;
         step("an unapproved host", || an_unapproved_host_learns_nothing(&a, &machines[0]))?;
+        step("an update", || an_older_agent_replaces_itself(space, &machines[0]))?;
         step("a join that is cut short", || a_join_outlasts_the_agent_and_the_operator(&a, &machines[0]))?;
         step("a move to another tenant", || a_host_moves_and_takes_nothing_along(&a, &b, &machines[0]))?;
         step("a race", || two_pools_race_for_the_last_host(space, &machines[1]))?;
@@ -28,8 +29,12 @@ fn hosts_are_enrolled_claimed_replaced_and_cleaned() -> Result<()> {
         step("a deletion", || deleting_a_host_revokes_it(space, &machines[0]))?;
         space.berth("delete a").run()?;
         space.berth("delete b").run()?;
-        space.kubectl.run("delete hosts --all --timeout=5m").map(drop)
+        forget(space).map(drop)
     })
+}
+
+fn forget(space: &Space) -> Result<String> {
+    space.kubectl.command("delete hosts --ignore-not-found --timeout=5m").args(MACHINES.map(|(name, _)| name)).run()
 }
 
 fn line(space: &Space, flags: &str) -> Result<String> {
@@ -65,7 +70,7 @@ fn bad_tokens_are_refused(space: &Space, machines: &[Machine]) -> Result<()> {
     refusal(machines[0].shell(&brief), "the token expired");
     refusal(machines[0].shell(&single.replace("echo \"", "echo \"0")), "sha256sum");
     refusal(line(space, "--label no!=way"), "metadata.labels");
-    assert_eq!(space.kubectl.run("get hosts --output=name")?, "");
+    assert_eq!(space.kubectl.run("get host metal-1 --ignore-not-found")?, "");
 
     machines[0].shell(&single)?;
     refusal(machines[1].shell(&single), "the token is used up");
@@ -89,6 +94,20 @@ fn an_unapproved_host_learns_nothing(tenant: &Tenant, machine: &Machine) -> Resu
         .shell(&format!("systemctl stop berth-host; curl -fsSk {own} -d '{{}}' {door}; systemctl start berth-host"))?;
     assert_eq!(serde_json::from_str::<Value>(&orders)?["task"], Value::Null);
     Ok(())
+}
+
+fn an_older_agent_replaces_itself(space: &Space, machine: &Machine) -> Result<()> {
+    let (current, older) = (machine.shell("ls /opt/berth/agents")?, "0".repeat(64));
+    let unit = "/etc/systemd/system/berth-host.service";
+    machine.shell(&format!(
+        "cd /opt/berth/agents; mv {current} {older}; sed -i s/{current}/{older}/g {unit}
+         systemctl daemon-reload; systemctl restart berth-host"
+    ))?;
+    eventually(|| {
+        let (left, host) = (machine.shell("ls /opt/berth/agents")?, space.kubectl.get("host metal-1")?);
+        ensure!(left == current && host["status"]["inventory"]["agent"] == current, "it has {left}");
+        Ok(())
+    })
 }
 
 fn a_join_outlasts_the_agent_and_the_operator(tenant: &Tenant, machine: &Machine) -> Result<()> {
@@ -129,13 +148,16 @@ fn a_host_moves_and_takes_nothing_along(a: &Tenant, b: &Tenant, machine: &Machin
     let traces =
         || machine.shell(&format!("grep -rlsF -D skip -e {word} -e '{ca_line}' -e '{key_line}' {PLACES} || true"));
     assert!(traces()?.lines().count() >= 4, "{}", traces()?);
-    // Two heartbeats.
+    // Two heartbeats, in which a pool that is paused gives nothing back.
+    a.edit(&json!({ "paused": true }))?;
+    space.kubectl.wait_until("workerpool a", &["Paused"])?;
+    pool(space, "a", 0)?;
     std::thread::sleep(std::time::Duration::from_secs(45).saturating_sub(since.elapsed()));
     assert_eq!(version()?, at_rest);
 
     pool(space, "b", 1)?;
     assert!(space.kubectl.wait_for_fault("workerpool b", "Ready", "TooFewHosts")?.ends_with("1 in another pool"));
-    pool(space, "a", 0)?;
+    a.edit(&json!({ "paused": false }))?;
     space.kubectl.wait_until("workerpool b", &["Ready"])?;
     b.serve_web("web", 1)?;
     assert_eq!(a.kubectl.run("get nodes --output=name")?, "");
@@ -165,7 +187,7 @@ fn two_pools_race_for_the_last_host(space: &Space, machine: &Machine) -> Result<
 fn a_halted_host_is_replaced_and_cleaned_later(tenant: &Tenant, machines: &[Machine]) -> Result<()> {
     let space = tenant.space;
     let user_data: Value = serde_saphyr::from_str(&line(space, "--approve --cloud-init")?)?;
-    machines[2].shell(text(&user_data["runcmd"][0][2]))?;
+    machines[2].shell(text(&user_data["runcmd"][0]))?;
     space.kubectl.wait_until("host metal-3", &["Ready"])?;
     space.lab.bare_berth("sandbox machine halt metal-2").run()?;
     wait_for_phase(space, "metal-3", "Joined")?;

@@ -88,7 +88,7 @@ impl Options {
             terms.expires_at
         );
         if self.cloud_init {
-            return output::print(&format!("#cloud-config\n{}", yaml(&json!({ "runcmd": [["sh", "-c", line]] }))));
+            return output::print(&format!("#cloud-config\n{}", yaml(&json!({ "runcmd": [line] }))));
         }
         output::print(&line)
     }

@@ -1,4 +1,4 @@
-//! Serves kubeadm and the kubelet in the layout of upstream's releases.
+//! Serves kubeadm, kubectl and the kubelet in the layout of upstream's releases.
 
 use std::process::Command;
 
@@ -13,7 +13,7 @@ pub fn server(paths: &Paths) -> Result<Command> {
     for version in Version::ALL {
         let directory = root.join(version.as_str()).join("bin/linux/amd64");
         files::directory(&directory)?;
-        for name in ["kubeadm", "kubelet"] {
+        for name in ["kubeadm", "kubectl", "kubelet"] {
             let (source, sum) =
                 (paths::kubernetes(version).join("usr/bin").join(name), directory.join(format!("{name}.sha256")));
             if !sum.exists() {
