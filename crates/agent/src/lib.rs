@@ -1,5 +1,5 @@
-//! What Berth runs on a tenant's nodes: the node agent, the mover to a new CA, the init of a virtual worker,
-//! and the agent of a host.
+//! What Berth runs on nodes: the node agent, the mover to a new CA, the init of a virtual worker, the agent of a host,
+//! and that of an Operation's task.
 
 #[cfg(target_os = "linux")]
 mod complaints;
@@ -12,13 +12,18 @@ mod mover;
 #[cfg(target_os = "linux")]
 mod node;
 #[cfg(target_os = "linux")]
+mod processes;
+#[cfg(target_os = "linux")]
 mod programs;
 #[cfg(target_os = "linux")]
 mod releases;
 #[cfg(target_os = "linux")]
+mod task;
+#[cfg(target_os = "linux")]
 mod worker;
 
 use berth_api::host::protocol::Invitation;
+use berth_api::operation::protocol::TaskConfig;
 use berth_api::roles::{AgentConfig, MoverConfig, WorkerConfig};
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
@@ -51,6 +56,14 @@ pub fn run_host() -> anyhow::Result<()> {
     return block_on(host::serve());
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("the agent of a host runs only on Linux")
+}
+
+/// Takes the steps that the operator orders, on this node, until SIGTERM.
+pub fn run_task(config: TaskConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(task::serve(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("the steps of {} run only on Linux", config.config_map)
 }
 
 /// Runs containerd and a kubelet until SIGTERM. It must be called in PID 1, before any thread is started.

@@ -1,13 +1,16 @@
 //! Runs the machine's own programs, each with a deadline, and checks what it downloads.
 
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest::{self, SHA256};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use tokio::process::Command;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 const DEADLINE: Duration = Duration::from_mins(15);
 const LONGEST_OUTPUT: u64 = 16 << 20;
@@ -44,6 +47,25 @@ pub async fn run_with(command: &mut Command, input: &str) -> Result<String> {
     let last_words = complaint[complaint.ceil_char_boundary(complaint.len().saturating_sub(LAST_WORDS))..].trim();
     ensure!(status.success(), "{name} ended with {status}: {last_words}");
     read(stdout)
+}
+
+/// For a program whose whole output is for people. At the deadline it is killed, with all that it has started.
+pub async fn run_until(command: &mut Command, deadline: Instant) -> Result<()> {
+    let (name, mut output) = (command.as_std().get_program().to_string_lossy().into_owned(), tempfile::tempfile()?);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0);
+    let mut child = command.kill_on_drop(true).spawn().with_context(|| format!("cannot run {name}"))?;
+    let end = match timeout_at(deadline, child.wait()).await {
+        Ok(status) if status.as_ref().is_ok_and(ExitStatus::success) => return Ok(()),
+        Ok(status) => format!("ended with {}", status?),
+        Err(_) => {
+            killpg(Pid::from_raw(child.id().context("it has no process")?.try_into()?), Signal::SIGKILL)?;
+            "did not end in time".to_owned()
+        }
+    };
+    let (length, mut tail) = (output.metadata()?.len(), Vec::new());
+    output.seek(SeekFrom::Start(length.saturating_sub(LAST_WORDS as u64)))?;
+    output.take(LAST_WORDS as u64).read_to_end(&mut tail)?;
+    bail!("{name} {end}: {}", String::from_utf8_lossy(&tail).trim())
 }
 
 pub fn exists(program: &str) -> bool {

@@ -81,5 +81,6 @@ conditioned!(
     crate::JoinToken,
     crate::TenantPolicy,
     crate::DataStore,
-    crate::Host
+    crate::Host,
+    crate::Operation
 );

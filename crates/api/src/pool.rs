@@ -8,9 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
+use crate::operation::Pace;
 use crate::pod::ObjectName;
 use crate::schema::{field_or, unchanged};
 use crate::span::Span;
+use crate::version::VersionText;
 pub use crate::workers::VirtualWorkers;
 
 /// What the pool should be.
@@ -79,6 +81,10 @@ pub struct HostWorkers {
     pub spread_over: Option<LabelKey>,
     /// Replaces a host whose Node stays not ready, if there is a spare. {} turns it on.
     pub repair: Option<Repair>,
+    /// The Kubernetes version of the hosts, if not the tenant's. When either changes, an Operation upgrades them.
+    pub version: Option<VersionText>,
+    /// How fast that Operation goes.
+    pub upgrade: Option<Pace>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -169,7 +175,7 @@ pub struct WorkerPoolStatus {
     pub replicas: Option<i32>,
     /// How many of them are ready Nodes of the tenant.
     pub ready_replicas: Option<i32>,
-    /// The tenant's version with which all its workers were last up to date.
+    /// The tenant's version, or hosts.version, with which all its workers were last up to date.
     pub version: Option<String>,
     /// What the namespace's policy does to the pool.
     pub policy: Option<crate::policy::PolicyEffect>,

@@ -34,6 +34,8 @@ pub mod port {
     pub const AGENT_HEALTH: u16 = 10267;
     /// Likewise for the pod that moves a node to a new CA.
     pub const MOVER_HEALTH: u16 = 10268;
+    /// The metrics of an Operation's agent, on its node's address.
+    pub const TASK_METRICS: u16 = 10269;
     /// The operator's answer to whether a token may scrape.
     pub const REVIEW: u16 = 8081;
     /// Where the leading operator talks to the agents of hosts.

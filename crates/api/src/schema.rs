@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::names::{BERTH, MANAGED_BY_LABEL};
-use crate::{DataStore, Host, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use crate::{DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, WorkerPool};
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
 pub const UPSTREAM_FIELDS: &[&str] = &[
@@ -84,24 +84,32 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
-    [TenantCluster::crd(), WorkerPool::crd(), JoinToken::crd(), TenantPolicy::crd(), DataStore::crd(), Host::crd()]
-        .into_iter()
-        .map(|crd| {
-            let mut crd = json!(crd);
-            crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
-            let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
-            let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-            tidy(root, false);
-            if is_tenant {
-                root["x-kubernetes-validations"] = crate::version::upgrade_rules();
-            }
-            if root["properties"]["spec"].get("required").is_none() {
-                root["properties"]["spec"]["default"] = json!({});
-                root.as_object_mut().map(|root| root.remove("required"));
-            }
-            crd
-        })
-        .collect()
+    [
+        TenantCluster::crd(),
+        WorkerPool::crd(),
+        JoinToken::crd(),
+        TenantPolicy::crd(),
+        DataStore::crd(),
+        Host::crd(),
+        Operation::crd(),
+    ]
+    .into_iter()
+    .map(|crd| {
+        let mut crd = json!(crd);
+        crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
+        let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
+        let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        tidy(root, false);
+        if is_tenant {
+            root["x-kubernetes-validations"] = crate::version::upgrade_rules();
+        }
+        if root["properties"]["spec"].get("required").is_none() {
+            root["properties"]["spec"]["default"] = json!({});
+            root.as_object_mut().map(|root| root.remove("required"));
+        }
+        crd
+    })
+    .collect()
 }
 
 /// Drops the defaults that say nothing, which the API server would otherwise write into every user's spec, and lets

@@ -11,7 +11,7 @@ pub const SUPPORTED_MINORS: RangeInclusive<u32> = 33..=36;
 pub const WORKER_VERSIONS: [Version; 2] = [Version { minor: 33, patch: 4 }, DEFAULT_VERSION];
 
 /// A release of Kubernetes 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Version {
     pub minor: u32,
     pub patch: u32,

@@ -14,8 +14,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, rotate, scale, uninstall,
-    upgrade,
+    connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, operation, rotate, scale,
+    uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -54,7 +54,7 @@ enum ClusterCommand {
     Delete(delete::Options),
     /// Change how many workers or control-plane pods a tenant has
     Scale(scale::Options),
-    /// Take a tenant and its pools to another Kubernetes version, one minor at a time
+    /// Take a tenant and all its workers to another Kubernetes version, one minor at a time
     Upgrade(upgrade::Options),
     /// Replace a tenant's certificates, CA or keys, while it serves
     Rotate(rotate::Options),
@@ -67,6 +67,9 @@ enum ClusterCommand {
     /// Enrol, approve and release the machines of the inventory
     #[command(subcommand)]
     Host(host::Command),
+    /// Upgrade, renew and reboot the nodes of a tenant or of the management cluster
+    #[command(subcommand)]
+    Operation(operation::Command),
     /// Install or upgrade Berth in the management cluster
     Install(Box<install::Options>),
     /// Remove Berth from a management cluster that has no tenants
@@ -126,6 +129,7 @@ impl ClusterCommand {
             Self::Kubeconfig(options) => options.run(global).await?,
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Host(command) => command.run(global).await?,
+            Self::Operation(command) => command.run(global).await?,
             Self::Install(options) => options.run(global).await?,
             Self::Uninstall => uninstall::run(global).await?,
             Self::Image(command) => command.run(global).await?,

@@ -86,6 +86,11 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     table.trim_fmt()
 }
 
+/// `None` if there are no rows.
+pub fn section(header: &[&str], rows: Vec<Vec<String>>) -> Option<String> {
+    (!rows.is_empty()).then(|| table([row(header)].into_iter().chain(rows)))
+}
+
 pub fn row(cells: &[&str]) -> Vec<String> {
     cells.iter().map(|&cell| cell.to_owned()).collect()
 }
@@ -96,7 +101,12 @@ pub fn harmless(text: &str) -> String {
 }
 
 pub fn age(since: Option<Timestamp>) -> String {
-    match since.map(|since| Timestamp::now().duration_since(since).as_secs().max(0)) {
+    time_between(since, None)
+}
+
+/// Until now, if there is no end.
+pub fn time_between(since: Option<Timestamp>, end: Option<Timestamp>) -> String {
+    match since.map(|since| end.unwrap_or_else(Timestamp::now).duration_since(since).as_secs().max(0)) {
         None => "-".to_owned(),
         Some(seconds @ ..120) => format!("{seconds}s"),
         Some(seconds @ ..7200) => format!("{}m", seconds / 60),

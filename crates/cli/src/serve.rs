@@ -32,6 +32,8 @@ pub enum Role {
     Enrol,
     /// Reports on a Host, and joins and cleans it
     Host,
+    /// Takes an Operation's steps on one node
+    Task,
 }
 
 pub fn run(role: Role) -> Result<()> {
@@ -53,6 +55,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Worker => berth_agent::run_worker(config()?),
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
         Role::Host => berth_agent::run_host(),
+        Role::Task => berth_agent::run_task(config()?),
         Role::Sweeper => sweep(&config::<PathBuf>()?),
     }
 }

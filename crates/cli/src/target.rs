@@ -41,6 +41,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     duration.filter(|it| it.as_secs() > 0).context("expected a length of time in h, m and s, such as 90s or 1h30m")
 }
 
+#[derive(Clone)]
 pub struct Target {
     pub cluster: Cluster,
     pub namespace: String,

@@ -17,7 +17,7 @@ use crate::web::{self, Get, Place, plain};
 
 /// How long `/startupz` holds a request, so that the kubelet hears of the start at once and not a period later.
 const STARTUP_POLL: Duration = Duration::from_secs(8);
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const LONGEST_REVIEW: usize = 1024;
 
 /// What a role says of itself. It begins neither started nor ready.

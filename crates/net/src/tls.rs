@@ -94,6 +94,13 @@ impl Identity {
         Ok(Self(Arc::new(config).into()))
     }
 
+    /// The certificate that the server shows for `host`, in DER form.
+    pub async fn served(&self, host: &str, stream: tokio::net::TcpStream) -> io::Result<Vec<u8>> {
+        let stream = self.connect(host, stream).await?;
+        let first = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        first.map(|it| it.to_vec()).ok_or_else(|| io::Error::other("it shows no certificate"))
+    }
+
     pub(crate) async fn connect<S>(&self, host: &str, stream: S) -> io::Result<TlsStream<S>>
     where
         S: AsyncRead + AsyncWrite + Unpin,

@@ -31,6 +31,13 @@ pub struct Get {
     pub authorization: Option<HeaderValue>,
 }
 
+impl Get {
+    pub fn bearer(&self) -> Option<&str> {
+        let (scheme, token) = self.authorization.as_ref()?.to_str().ok()?.split_once(' ')?;
+        Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
+    }
+}
+
 pub async fn serve<F>(listener: TcpListener, answer: impl Fn(Get) -> F + Clone + Send + 'static) -> Infallible
 where
     F: Future<Output = Response<String>> + Send + 'static,

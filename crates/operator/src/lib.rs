@@ -15,6 +15,7 @@ mod host;
 mod join_token;
 mod load_balancers;
 mod management;
+mod operation;
 mod policy;
 mod pool;
 mod reviews;
@@ -26,12 +27,12 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
-use berth_api::{DataStore, Host, JoinToken, TenantCluster, TenantPolicy, WorkerPool};
+use berth_api::{DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, WorkerPool};
 use berth_net::health::Health;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::client::Cluster;
 use crate::connections::Connections;
@@ -55,6 +56,8 @@ struct Operator {
     hub: Hub,
     triggers: Arc<Triggers>,
     turns: Semaphore,
+    /// Held while an Operation claims a control-plane node of the management cluster.
+    claiming: Mutex<()>,
     metrics: Metrics,
     recorder: Recorder,
 }
@@ -81,6 +84,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         hub: Hub::default(),
         triggers,
         turns: Semaphore::new(TURNS),
+        claiming: Mutex::new(()),
         metrics: Metrics::new(&mut registry),
         recorder: Recorder::new(client, Reporter { controller: "berth.dev/operator".into(), instance: Some(name) }),
     });
@@ -102,6 +106,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<TenantPolicy>(operator.clone()),
                 control::<DataStore>(operator.clone()),
                 control::<Host>(operator.clone()),
+                control::<Operation>(operator.clone()),
                 host::door::keep_open(operator.clone()),
                 operator.triggers.watch(&operator.management),
             )

@@ -42,7 +42,7 @@ pub async fn serve(listener: TcpListener, management: Cluster) -> Infallible {
 impl Reviewer {
     async fn review(&self, request: &Get) -> Result<StatusCode> {
         let Some(right) = needed_right(&request.path) else { return Ok(StatusCode::NOT_FOUND) };
-        let Some(token) = bearer(request) else { return Ok(StatusCode::UNAUTHORIZED) };
+        let Some(token) = request.bearer() else { return Ok(StatusCode::UNAUTHORIZED) };
         let mark = digest(&json!([token, request.path]).to_string(), 64);
         if self.granted().get(&mark).is_some_and(|since| since.elapsed() < REMEMBERED_FOR) {
             return Ok(StatusCode::OK);
@@ -81,11 +81,6 @@ impl Reviewer {
     fn granted(&self) -> MutexGuard<'_, HashMap<String, Instant>> {
         self.granted.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn bearer(request: &Get) -> Option<&str> {
-    let (scheme, token) = request.authorization.as_ref()?.to_str().ok()?.split_once(' ')?;
-    Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
 }
 
 fn needed_right(path: &str) -> Option<Value> {

@@ -51,7 +51,10 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
         crds().into_iter().map(|crd| Object::global(kind::CRD, name(&crd).to_owned(), crd)).collect();
     objects.extend(rbac::grant(OPERATOR, &operator_rules(), &account(OPERATOR)));
     let leases = rule("coordination.k8s.io", &["leases"], &["get", "create", "patch"]);
-    objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases], &account(OPERATOR)));
+    // For the agents of Operations on the management cluster.
+    let accounts = rule("", &["serviceaccounts"], MANAGE);
+    let roles = rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE);
+    objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases, accounts, roles], &account(OPERATOR)));
     let routes = [rule(GROUP, &["tenantclusters"], READ), rule("discovery.k8s.io", &["endpointslices"], READ)];
     objects.extend(rbac::grant(GATEWAY, &routes, &account(GATEWAY)));
     let data = json!({ "data": { SETTINGS_KEY: format!("{:#}\n", json!(settings)) } });
@@ -69,22 +72,24 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
 }
 
 fn operator_rules() -> Vec<Value> {
-    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores", "hosts"];
+    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores", "hosts", "operations"];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
         rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
-        rule(GROUP, &["workerpools", "jointokens"], &["delete"]),
-        rule(GROUP, &["hosts"], &["create"]),
+        rule(GROUP, &["workerpools", "jointokens", "operations"], &["delete"]),
+        rule(GROUP, &["hosts", "operations"], &["create"]),
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
-        rule("", &["pods"], &["list", "watch", "create", "patch", "delete"]),
+        rule("", &["pods"], MANAGE),
+        rule("", &["pods/eviction"], &["create"]),
         rule("", &["limitranges", "resourcequotas"], MANAGE),
         rule("networking.k8s.io", &["networkpolicies"], MANAGE),
         rule("", &["namespaces"], &["get", "list", "watch", "patch"]),
         merged(rule("discovery.k8s.io", &["endpointslices"], &["get"]), json!({ "resourceNames": ["kubernetes"] })),
-        rule("", &["nodes", "events"], &["list"]),
+        rule("", &["nodes"], &["get", "list", "patch"]),
+        rule("", &["events"], &["list"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list"]),
         rule("monitoring.coreos.com", &["podmonitors"], &["get", "create", "patch", "delete"]),
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
@@ -96,6 +101,10 @@ fn operator_rules() -> Vec<Value> {
 /// Selects the pods of `operator` or `gateway`.
 pub fn selector(role: &str) -> String {
     format!("{NAME_LABEL}=berth,{COMPONENT_LABEL}={role}")
+}
+
+pub fn is_operator(pod: &Value, settings: &Settings) -> bool {
+    pod["metadata"]["namespace"] == settings.namespace && pod["spec"]["serviceAccountName"] == OPERATOR
 }
 
 fn labels(role: &str) -> Value {

@@ -15,6 +15,7 @@
 pub mod render;
 
 pub mod bootstrap_token;
+pub mod calendar;
 pub mod data_store;
 pub mod diagnosis;
 pub mod host;
@@ -23,6 +24,7 @@ pub mod install;
 pub mod join_token;
 pub mod load_balancers;
 pub mod objects;
+pub mod operation;
 pub mod policy;
 pub mod pool;
 pub mod tenant;

@@ -5,8 +5,9 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berth_sandbox::{Access, Sandbox};
+use berth_sandbox::{Access, NAME_VARIABLE, Sandbox, UpOptions, Version};
 
+use crate::space::KEEP_VARIABLE;
 use crate::{Kubectl, PATIENCE, Run};
 
 const CURL: &str = "sandbox exec management -- curl --fail --silent --show-error --max-time 10";
@@ -16,6 +17,7 @@ pub struct Lab {
     /// The management cluster.
     pub kubectl: Kubectl,
     berth: PathBuf,
+    sandbox: String,
 }
 
 /// The `berth` of the same build as the running program.
@@ -34,11 +36,29 @@ impl Lab {
     /// The first call chooses the `berth` of all later ones.
     pub fn get_with(berth: PathBuf) -> Result<&'static Self> {
         static LAB: OnceLock<Result<Lab>> = OnceLock::new();
-        LAB.get_or_init(|| Self::start(berth)).as_ref().map_err(|error| anyhow!("no sandbox: {error:#}"))
+        LAB.get_or_init(|| Self::start(Sandbox::locate()?, berth))
+            .as_ref()
+            .map_err(|error| anyhow!("no sandbox: {error:#}"))
     }
 
-    fn start(berth: PathBuf) -> Result<Self> {
-        let access = Sandbox::locate()?.with_executable(&berth).ensure_up()?;
+    /// Runs `test` in a second sandbox, which is removed afterwards, for a test that changes the management cluster.
+    pub fn apart(version: Version, test: impl FnOnce(&'static Self) -> Result<()>) -> Result<()> {
+        let (berth, name) = (berth_executable()?, format!("{}-apart", Sandbox::locate()?.name()));
+        let sandbox = Sandbox::named(&name)?.with_executable(&berth);
+        sandbox.down(false)?;
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            sandbox.up(UpOptions { version: Some(version), ..UpOptions::default() })?;
+            test(Box::leak(Box::new(Self::start(sandbox.clone(), berth)?)))
+        }));
+        if matches!(outcome, Ok(Ok(()))) || std::env::var_os(KEEP_VARIABLE).is_none() {
+            sandbox.down(false)?;
+        }
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    fn start(sandbox: Sandbox, berth: PathBuf) -> Result<Self> {
+        let sandbox = sandbox.with_executable(&berth);
+        let access = sandbox.ensure_up()?;
         ensure!(!access.uplink, "tests need a sandbox with no way out: run `berth sandbox up --no-uplink`");
         let program = access.kubectl_directory.join("kubectl");
         let kubectl = Kubectl {
@@ -47,7 +67,7 @@ impl Lab {
             kubeconfig: access.kubeconfig.clone(),
             namespace: "default".into(),
         };
-        let lab = Self { access, kubectl, berth };
+        let lab = Self { access, kubectl, berth, sandbox: sandbox.name().into() };
         lab.berth("install").run()?;
         Ok(lab)
     }
@@ -65,7 +85,7 @@ impl Lab {
         let own = std::env::var_os("PATH").unwrap_or_default();
         let path = [self.access.kubectl_directory.clone()].into_iter().chain(std::env::split_paths(&own));
         command.env("PATH", std::env::join_paths(path).unwrap_or_default()).env("NO_PROXY", "*");
-        command.args(words.split_whitespace());
+        command.env(NAME_VARIABLE, &self.sandbox).args(words.split_whitespace());
         command
     }
 

@@ -14,6 +14,7 @@ mod space;
 mod tenant;
 pub mod tls;
 pub mod tools;
+mod visitor;
 mod wait;
 mod writer;
 

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::{Kubectl, Lab, Run, Tenant};
 
 /// Set it to leave a failed test's namespace as it is.
-const KEEP_VARIABLE: &str = "BERTH_KEEP_FAILED";
+pub(crate) const KEEP_VARIABLE: &str = "BERTH_KEEP_FAILED";
 
 static COMPANY: RwLock<()> = RwLock::new(());
 

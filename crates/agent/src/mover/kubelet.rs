@@ -3,19 +3,17 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::Value;
-use tokio::time::sleep;
+
+use crate::processes::Process;
 
 pub struct Kubelet {
-    pid: Pid,
-    arguments: Vec<String>,
+    process: Process,
     config: Value,
     pub kubeconfig: PathBuf,
 }
@@ -23,21 +21,12 @@ pub struct Kubelet {
 impl Kubelet {
     /// Finds it, and makes its root this process's own.
     pub fn enter() -> Result<Self> {
-        let own_level = fs::read_link("/proc/self/ns/pid")?;
-        let is_kubelet = |process: &PathBuf| {
-            // Not the kubelet of a virtual worker that runs on this node.
-            fs::read_to_string(process.join("comm")).is_ok_and(|name| name == "kubelet\n")
-                && fs::read_link(process.join("ns/pid")).is_ok_and(|level| level == own_level)
-        };
-        let process =
-            fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).find(is_kubelet).context("no kubelet runs")?;
-        let pid = Pid::from_raw(process.file_name().unwrap_or_default().to_string_lossy().parse()?);
-        let arguments: Vec<_> = fs::read_to_string(process.join("cmdline"))?.split('\0').map(str::to_owned).collect();
-        std::os::unix::fs::chroot(process.join("root")).context("cannot enter the kubelet's file system")?;
+        let process = Process::find("kubelet")?;
+        std::os::unix::fs::chroot(process.directory.join("root")).context("cannot enter the kubelet's file system")?;
         std::env::set_current_dir("/")?;
-        let config = flag(&arguments, "--config").map(|path| read_yaml(path.as_ref())).transpose()?.unwrap_or_default();
-        let kubeconfig = flag(&arguments, "--kubeconfig").context("the kubelet has no --kubeconfig")?.into();
-        Ok(Self { pid, arguments, config, kubeconfig })
+        let config = process.flag("--config").map(|path| read_yaml(path.as_ref())).transpose()?.unwrap_or_default();
+        let kubeconfig = process.flag("--kubeconfig").context("the kubelet has no --kubeconfig")?.into();
+        Ok(Self { process, config, kubeconfig })
     }
 
     /// Makes `bundle` what it checks the API server against, as a server and as a client.
@@ -51,9 +40,7 @@ impl Kubelet {
             overwrite(&self.kubeconfig, &serde_saphyr::to_string(&kubeconfig)?)?;
         }
         let in_config = || self.config["authentication"]["x509"]["clientCAFile"].as_str();
-        flag(&self.arguments, "--client-ca-file")
-            .or_else(in_config)
-            .map_or(Ok(()), |file| overwrite(file.as_ref(), bundle))
+        self.process.flag("--client-ca-file").or_else(in_config).map_or(Ok(()), |file| overwrite(file.as_ref(), bundle))
     }
 
     /// The file that holds both the certificate and its key.
@@ -71,24 +58,8 @@ impl Kubelet {
 
     /// systemd, or a virtual worker's init, starts it again. Its pods run on meanwhile.
     pub async fn restart(&self) -> Result<()> {
-        kill(self.pid, Signal::SIGTERM).context("cannot stop the kubelet")?;
-        for _ in 0..300 {
-            if kill(self.pid, None).is_err() {
-                return Ok(());
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
-        bail!("the kubelet does not stop")
+        self.process.stop(Signal::SIGTERM).await
     }
-}
-
-/// The last value, written `--name=value` or `--name value`.
-fn flag<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
-    let value = |(index, word): (usize, &'a String)| match word.strip_prefix(name)? {
-        "" => arguments.get(index + 1).map(String::as_str),
-        rest => rest.strip_prefix('='),
-    };
-    arguments.iter().enumerate().rev().find_map(value)
 }
 
 fn read_yaml(path: &Path) -> Result<Value> {
@@ -113,18 +84,4 @@ pub fn write_whole(path: &Path, content: &str, mode: u32) -> Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn finds_the_last_value_in_either_form() {
-        let words = ["kubelet", "--config=a", "--config", "b", "--config-dir=c"].map(str::to_owned);
-        assert_eq!(
-            [flag(&words, "--config"), flag(&words, "--config-dir"), flag(&words, "--v")],
-            [Some("b"), Some("c"), None]
-        );
-    }
 }

@@ -130,7 +130,7 @@ pub fn pool(key: Key, tenant: &str, workers: u16) -> Object {
 }
 
 /// What already exists as it was asked for is fine, so that a command which was interrupted can be run again.
-async fn create(target: &Target, resource: &Object) -> Result<()> {
+pub async fn create(target: &Target, resource: &Object) -> Result<()> {
     let key = &resource.key;
     match target.cluster.create(resource).await {
         Err(error) if error.has_code(409) => {}
@@ -138,10 +138,10 @@ async fn create(target: &Target, resource: &Object) -> Result<()> {
     }
     let found = target.cluster.get(key).await?.unwrap_or_default();
     if is_terminating(&found) {
-        bail!("{key} is still being deleted; `berth delete {}` waits for that", key.name);
+        bail!("{key} is still being deleted: wait for that, or choose another name");
     }
     if !drift::is_current(&resource.body["spec"], &found["spec"]) {
-        bail!("{key} exists with other settings: choose another name, or change it with `berth scale` or kubectl");
+        bail!("{key} exists with other settings: choose another name, or change it");
     }
     eprintln!("{key} exists already.");
     Ok(())

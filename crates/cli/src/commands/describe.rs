@@ -10,7 +10,7 @@ use berth_plan::render::flags::comma_separated;
 use kube::ResourceExt;
 use serde_json::Value;
 
-use crate::output::{self, Data, age, row, table};
+use crate::output::{self, Data, age, row, section, table};
 use crate::target::Global;
 
 const MOST_EVENTS: usize = 10;
@@ -43,10 +43,6 @@ impl Options {
         ];
         output::print(&sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
-}
-
-fn section(header: &[&str], rows: Vec<Vec<String>>) -> Option<String> {
-    (!rows.is_empty()).then(|| table([row(header)].into_iter().chain(rows)))
 }
 
 fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {

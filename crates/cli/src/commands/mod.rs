@@ -10,6 +10,7 @@ pub mod install;
 pub mod join_command;
 pub mod kubeconfig;
 pub mod list;
+pub mod operation;
 pub mod rotate;
 pub mod scale;
 pub mod uninstall;

@@ -16,9 +16,10 @@ pub async fn run(global: &Global) -> Result<()> {
     let tenants = everywhere(&target, kind::TENANT_CLUSTER).await?;
     let names: Vec<_> = tenants.iter().take(MOST_NAMED).map(|(key, _)| key.to_string()).collect();
     ensure!(tenants.is_empty(), "tenants still exist ({}): delete them first, with `berth delete`", names.join(", "));
-    // The operator must give the namespaces their own Pod Security levels back.
+    // The operator must give the namespaces their own Pod Security levels back, and lift its cordons.
     let release_policies = async || {
-        let policies = everywhere(&target, kind::TENANT_POLICY).await?;
+        let policies =
+            [everywhere(&target, kind::TENANT_POLICY).await?, everywhere(&target, kind::OPERATION).await?].concat();
         for (key, found) in &policies {
             target.cluster.delete(key, found).await?;
         }
@@ -26,7 +27,7 @@ pub async fn run(global: &Global) -> Result<()> {
             .first()
             .map_or(Check::Done(()), |(key, _)| Check::NotYet(format!("the operator has not released {key}"))))
     };
-    target.wait_for("the removal of policies", release_policies).await?;
+    target.wait_for("the removal of policies and Operations", release_policies).await?;
     // With no tenant these have made nothing, and once the operator is gone nobody would release them.
     for kind in [kind::WORKER_POOL, kind::JOIN_TOKEN, kind::DATA_STORE, kind::HOST] {
         for (key, found) in everywhere(&target, kind).await? {

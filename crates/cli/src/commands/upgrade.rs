@@ -1,14 +1,19 @@
 //! `berth upgrade`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use berth_api::condition::{ALLOWED, Conditioned, READY, UP_TO_DATE};
+use berth_api::names::{Name, POOL_LABEL};
 use berth_api::version::{DEFAULT_VERSION, Version};
 use berth_api::{TenantCluster, WorkerPool};
-use berth_plan::objects::kind;
+use berth_plan::host::upgrade::operation_name;
+use berth_plan::objects::{Object, kind};
 use berth_plan::tenant::upgrade;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::create::create;
+use super::operation::Handle;
+use crate::output::harmless;
 use crate::target::{Global, Target};
 use crate::wait::Check;
 
@@ -21,6 +26,9 @@ pub struct Options {
     /// The patch to use for a minor on the way; can be repeated
     #[arg(long, value_name = "VERSION")]
     via: Vec<Version>,
+    /// Leave alone the machines that joined by themselves, and are in no pool
+    #[arg(long)]
+    skip_machines: bool,
 }
 
 impl Options {
@@ -34,8 +42,15 @@ impl Options {
             let key = target.key(kind::TENANT_CLUSTER, name);
             target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;
             wait_for_control_plane(&target, name, version).await?;
-            for pool in target.pools_of(name).await?.into_iter().filter(|pool| pool.spec.hosts.is_none()) {
+            for pool in target.pools_of(name).await? {
+                if pool.spec.hosts.as_ref().is_some_and(|hosts| hosts.version.is_some()) {
+                    let pinned = json!({ "spec": { "hosts": { "version": version.to_string() } } });
+                    target.cluster.patch(&target.key(kind::WORKER_POOL, &pool.name_any()), &pinned).await?;
+                }
                 wait_for_pool(&target, &pool.name_any(), version).await?;
+            }
+            if !self.skip_machines {
+                upgrade_machines(&target, name, version).await?;
             }
             eprintln!("Tenant {name} runs {version}.");
         }
@@ -77,7 +92,20 @@ async fn wait_for_pool(target: &Target, name: &str, version: Version) -> Result<
         }
         let fault =
             [UP_TO_DATE, READY].into_iter().filter_map(|kind| pool.current(kind)).find(|it| it.status != "True");
+        if let Some(fault) = fault.filter(|fault| fault.reason == "UpgradeFailed") {
+            bail!("{}", harmless(&fault.message));
+        }
         Ok(Check::NotYet(fault.map_or("its workers are about to be replaced", |it| &it.message).to_owned()))
     };
     target.wait_for(&format!("{version} in pool {name}"), check).await
+}
+
+async fn upgrade_machines(target: &Target, tenant: &str, version: Version) -> Result<()> {
+    let key = target.key(kind::OPERATION, &operation_name(&Name::new(tenant), "machines", version));
+    let selector = json!({ "matchExpressions": [{ "key": POOL_LABEL, "operator": "DoesNotExist" }] });
+    let spec = json!({ "cluster": tenant, "upgrade": { "version": version.to_string(), "selector": selector } });
+    create(target, &Object::verbatim(key.clone(), json!({ "spec": spec }))).await?;
+    let operation = Handle { target: target.clone(), key: key.clone() }.follow().await?;
+    ensure!(operation.is(READY), "{key} is on hold: resume it, and run this command again");
+    Ok(target.cluster.delete(&key, &json!(operation)).await?)
 }

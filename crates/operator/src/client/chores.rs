@@ -1,13 +1,16 @@
-//! Requests that several controllers make in the management cluster.
+//! Requests that several controllers make.
 
-use berth_plan::objects::{Key, Kind, kind, name};
+use berth_plan::objects::{Key, Kind, is_terminating, kind, name, text};
 use berth_plan::verdict::Cause;
-use serde_json::Value;
+use http::Method;
+use serde_json::{Value, json};
 
 use super::{Cluster, Query};
 use crate::Result;
 
 const MOST_WARNINGS: usize = 1000;
+/// Twice what a kubelet runs by default.
+const MOST_PODS: usize = 250;
 
 impl Cluster {
     /// The namespace's warning Events. They only improve a message, so failing to get them is no error.
@@ -28,6 +31,38 @@ impl Cluster {
             drop(self.create(&event).await.inspect_err(|error| tracing::debug!("{error}")));
         }
         Ok(())
+    }
+
+    /// The metadata of the Node's pods that pass `test`.
+    pub(crate) async fn pods_on(&self, node: &str, test: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
+        let (fields, mut pods) = (format!("spec.nodeName={node}"), Vec::new());
+        let keep = |pod: Value| {
+            if test(&pod) && pods.len() < MOST_PODS {
+                pods.push(json!({ "metadata": pod["metadata"] }));
+            }
+        };
+        self.each(&kind::POD, Query::default().fields(&fields), keep).await?;
+        Ok(pods)
+    }
+
+    /// Returns why one of them could not be evicted, if one could not.
+    pub(crate) async fn evict(&self, pods: &[Value]) -> Result<Option<String>> {
+        let mut blocker = None;
+        for pod in pods.iter().filter(|pod| !is_terminating(pod)) {
+            let key = Key::new(kind::POD, text(&pod["metadata"]["namespace"]), name(pod));
+            let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": key.name } });
+            let Err(error) = self.send_to(&key, Method::POST, "eviction", &eviction).await else { continue };
+            match error.status() {
+                Some(status) if status.code == 404 => {}
+                Some(status) => {
+                    // The cause names the budget.
+                    let cause = status.details.as_ref().and_then(|details| details.causes.first());
+                    blocker.get_or_insert(format!("{key}: {}", cause.map_or(&status.message, |cause| &cause.message)));
+                }
+                None => return Err(error),
+            }
+        }
+        Ok(blocker)
     }
 
     /// Ends the pods of a deleted resource, which have nobody to hand over to, and returns those that were there.

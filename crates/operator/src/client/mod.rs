@@ -125,6 +125,12 @@ impl Cluster {
         Err(Error::Unanswered { action, why: "there are too many".into() })
     }
 
+    /// As its API server reports it.
+    pub async fn version(&self) -> Result<String> {
+        let answer = self.send(Call::new(Method::GET, "ask for the version".into(), &["version"])).await?;
+        Ok(text(&answer["gitVersion"]).to_owned())
+    }
+
     /// The kinds that the cluster serves under `api_version`.
     pub async fn kinds(&self, api_version: &str) -> Result<Vec<Kind>> {
         let call = Call::new(Method::GET, format!("find the kinds of {api_version}"), &api_root(api_version));

@@ -1,9 +1,10 @@
 //! A host's traces in its tenant: a token while it joins, and then its Node.
 
+use berth_api::Host;
 use berth_api::host::Binding;
 use berth_api::host::protocol::{Join, Report, Task};
 use berth_api::names::{Name, POOL_LABEL};
-use berth_api::{Host, TenantCluster};
+use berth_api::version::Version;
 use berth_plan::bootstrap_token;
 use berth_plan::host::{ROLE, door};
 use berth_plan::objects::{Key, kind};
@@ -16,18 +17,16 @@ use crate::{Operator, Result};
 
 const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
 
-/// `None` while the tenant has never run.
 pub(super) async fn join_orders(
     host: &Host,
     binding: &Binding,
     heard: &Report,
-    (tenant, reach): (&TenantCluster, &Reach),
+    (version, reach): (Version, &Reach),
     operator: &Operator,
-) -> Result<Option<Task>> {
-    let Some(version) = tenant.status.as_ref().and_then(|status| status.version.as_ref()) else { return Ok(None) };
+) -> Result<Task> {
     let mut tokens = tokens_of(&host.name_any(), &reach.connection.cluster).await?;
     if heard.standing.joined {
-        return tokens.prune(|_| false).await.map(|()| Some(Task::Stay(reach.address.hosts_line.clone())));
+        return tokens.prune(|_| false).await.map(|()| Task::Stay(reach.address.hosts_line.clone()));
     }
     // An earlier token is left to expire, since a join may be using it.
     let (now, known) = (Timestamp::now(), tokens.inventory.0.values());
@@ -39,16 +38,16 @@ pub(super) async fn join_orders(
         tokens.apply([bootstrap_token::object(&token, now + TOKEN_LIFETIME, false)]).await?;
         token
     };
-    Ok(Some(Task::Join(Box::new(Join {
+    Ok(Task::Join(Box::new(Join {
         binding: binding.id.clone(),
         name: host.name_any(),
-        programs: door::programs(&operator.settings, version, &heard.inventory.architecture)?,
+        programs: door::programs(&operator.settings, &version.to_string(), &heard.inventory.architecture)?,
         server: reach.address.nodes.https_url(),
         hosts_line: reach.address.hosts_line.clone(),
         ca: reach.signer.bundle.clone(),
         token: token.reveal(),
         label: format!("{POOL_LABEL}={}", Name::new(&binding.pool).short()),
-    }))))
+    })))
 }
 
 /// A tenant that is broken, or refuses, holds no host back.

@@ -9,7 +9,7 @@ use berth_api::condition::{APPROVED, CONNECTED, HEALTHY, READY, SETTLED, UP_TO_D
 use berth_api::host::protocol::{Standing, Task};
 use berth_api::host::{Binding, BindingState, HostStatus, Phase};
 use berth_api::{Host, TenantCluster, WorkerPool};
-use berth_plan::host::{self as plan, Duty, health};
+use berth_plan::host::{self as plan, Duty, health, upgrade};
 use berth_plan::objects::{Key, Kind, kind};
 use berth_plan::verdict::Cause;
 use jiff::SignedDuration;
@@ -103,10 +103,9 @@ async fn direct(host: &Host, sighting: Option<&Sighting>, operator: &Operator, r
         Some(tenant) => Reach::find(operator, tenant).await?,
         None => None,
     };
-    let task = match (plan::duty(binding, &heard.standing), tenant.as_ref().zip(reach.as_ref())) {
-        (Duty::Join(binding), Some((tenant, reach))) => {
-            membership::join_orders(host, binding, heard, (tenant, reach), operator).await?
-        }
+    let version = pool.and_then(|pool| upgrade::version(&pool.spec.hosts?, tenant.as_ref()?));
+    let task = match (plan::duty(binding, &heard.standing), version.zip(reach.as_ref())) {
+        (Duty::Join(binding), Some(goal)) => Some(membership::join_orders(host, binding, heard, goal, operator).await?),
         (Duty::Join(_) | Duty::Rest, _) => None,
         (Duty::Clean(binding), _) => Some(Task::Clean(binding.to_owned())),
         (Duty::Done(binding), _) => {

@@ -4,18 +4,22 @@ use berth_api::condition::{self, CONTROL_PLANE_READY, Conditioned, READY, SETTLE
 use berth_api::host::BindingState;
 use berth_api::pool::HostWorkers;
 use berth_api::roles::WorkerOrders;
+use berth_api::version::Version;
 use berth_api::{Host, TenantCluster, WorkerPool};
 use berth_plan::host as plan;
 use berth_plan::host::claims::{self, Member, NodeHealth, Offer, Step};
-use berth_plan::objects::{kind, name};
+use berth_plan::host::upgrade;
+use berth_plan::objects::{kind, name, text};
 use berth_plan::pool::{Pool, health};
-use berth_plan::verdict::Cause;
+use berth_plan::tenant::upgrade::kubelet_of;
+use berth_plan::verdict::{Cause, Verdict};
 use jiff::Timestamp;
 use kube::ResourceExt;
+use serde_json::Value;
 
 use super::Report;
 use super::nodes::Nodes;
-use crate::client::{Cluster, Query};
+use crate::client::{Cluster, Keeper, Query};
 use crate::connections::Reach;
 use crate::host::membership;
 use crate::runtime::controller::{Controlled, Outcome};
@@ -30,7 +34,7 @@ pub struct Stock {
 impl Stock {
     pub async fn observe(pool: &WorkerPool, management: &Cluster) -> Result<Self> {
         let mut all = Vec::new();
-        let keep = |mut host: serde_json::Value| {
+        let keep = |mut host: Value| {
             host["metadata"]["managedFields"].take();
             host["status"]["inventory"].take();
             let host = serde_json::from_value::<Host>(host).ok();
@@ -57,7 +61,6 @@ pub async fn keep(
     report: &mut Report,
 ) -> Result<Outcome> {
     let (resource, management, now) = (pool.resource, &operator.management, report.now);
-    report.conditions.remove(UP_TO_DATE);
     report.status.replicas = i32::try_from(stock.own.len()).ok();
     if resource.is_deleted() && stock.own.is_empty() {
         return Ok(Outcome::Released);
@@ -104,7 +107,42 @@ pub async fn keep(
     });
     let outcome = if verdict.is_ok() { Outcome::SETTLED } else { Outcome::WATCHING };
     report.conditions.set(READY, verdict);
+    if let Some(version) = upgrade::version(settings, tenant).filter(|_| !resource.is_deleted()) {
+        let is_behind = |node| kubelet_of(node).is_some_and(|(_, kubelet)| kubelet != version);
+        let upgraded = follow(pool, settings, version, nodes.all.iter().any(is_behind), management).await?;
+        if upgraded.is_ok() {
+            report.status.version = Some(version.to_string());
+        }
+        let held = upgrade::asked(settings).filter(|asked| *asked != version).map(|asked| {
+            Cause::new(
+                "WaitingForTenant",
+                format!("hosts.version is {asked}, and the control plane must get there first"),
+            )
+        });
+        report.conditions.set(UP_TO_DATE, upgraded.and(held.map_or(Ok(()), Err)));
+    }
     prepared.map(|()| outcome)
+}
+
+/// Keeps the Operation for `version` once a host has needed it, and none for any other.
+async fn follow(
+    pool: &Pool<'_>,
+    settings: &HostWorkers,
+    version: Version,
+    is_behind: bool,
+    management: &Cluster,
+) -> Result<Verdict> {
+    let (mut keeper, wanted) =
+        (Keeper::observe(management, upgrade::set(pool)).await?, upgrade::operation(pool, settings, version));
+    let key = wanted.key.clone();
+    // Its spec cannot be changed, and its user may pause it.
+    if is_behind && !keeper.inventory.0.contains_key(&key) {
+        keeper.apply([wanted]).await?;
+    }
+    keeper.prune(|other| *other == key).await?;
+    let is_open =
+        |it: &&Value| is_behind || !["Succeeded", "Cancelled", "Refused"].contains(&text(&it["status"]["phase"]));
+    Ok(keeper.inventory.0.get(&key).filter(is_open).map_or(Ok(()), |it| Err(upgrade::progress(it))))
 }
 
 /// The pool's owner may not be allowed to read Hosts.

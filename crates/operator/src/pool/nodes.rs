@@ -4,18 +4,14 @@ use std::collections::BTreeMap;
 
 use berth_api::roles::WorkerOrders;
 use berth_plan::bootstrap_token;
-use berth_plan::objects::{Key, is_terminating, kind, name, text};
+use berth_plan::objects::{Key, kind, name};
 use berth_plan::pool::steps::{self, Step};
 use berth_plan::pool::{Pool, ROLE, node};
-use http::Method;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::client::{Cluster, Keeper, Query};
-
-/// Twice what a kubelet runs by default.
-const MOST_PODS: usize = 250;
 
 pub struct Nodes {
     cluster: Cluster,
@@ -36,14 +32,7 @@ impl Nodes {
         cluster.each(&kind::NODE, Query::default().labels(&pool.selector()), keep).await?;
         let mut evictable = BTreeMap::<_, Vec<_>>::new();
         for node in all.iter().filter(|node| steps::draining_since(node).is_some()) {
-            let (fields, pods) =
-                (format!("spec.nodeName={}", name(node)), evictable.entry(name(node).to_owned()).or_default());
-            let keep = |pod: Value| {
-                if steps::is_evictable(&pod) && pods.len() < MOST_PODS {
-                    pods.push(json!({ "metadata": pod["metadata"] }));
-                }
-            };
-            cluster.each(&kind::POD, Query::default().fields(&fields), keep).await?;
+            evictable.insert(name(node).to_owned(), cluster.pods_on(name(node), steps::is_evictable).await?);
         }
         let tokens = Keeper::observe(cluster, bootstrap_token::set(ROLE, &pool.name)).await?;
         Ok(Self { cluster: cluster.clone(), all, evictable, tokens })
@@ -115,21 +104,6 @@ impl Nodes {
     }
 
     async fn evict(&self, worker: &str) -> Result<Option<String>> {
-        let mut blocker = None;
-        for pod in self.evictable.get(worker).into_iter().flatten().filter(|pod| !is_terminating(pod)) {
-            let key = Key::new(kind::POD, text(&pod["metadata"]["namespace"]), name(pod));
-            let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": key.name } });
-            let Err(error) = self.cluster.send_to(&key, Method::POST, "eviction", &eviction).await else { continue };
-            match error.status() {
-                Some(status) if status.code == 404 => {}
-                Some(status) => {
-                    // The cause names the budget.
-                    let cause = status.details.as_ref().and_then(|details| details.causes.first());
-                    blocker.get_or_insert(format!("{key}: {}", cause.map_or(&status.message, |cause| &cause.message)));
-                }
-                None => return Err(error),
-            }
-        }
-        Ok(blocker)
+        self.cluster.evict(self.evictable.get(worker).map_or(&[], Vec::as_slice)).await
     }
 }

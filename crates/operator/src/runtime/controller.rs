@@ -199,31 +199,45 @@ async fn write_status<K: Controlled>(resource: &K, operator: &Operator, report: 
     let body = json!({ "metadata": { "uid": resource.uid() }, "status": status });
     operator.management.apply_status(&Object::verbatim(resource.key(), body)).await?;
     for event in news(resource.conditions(), &conditions) {
-        if let Err(error) = operator.recorder.publish(&event, &resource.object_ref(&())).await {
-            tracing::debug!(%error, "cannot record an event");
-        }
+        announce(resource, operator, event).await;
     }
     Ok(())
 }
 
+pub fn event(type_: EventType, reason: &str, message: &str) -> Event {
+    let note = Some(message[..message.floor_char_boundary(LONGEST_NOTE)].to_owned());
+    Event { type_, reason: reason.to_owned(), note, action: "Reconcile".into(), secondary: None }
+}
+
+pub async fn announce<K: Controlled>(resource: &K, operator: &Operator, event: Event) {
+    if let Err(error) = operator.recorder.publish(&event, &resource.object_ref(&())).await {
+        tracing::debug!(%error, "cannot record an event");
+    }
+}
+
 /// One event for each new reason of `Ready`, and for each new fault that leaves the resource ready but out of date.
 fn news(before: &[Condition], after: &[Condition]) -> Vec<Event> {
-    const PROGRESS: [&str; 8] =
-        ["Starting", "RollingOut", "Joining", "Draining", "Deleting", "NoLeader", "WaitingForTenant", "Signing"];
+    const PROGRESS: &[&str] = &[
+        "Starting",
+        "RollingOut",
+        "Joining",
+        "Draining",
+        "Deleting",
+        "NoLeader",
+        "WaitingForTenant",
+        "Signing",
+        "Running",
+        "Waiting",
+        "OnHold",
+        "Cancelled",
+    ];
     let is_new = |it: &&Condition| condition::find(before, &it.type_).is_none_or(|old| old.reason != it.reason);
     let matters = |it: &&Condition| {
         it.type_ == READY || (it.type_ == UP_TO_DATE && it.status != "True" && condition::is_true(after, READY))
     };
-    let event = |it: &Condition| Event {
-        type_: if it.status == "True" || PROGRESS.contains(&&*it.reason) {
-            EventType::Normal
-        } else {
-            EventType::Warning
-        },
-        reason: it.reason.clone(),
-        note: Some(it.message[..it.message.floor_char_boundary(LONGEST_NOTE)].to_owned()),
-        action: "Reconcile".into(),
-        secondary: None,
+    let of = |it: &Condition| {
+        let is_normal = it.status == "True" || PROGRESS.contains(&&*it.reason);
+        event(if is_normal { EventType::Normal } else { EventType::Warning }, &it.reason, &it.message)
     };
-    after.iter().filter(matters).filter(is_new).map(event).collect()
+    after.iter().filter(matters).filter(is_new).map(of).collect()
 }

@@ -26,6 +26,7 @@ static MADE_BY_BERTH: &[Kind] = &[
     kind::DISRUPTION_BUDGET,
     kind::LIMIT_RANGE,
     kind::NETWORK_POLICY,
+    kind::OPERATION,
     kind::POD,
     kind::RESOURCE_QUOTA,
     kind::SERVICE,
@@ -147,6 +148,7 @@ fn owner_of(stub: &Stub) -> Option<Key> {
         berth_plan::pool::ROLE => kind::WORKER_POOL,
         berth_plan::join_token::ROLE => kind::JOIN_TOKEN,
         berth_plan::policy::ROLE => kind::TENANT_POLICY,
+        berth_plan::operation::ROLE | berth_plan::operation::agent::ROLE => kind::OPERATION,
         _ => return None,
     };
     Some(Key::new(kind, &stub.namespace()?, stub.annotations().get(OWNER_ANNOTATION)?))

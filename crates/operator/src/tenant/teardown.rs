@@ -32,7 +32,7 @@ pub async fn run(resource: &TenantCluster, operator: &Operator, report: &mut Rep
 async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key>> {
     let (home, management) = (Home::of(resource), &operator.management);
     let mut left = Vec::new();
-    for kind in [kind::JOIN_TOKEN, kind::WORKER_POOL] {
+    for kind in [kind::JOIN_TOKEN, kind::OPERATION, kind::WORKER_POOL] {
         let all = management.list(&kind, Query::within(&home.namespace)).await?;
         for dependent in all.iter().filter(|it| it["spec"]["cluster"] == home.name.as_str()) {
             let key = home.key(kind.clone(), name(dependent));

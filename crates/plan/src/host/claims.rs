@@ -139,6 +139,8 @@ impl Member {
         let health = match changed.map_or(age, |changed| now.duration_since(changed)) {
             _ if node.is_some_and(|node| is_ready(node) && crate::pool::node::is_prepared(node)) => NodeHealth::Ready,
             _ if is_new || node.is_some_and(is_ready) => NodeHealth::Joining,
+            // An Operation may be rebooting it, and has deadlines of its own.
+            _ if node.is_some_and(|node| crate::operation::node::holder(node).is_some()) => NodeHealth::Unwell,
             lasted if patience.is_some_and(|patience| lasted >= patience) => NodeHealth::Broken,
             _ => NodeHealth::Unwell,
         };

@@ -13,6 +13,7 @@ pub mod enrolment;
 pub mod health;
 #[cfg(test)]
 mod simulation;
+pub mod upgrade;
 
 use berth_api::host::protocol::Standing;
 use berth_api::host::{Binding, BindingState, Phase};

@@ -71,6 +71,7 @@ pub const LIMIT_RANGE: Kind = Kind::namespaced("v1", "LimitRange", "limitranges"
 pub const NAMESPACE: Kind = Kind::global("v1", "Namespace", "namespaces");
 pub const NETWORK_POLICY: Kind = Kind::namespaced(NETWORKING, "NetworkPolicy", "networkpolicies");
 pub const NODE: Kind = Kind::global("v1", "Node", "nodes");
+pub const OPERATION: Kind = Kind::namespaced(BERTH, "Operation", "operations");
 pub const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
 pub const POD_MONITOR: Kind = Kind::namespaced("monitoring.coreos.com/v1", "PodMonitor", "podmonitors");
 pub const RESOURCE_QUOTA: Kind = Kind::namespaced("v1", "ResourceQuota", "resourcequotas");

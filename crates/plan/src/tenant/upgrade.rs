@@ -7,7 +7,7 @@ use crate::objects::{name, text};
 use crate::verdict::{Cause, Verdict};
 
 /// How many minors a kubelet may be behind its API server.
-const KUBELET_SKEW: u32 = 3;
+pub const KUBELET_SKEW: u32 = 3;
 const MOST_NAMED: usize = 5;
 
 /// A Node's name, and its kubelet's version.

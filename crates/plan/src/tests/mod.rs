@@ -3,6 +3,6 @@
 mod fixture;
 mod load_balancers;
 mod pools;
-mod snapshots;
+pub mod snapshots;
 mod storage;
 mod tenants;

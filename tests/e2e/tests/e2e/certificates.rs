@@ -71,7 +71,7 @@ fn upgrade(tenant: &Tenant) -> Result<()> {
 
     tenant.space.berth("upgrade demo --version 1.34.3").run()?;
     assert!(tenant.kubectl.run("version")?.contains("Server Version: v1.34.3"));
-    assert_eq!(tenant.kubectl.get("node demo-worker-0")?["status"]["nodeInfo"]["kubeletVersion"], "v1.34.3");
+    assert_eq!(tenant.kubectl.run("get nodes --output=jsonpath={..kubeletVersion}")?, "v1.34.3 v1.34.3");
     assert!(
         tenant.kubectl.within("kube-system").run("get daemonset kube-proxy -o wide")?.contains("kube-proxy:v1.34.3")
     );

@@ -11,6 +11,7 @@ mod installation;
 mod lifecycle;
 mod main_job;
 mod monitoring;
+mod operations;
 mod policy;
 mod pools;
 mod registries;

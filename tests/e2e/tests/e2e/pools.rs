@@ -8,11 +8,7 @@ use berth_plan::objects::{items, name, text};
 use serde_json::{Value, json};
 
 const POOL: &str = "workerpool demo";
-/// Asks through the load balancer five times a second, for twenty minutes at most, until a file appears.
-const CLIENT: &str = r#"rm -f "$2"; for turn in $(seq 6000); do
-    [ -e "$2" ] && break; curl -fsS -m 20 "http://$1" 2>&1 || echo "failed at $(date +%T)"; sleep 0.2; done"#;
 const CONFINED_POOLS: &str = "../../crates/plan/src/tests/snapshots/berth_plan__tests__pools__confined_pools.snap";
-const STOP_FILE: &str = "/run/pools-client-stop";
 
 #[test]
 fn pools_scale_and_roll_without_a_failed_request() -> Result<()> {
@@ -24,15 +20,8 @@ fn pools_scale_and_roll_without_a_failed_request() -> Result<()> {
         let address = tenant.load_balancer("web")?;
         eventually(|| space.lab.fetch(&address))?;
 
-        let mut client = space.lab.bare_berth("sandbox exec management -- sh -c");
-        let client = client.args([CLIENT, "client", &address, STOP_FILE]).start()?;
-        let changes = grows(&tenant).and_then(|()| rolls(&tenant)).and_then(|()| shrinks(&tenant));
-        space.lab.shell("management", &format!("touch {STOP_FILE}"))?;
-        changes?;
-        let answers = client.finish()?;
-        let failures: Vec<_> = answers.lines().filter(|line| !line.starts_with("web-")).collect();
-        assert_eq!(failures, [""; 0], "of {} requests", answers.lines().count());
-        assert!(answers.lines().count() > 50, "{answers}");
+        let changes = || grows(&tenant).and_then(|()| rolls(&tenant)).and_then(|()| shrinks(&tenant));
+        space.lab.visit_during("management", &address, changes)?;
 
         a_second_pool_has_its_own_settings(&tenant)?;
         a_blocked_drain_ends_at_its_deadline(&tenant)

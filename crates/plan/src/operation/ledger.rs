@@ -1,0 +1,332 @@
+//! The state machine of an Operation.
+//!
+//! ```text
+//!                       ┌───────── step done, or skip ────────┐
+//!                       ▼                                     │
+//! Claiming ──► Before a step ──► Running ──► Failed ──────────┤
+//!                       ▲           │          │ retry        ▼ last step, or cancel
+//!                       └───────────┴──────────┘          Releasing ──► history
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use berth_api::Operation;
+use berth_api::operation::{Action, Mode, Request, Step, TaskPhase, TaskStatus};
+use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use super::Stored;
+use super::itinerary::{Itinerary, Leg};
+use crate::calendar;
+
+const MOST_REMEMBERED: usize = 100;
+const LONGEST_NOTE: usize = 1600;
+/// For an agent to report that its step ran out of time, with the step's output.
+const TIME_TO_REPORT: SignedDuration = SignedDuration::from_secs(20);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Ledger {
+    /// Why it was refused, which is final.
+    pub refusal: Option<String>,
+    /// The leg that is under way.
+    pub leg: usize,
+    /// One for each leg that has begun.
+    pub tallies: Vec<Tally>,
+    pub tasks: Vec<Task>,
+    /// From the latest.
+    pub history: VecDeque<TaskStatus>,
+    pub heard: BTreeMap<Request, String>,
+    pub paused: bool,
+    pub finished_at: Option<Timestamp>,
+}
+
+impl Stored for Ledger {
+    const SUFFIX: &'static str = "ledger";
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Tally {
+    pub begun: usize,
+    pub succeeded: usize,
+    pub skipped: usize,
+    pub started_at: Option<Timestamp>,
+    pub last_ended_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Task {
+    pub node: String,
+    pub state: State,
+    pub step: usize,
+    pub tries: u32,
+    pub since: Timestamp,
+    pub started_at: Timestamp,
+    pub note: String,
+    pub skipped: Vec<Action>,
+    /// The boot id that its agent last reported.
+    pub boot: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Claiming,
+    Before,
+    Running,
+    Failed,
+    Releasing(TaskPhase),
+}
+
+/// What came of the work that a task's state calls for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Seen {
+    Pending(String),
+    /// With a boot id, if an agent did it.
+    Done(Option<String>),
+    Failed(String),
+    NodeGone,
+}
+
+/// What the user asks for at present.
+#[derive(Clone, Debug, Default)]
+pub struct Controls {
+    pub is_controlled: bool,
+    pub paused: bool,
+    pub cancelled: bool,
+    pub requests: BTreeMap<Request, String>,
+}
+
+impl Controls {
+    pub fn of(operation: &Operation) -> Self {
+        let (spec, asked) =
+            (&operation.spec, |it: Request| Some((it, operation.annotations().get(it.annotation())?.clone())));
+        Self {
+            is_controlled: spec.mode == Mode::Controlled,
+            paused: spec.paused,
+            cancelled: spec.cancelled || operation.metadata.deletion_timestamp.is_some(),
+            requests: Request::ALL.into_iter().filter_map(asked).collect(),
+        }
+    }
+}
+
+/// A reason and a message for an Event.
+pub type News = (&'static str, String);
+
+impl Ledger {
+    /// `seen` is by node. Returns what the user's requests have done.
+    pub fn advance(
+        &mut self,
+        itinerary: &Itinerary,
+        controls: &Controls,
+        seen: &BTreeMap<String, Seen>,
+        now: Timestamp,
+    ) -> Vec<News> {
+        let is_new = |(request, value): &(&Request, &String)| self.heard.get(request) != Some(value);
+        let asked: BTreeSet<_> = controls.requests.iter().filter(is_new).map(|(request, _)| *request).collect();
+        self.heard.extend(controls.requests.clone());
+        let mut news = Vec::new();
+        if std::mem::replace(&mut self.paused, controls.paused) != controls.paused {
+            let (paused, resumed) = (("Paused", "no further step begins"), ("Resumed", "steps begin again"));
+            let (reason, message) = if self.paused { paused } else { resumed };
+            news.push((reason, message.to_owned()));
+        }
+
+        if let Some(leg) = itinerary.legs.get(self.leg) {
+            // A request is about what its sender could see, so it is answered before this round's news are taken in.
+            let held: Vec<_> =
+                self.tasks.iter().filter(|it| it.state == State::Before).map(|it| it.node.clone()).collect();
+            for mut task in std::mem::take(&mut self.tasks) {
+                let (was, seen) = (task.state, seen.get(&task.node));
+                if let (State::Releasing(phase), Some(Seen::Done(_) | Seen::NodeGone)) = (was, seen) {
+                    self.close(&task, leg, phase, now);
+                    continue;
+                }
+                news.extend(task.answer(&asked, leg, now));
+                if let Some(seen) = seen.filter(|_| task.state == was) {
+                    task.take_in(seen, leg, now);
+                }
+                if controls.cancelled {
+                    task.cancel(leg, now);
+                }
+                self.tasks.push(task);
+            }
+            if !controls.paused && !controls.cancelled && self.tasks.iter().all(|task| task.state != State::Failed) {
+                self.begin_nodes(leg, now);
+                let is_open = opening(leg, now).is_none();
+                for task in self.tasks.iter_mut().filter(|it| it.state == State::Before && (it.step > 0 || is_open)) {
+                    let is_resumed = asked.contains(&Request::Resume) && held.contains(&task.node);
+                    if controls.is_controlled && is_resumed {
+                        news.push(("Resumed", format!("{:?} begins on {}", task.current(leg).action, task.node)));
+                    }
+                    if !controls.is_controlled || is_resumed {
+                        task.enter(State::Running, now);
+                    }
+                }
+            }
+            let tally = self.tally();
+            if self.tasks.is_empty() && tally.succeeded + tally.skipped == leg.nodes.len() {
+                self.leg += 1;
+            }
+        }
+        if self.tasks.is_empty() && (controls.cancelled || self.leg >= itinerary.legs.len()) {
+            self.finished_at.get_or_insert(now);
+        }
+        news
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tallies.get(self.leg).cloned().unwrap_or_default()
+    }
+
+    fn tally_mut(&mut self) -> &mut Tally {
+        self.tallies.resize(self.leg + 1, Tally::default());
+        &mut self.tallies[self.leg]
+    }
+
+    /// When the leg's pause and window next let a node begin. `None` if they do now.
+    pub fn next_turn(&self, leg: &Leg, now: Timestamp) -> Option<Timestamp> {
+        let rested = self.tally().last_ended_at.zip(leg.pace.pause.as_ref()).map(|(end, pause)| end + pause.duration());
+        rested.filter(|rested| *rested > now).or_else(|| opening(leg, now))
+    }
+
+    fn begin_nodes(&mut self, leg: &Leg, now: Timestamp) {
+        while self.tasks.len() < usize::from(leg.pace.concurrency) && self.next_turn(leg, now).is_none() {
+            let Some(node) = leg.nodes.get(self.tally().begun).cloned() else { return };
+            let tally = self.tally_mut();
+            tally.begun += 1;
+            tally.started_at.get_or_insert(now);
+            let (state, note, skipped) = (State::Claiming, String::new(), Vec::new());
+            self.tasks.push(Task {
+                node,
+                state,
+                step: 0,
+                tries: 0,
+                since: now,
+                started_at: now,
+                note,
+                skipped,
+                boot: None,
+            });
+        }
+    }
+
+    fn close(&mut self, task: &Task, leg: &Leg, phase: TaskPhase, now: Timestamp) {
+        let tally = self.tally_mut();
+        tally.succeeded += usize::from(phase == TaskPhase::Succeeded);
+        tally.skipped += usize::from(phase == TaskPhase::Skipped);
+        tally.last_ended_at = Some(now);
+        self.history.push_front(TaskStatus { finished_at: Some(now), ..task.status(leg) });
+        self.history.truncate(MOST_REMEMBERED);
+    }
+}
+
+fn opening(leg: &Leg, now: Timestamp) -> Option<Timestamp> {
+    calendar::next_opening(leg.pace.window.as_ref()?, now).unwrap_or(Some(Timestamp::MAX))
+}
+
+impl Task {
+    pub fn current<'a>(&self, leg: &'a Leg) -> &'a Step {
+        &leg.steps[self.step.min(leg.steps.len() - 1)]
+    }
+
+    /// Tells this try of this step from all others.
+    pub fn order_id(&self) -> String {
+        format!("{}.{}", self.step, self.tries)
+    }
+
+    fn enter(&mut self, state: State, now: Timestamp) {
+        (self.state, self.since) = (state, now);
+        self.note.clear();
+    }
+
+    fn say(&mut self, note: &str) {
+        note[note.ceil_char_boundary(note.len().saturating_sub(LONGEST_NOTE))..].clone_into(&mut self.note);
+    }
+
+    fn pass(&mut self, leg: &Leg, now: Timestamp) {
+        (self.step, self.tries) = (self.step + 1, 0);
+        self.enter(
+            if self.step < leg.steps.len() { State::Before } else { State::Releasing(TaskPhase::Succeeded) },
+            now,
+        );
+    }
+
+    fn take_in(&mut self, seen: &Seen, leg: &Leg, now: Timestamp) {
+        let step = self.current(leg);
+        let limit = leg.timeout(step);
+        let grace = if step.action.is_on_the_node() { TIME_TO_REPORT } else { SignedDuration::ZERO };
+        match (self.state, seen) {
+            (State::Releasing(_), _)
+            | (State::Before | State::Failed, Seen::Pending(_) | Seen::Done(_) | Seen::Failed(_)) => {}
+            (_, Seen::NodeGone) => {
+                self.enter(State::Releasing(TaskPhase::Skipped), now);
+                self.say("the Node has left the cluster");
+            }
+            (State::Claiming, Seen::Done(_)) => self.enter(State::Before, now),
+            (State::Running, Seen::Done(boot)) => {
+                self.boot = boot.clone().or(self.boot.take());
+                self.pass(leg, now);
+            }
+            (State::Running, Seen::Failed(output)) => {
+                self.state = State::Failed;
+                self.say(output);
+            }
+            (State::Running, Seen::Pending(note)) if now.duration_since(self.since) > limit + grace => {
+                self.state = State::Failed;
+                self.say(&format!("it did not end within {limit:#}: {note}"));
+            }
+            (_, Seen::Pending(note) | Seen::Failed(note)) => self.say(note),
+        }
+    }
+
+    fn answer(&mut self, asked: &BTreeSet<Request>, leg: &Leg, now: Timestamp) -> Option<News> {
+        let request = asked.iter().find(|it| **it != Request::Resume).filter(|_| self.state == State::Failed)?;
+        let action = self.current(leg).action;
+        let what = format!("{action:?} on {}", self.node);
+        if *request == Request::Retry {
+            self.tries += 1;
+            self.enter(State::Before, now);
+            return Some(("Retried", what));
+        }
+        self.skipped.push(action);
+        if *request == Request::SkipNode {
+            self.enter(State::Releasing(TaskPhase::Skipped), now);
+            return Some(("Skipped", format!("{what}, and the steps after it")));
+        }
+        self.pass(leg, now);
+        Some(("Skipped", what))
+    }
+
+    fn cancel(&mut self, leg: &Leg, now: Timestamp) {
+        let must_end = self.state == State::Running && self.current(leg).action.is_delicate();
+        if !must_end && !matches!(self.state, State::Releasing(_)) {
+            self.enter(State::Releasing(TaskPhase::Cancelled), now);
+        }
+    }
+
+    pub fn status(&self, leg: &Leg) -> TaskStatus {
+        let phase = match self.state {
+            State::Claiming => TaskPhase::Queued,
+            State::Before => TaskPhase::Held,
+            State::Running => TaskPhase::Running,
+            State::Failed => TaskPhase::Failed,
+            State::Releasing(phase) => phase,
+        };
+        let step = leg.steps.get(self.step).filter(|_| !matches!(self.state, State::Releasing(_)));
+        TaskStatus {
+            node: self.node.clone(),
+            group: leg.name.clone(),
+            phase,
+            step: step.map(|step| step.action),
+            step_number: step.map(|_| self.step + 1),
+            step_started_at: step.map(|_| self.since),
+            skipped_steps: self.skipped.clone(),
+            message: Some(self.note.clone()).filter(|note| !note.is_empty()),
+            started_at: self.started_at,
+            finished_at: None,
+        }
+    }
+}
