@@ -98,12 +98,13 @@ pub fn crds() -> Vec<Value> {
         let mut crd = json!(crd);
         crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
         let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
+        let needs_a_choice = crd["spec"]["names"]["kind"] == "Operation";
         let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
         tidy(root, false);
         if is_tenant {
             root["x-kubernetes-validations"] = crate::version::upgrade_rules();
         }
-        if root["properties"]["spec"].get("required").is_none() {
+        if root["properties"]["spec"].get("required").is_none() && !needs_a_choice {
             root["properties"]["spec"]["default"] = json!({});
             root.as_object_mut().map(|root| root.remove("required"));
         }

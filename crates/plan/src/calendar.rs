@@ -1,7 +1,7 @@
 //! Windows of the week, in time zones.
 
 use berth_api::time::{Window, ZoneName};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use jiff_zoned::civil::Time;
 use jiff_zoned::tz::TimeZone;
 use jiff_zoned::{ToSpan, ZonedDateTime};
@@ -17,6 +17,11 @@ fn local(now: Timestamp, zone: Option<&ZoneName>) -> Result<ZonedDateTime, Cause
 
 fn instant(time: &ZonedDateTime) -> Timestamp {
     Timestamp::from_second(time.timestamp().as_second()).unwrap_or(Timestamp::MAX)
+}
+
+/// For times and lengths from outside, whose sum may be past the end of time.
+pub fn after(time: Timestamp, length: SignedDuration) -> Timestamp {
+    time.checked_add(length).unwrap_or(Timestamp::MAX)
 }
 
 /// `None` if the window is open now.

@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_api::operation::Action;
 use berth_api::operation::protocol::{ORDER, Order, Outcome, REPORT, Report, SCRATCH_DIRECTORY, TaskConfig};
+use berth_api::version::Version;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, Config};
@@ -73,6 +74,9 @@ impl Agent {
         report.outcome = match (order.step.action, reported) {
             (Action::Reboot, Some(begun)) if begun.boot != report.boot => Outcome::Done,
             (Action::Run, Some(_)) => Outcome::Failed("its agent was stopped, so it may have run in part".into()),
+            (Action::Install, _) if self.is_ahead_of_the_api().await? => {
+                Outcome::Failed("the kubelet would be newer than the API server: upgrade that first".into())
+            }
             _ => {
                 // Fails if the order was taken back meanwhile.
                 self.report(&report, found.metadata.resource_version.as_deref()).await?;
@@ -82,6 +86,18 @@ impl Agent {
         // A full disk must not keep the operator from hearing of it.
         let stored = files::replace(&kept, &json!(report).to_string());
         self.report(&report, None).await.or(stored)
+    }
+
+    /// As after an upgrade of the control plane that failed, and was skipped.
+    async fn is_ahead_of_the_api(&self) -> Result<bool> {
+        let minor =
+            self.config.version.as_deref().and_then(Version::reported).context("the task has no version")?.minor;
+        // The cluster's address may lead to another node's API server, whose turn is yet to come.
+        if let Ok(manifest) = std::fs::read_to_string("/proc/1/root/etc/kubernetes/manifests/kube-apiserver.yaml") {
+            return Ok(manifest.contains(&format!("kube-apiserver:v1.{}.", minor - 1)));
+        }
+        let reported = timeout(DEADLINE, self.api.clone().into_client().apiserver_version()).await??.git_version;
+        Ok(Version::reported(&reported).is_some_and(|api| api.minor < minor))
     }
 
     async fn report(&self, report: &Report, unchanged_since: Option<&str>) -> Result<()> {

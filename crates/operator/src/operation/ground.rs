@@ -65,7 +65,9 @@ impl Ground {
 
     pub async fn survey(&self, operation: &Operation, operator: &Operator) -> Result<Site> {
         let mut nodes = Vec::new();
-        self.cluster.each(&kind::NODE, Query::default(), |node| nodes.push(Candidate::of(&node))).await?;
+        self.cluster
+            .each(&kind::NODE, Query::default(), |node| nodes.push(Candidate::of(&node, &operation.spec)))
+            .await?;
         let reported = match &self.reached {
             Some(reached) => reached.clone(),
             None => self.cluster.version().await?,

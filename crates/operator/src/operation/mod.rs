@@ -51,10 +51,11 @@ async fn run(operation: &Operation, operator: &Operator, keeper: &mut Keeper, re
     let (itinerary, ledger) =
         (Itinerary::read(operation, &keeper.inventory)?, Ledger::read(operation, &keeper.inventory)?);
     let (itinerary, mut ledger) = match (itinerary, ledger) {
-        (Some(itinerary), Some(ledger)) => (itinerary, ledger),
+        (Some(itinerary), Some(ledger)) if ledger.fits(&itinerary) => (itinerary, ledger),
         (_, Some(Ledger { refusal: Some(why), .. })) => return Ok(conclude(Phase::Refused, "Refused", why, report)),
         _ if report.status.started_at.is_some() => {
-            let why = "its ConfigMaps are gone, and it would repeat steps without them: delete the Operation";
+            let why =
+                "its ConfigMaps are gone or damaged, and it would repeat steps without them: delete the Operation";
             return Err(Cause::new("RecordMissing", why).into());
         }
         _ => return start(operation, operator, keeper, report).await,
@@ -130,7 +131,7 @@ async fn clean_up(
         return Ok(true);
     }
     let stored = (Itinerary::read(operation, &keeper.inventory), Ledger::read(operation, &keeper.inventory));
-    if let (Ok(Some(_)), Ok(Some(_))) = stored {
+    if matches!(&stored, (Ok(Some(itinerary)), Ok(Some(ledger))) if ledger.fits(itinerary)) {
         // As a cancellation, which lets a delicate step end.
         return run(operation, operator, keeper, report)
             .await

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use berth_api::Operation;
 use berth_api::operation::{Action, Mode, TaskPhase};
+use berth_api::version::Version;
+use berth_plan::calendar::after;
 use berth_plan::install::is_operator;
-use berth_plan::objects::{Key, is_ready, kind, name, text};
+use berth_plan::objects::{Key, has_ended, is_ready, kind, name, text};
 use berth_plan::operation::agent::{self, Agent, is_agent};
 use berth_plan::operation::itinerary::{CONTROL_PLANE_LABEL, Itinerary, Leg};
 use berth_plan::operation::ledger::{Ledger, Seen, State, Task};
@@ -44,16 +46,15 @@ pub async fn work(
             if let Some(agent) = &agent {
                 // A pod cannot be changed. One that a shutdown has ended is pruned, and then made again.
                 let pod = keeper.inventory.0.get(&agent.key(kind::POD));
-                let (is_missing, has_ended) =
-                    (pod.is_none(), pod.is_some_and(|pod| pod["status"]["phase"] == "Failed"));
-                running.extend((!has_ended).then(|| agent.key(kind::POD)));
+                let (is_missing, is_over) = (pod.is_none(), pod.is_some_and(has_ended));
+                running.extend((!is_over).then(|| agent.key(kind::POD)));
                 let pod = is_missing.then(|| agent.pod(&found, &operator.settings, &ground.images)).transpose()?;
                 keeper.apply(agent.objects().into_iter().chain(pod)).await?;
             }
             let turn = Turn { operation, operator, cluster, itinerary, leg, task, key, node: &found };
             match (task.state, &agent) {
                 (State::Claiming, _) => turn.claim().await,
-                (State::Running, Some(agent)) if task.current(leg).action.is_on_the_node() => {
+                (State::Running | State::Failed, Some(agent)) if task.current(leg).action.is_on_the_node() => {
                     Ok(agent.progress(&keeper.inventory))
                 }
                 (State::Running, _) => turn.step(now).await,
@@ -63,10 +64,8 @@ pub async fn work(
         };
         let outcome = match Box::pin(outcome).await {
             // A refusal is one more thing that a step waits for, until its deadline. Silence counts against no step.
-            Err(error) if error.status().is_some_and(|it| it.code < 500) && !error.has_code(409) => {
-                Seen::Pending(error.to_string())
-            }
             Err(error) if error.has_code(409) => continue,
+            Err(error) if error.status().is_some() => Seen::Pending(error.to_string()),
             outcome => outcome?,
         };
         seen.insert(task.node.clone(), outcome);
@@ -109,8 +108,12 @@ impl Turn<'_> {
         // Two control-plane nodes that are down at once may cost etcd its quorum.
         if self.operation.spec.cluster.is_none() && self.node["metadata"]["labels"].get(CONTROL_PLANE_LABEL).is_some() {
             _turn = Some(self.operator.claiming.lock().await);
-            let query = Query { only_metadata: true, ..Query::default() }.labels(CONTROL_PLANE_LABEL);
-            rivals.extend(self.cluster.list(&kind::NODE, query).await?);
+            rivals.extend(self.cluster.list(&kind::NODE, Query::default().labels(CONTROL_PLANE_LABEL)).await?);
+            for other in rivals.iter().filter(|other| name(other) != self.task.node && node::holder(other).is_none()) {
+                if let Some(ailment) = self.ailment_of(other, None, None).await? {
+                    return Ok(Seen::Pending(format!("another control-plane node is unwell: {ailment}")));
+                }
+            }
         }
         for rival in &rivals {
             let Some(holder) = node::holder(rival) else { continue };
@@ -141,8 +144,12 @@ impl Turn<'_> {
         let awaited = match step.action {
             Action::Drain => self.drain().await?,
             Action::HealthGate => self.ailment().await?,
-            Action::Uncordon => return self.change(node::uncordon(self.node)).await,
-            _ => (now < self.task.since + self.leg.timeout(step)).then(String::new),
+            Action::Uncordon if self.leg.shown.contains(&Action::Drain) => {
+                return self.change(node::uncordon(self.node)).await;
+            }
+            // With no drain of its own, it can only be meant for another's cordon.
+            Action::Uncordon => return self.change(Some(node::lift_any_cordon(self.node))).await,
+            _ => (now < after(self.task.since, self.leg.timeout(step))).then(String::new),
         };
         Ok(awaited.map_or(DONE, Seen::Pending))
     }
@@ -151,7 +158,10 @@ impl Turn<'_> {
         self.change(node::cordon(self.node)).await?;
         // Where this is the only node, nobody would be left to uncordon it.
         let is_own = |pod: &Value| self.operation.spec.cluster.is_none() && is_operator(pod, &self.operator.settings);
-        let pods = self.cluster.pods_on(&self.task.node, |it| is_evictable(it) && !is_agent(it) && !is_own(it)).await?;
+        let pods = self
+            .cluster
+            .pods_on(&self.task.node, |it| is_evictable(it) && !is_agent(it, self.operation) && !is_own(it))
+            .await?;
         let stopping = pods.first().map(|pod| format!("{} has not stopped", title(pod)));
         Ok(self.cluster.evict(&pods).await?.or(stopping))
     }
@@ -161,11 +171,17 @@ impl Turn<'_> {
             |action| self.leg.shown[..self.task.step].contains(&action) && !self.task.skipped.contains(&action);
         let is_new = has_passed(Action::Install) && (has_passed(Action::RestartKubelet) || has_passed(Action::Reboot));
         let boot = self.task.boot.as_deref().filter(|_| has_passed(Action::Reboot));
-        if let Some(ailment) = node::ailment(self.node, boot, self.itinerary.version.filter(|_| is_new)) {
+        self.ailment_of(self.node, boot, self.itinerary.version.filter(|_| is_new)).await
+    }
+
+    async fn ailment_of(&self, node: &Value, boot: Option<&str>, version: Option<Version>) -> Result<Option<String>> {
+        if let Some(ailment) = node::ailment(node, boot, version) {
             return Ok(Some(ailment));
         }
-        let unwell =
-            self.cluster.pods_on(&self.task.node, |it| node::is_vital(it) && !is_ready(it) && !is_agent(it)).await?;
+        let unwell = self
+            .cluster
+            .pods_on(name(node), |it| node::is_vital(it) && !is_ready(it) && !is_agent(it, self.operation))
+            .await?;
         Ok(unwell.first().map(|pod| format!("{} is not ready", title(pod))))
     }
 }

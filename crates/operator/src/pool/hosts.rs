@@ -108,8 +108,9 @@ pub async fn keep(
     let outcome = if verdict.is_ok() { Outcome::SETTLED } else { Outcome::WATCHING };
     report.conditions.set(READY, verdict);
     if let Some(version) = upgrade::version(settings, tenant).filter(|_| !resource.is_deleted()) {
-        let is_behind = |node| kubelet_of(node).is_some_and(|(_, kubelet)| kubelet != version);
-        let upgraded = follow(pool, settings, version, nodes.all.iter().any(is_behind), management).await?;
+        let behind = nodes.all.iter().filter(|node| kubelet_of(node).is_some_and(|(_, kubelet)| kubelet != version));
+        let newest_behind = behind.map(|node| text(&node["metadata"]["creationTimestamp"])).max();
+        let upgraded = follow(pool, settings, version, newest_behind, management).await?;
         if upgraded.is_ok() {
             report.status.version = Some(version.to_string());
         }
@@ -129,17 +130,24 @@ async fn follow(
     pool: &Pool<'_>,
     settings: &HostWorkers,
     version: Version,
-    is_behind: bool,
+    newest_behind: Option<&str>,
     management: &Cluster,
 ) -> Result<Verdict> {
     let (mut keeper, wanted) =
         (Keeper::observe(management, upgrade::set(pool)).await?, upgrade::operation(pool, settings, version));
-    let key = wanted.key.clone();
+    let (key, is_behind) = (wanted.key.clone(), newest_behind.is_some());
     // Its spec cannot be changed, and its user may pause it.
     if is_behind && !keeper.inventory.0.contains_key(&key) {
         keeper.apply([wanted]).await?;
     }
-    keeper.prune(|other| *other == key).await?;
+    // A host that was joining when it began is not on its list, and gets another.
+    let is_outrun = keeper.inventory.0.get(&key).is_some_and(|it| {
+        it["status"]["phase"] == "Succeeded" && newest_behind >= it["metadata"]["creationTimestamp"].as_str()
+    });
+    keeper.prune(|other| *other == key && !is_outrun).await?;
+    if is_outrun {
+        return Ok(Err(Cause::new("RollingOut", "a host has joined with an older version")));
+    }
     let is_open =
         |it: &&Value| is_behind || !["Succeeded", "Cancelled", "Refused"].contains(&text(&it["status"]["phase"]));
     Ok(keeper.inventory.0.get(&key).filter(is_open).map_or(Ok(()), |it| Err(upgrade::progress(it))))

@@ -95,7 +95,8 @@ impl Nodes {
 
     /// Cordons the Node, or else evicts its pods. Returns why a pod could not be evicted, if one could not.
     pub async fn drain(&self, worker: &str, now: Timestamp) -> Result<Option<String>> {
-        match self.all.iter().find(|node| name(node) == worker && steps::draining_since(node).is_none()) {
+        let is_open = |node: &Value| steps::draining_since(node).is_none() || node["spec"]["unschedulable"] != true;
+        match self.all.iter().find(|node| name(node) == worker && is_open(node)) {
             Some(open) => {
                 self.cluster.patch(&Key::new(kind::NODE, "", worker), &steps::cordon(open, now)).await.map(|_| None)
             }

@@ -16,6 +16,8 @@ use crate::verdict::{Cause, Verdict};
 
 /// A host that has no Node after this long counts as broken.
 const TIME_TO_JOIN: SignedDuration = SignedDuration::from_mins(15);
+/// Added to `repair.after` while an Operation has the Node.
+const TIME_TO_REBOOT: SignedDuration = SignedDuration::from_mins(30);
 
 /// A host that the pool has and still counts.
 #[derive(Clone, Debug)]
@@ -136,12 +138,11 @@ impl Member {
         let changed = readiness.and_then(|it| text(&it["lastTransitionTime"]).parse::<Timestamp>().ok());
         // A new Node is not ready until it has its network.
         let is_new = age < TIME_TO_JOIN && readiness.is_none_or(|it| it["status"] == "False");
+        let allowance = node.and_then(crate::operation::node::holder).map_or(SignedDuration::ZERO, |_| TIME_TO_REBOOT);
         let health = match changed.map_or(age, |changed| now.duration_since(changed)) {
             _ if node.is_some_and(|node| is_ready(node) && crate::pool::node::is_prepared(node)) => NodeHealth::Ready,
             _ if is_new || node.is_some_and(is_ready) => NodeHealth::Joining,
-            // An Operation may be rebooting it, and has deadlines of its own.
-            _ if node.is_some_and(|node| crate::operation::node::holder(node).is_some()) => NodeHealth::Unwell,
-            lasted if patience.is_some_and(|patience| lasted >= patience) => NodeHealth::Broken,
+            lasted if patience.is_some_and(|patience| lasted >= patience + allowance) => NodeHealth::Broken,
             _ => NodeHealth::Unwell,
         };
         Some(Self {

@@ -116,7 +116,7 @@ impl<'a> Agent<'a> {
         match serde_json::from_str::<Report>(report).ok().filter(|report| report.id == self.task.order_id()) {
             Some(Report { outcome: Outcome::Done, boot, .. }) => Seen::Done(Some(boot.chars().take(64).collect())),
             Some(Report { outcome: Outcome::Failed(output), .. }) => Seen::Failed(output),
-            Some(_) => Seen::Pending("the agent has begun".into()),
+            Some(_) => Seen::Begun,
             None => {
                 let pods = inventory.0.get(&self.key(kind::POD)).into_iter().collect();
                 let evidence = Evidence { what: "the agent", workload: None, pods, claims: Vec::new(), events: &[] };
@@ -126,8 +126,8 @@ impl<'a> Agent<'a> {
     }
 }
 
-/// For a pod of any Operation.
-pub fn is_agent(pod: &Value) -> bool {
+/// For a pod of any Operation on the same cluster.
+pub fn is_agent(pod: &Value, operation: &Operation) -> bool {
     let set = text(&pod["metadata"]["labels"][berth_api::names::SET_LABEL]);
-    set.split_once('.').is_some_and(|(role, _)| role == ROLE)
+    set.split_once('.').is_some_and(|(role, _)| role == ROLE) && pod["metadata"]["namespace"] == namespace(operation)
 }

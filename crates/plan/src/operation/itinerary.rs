@@ -53,8 +53,14 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn of(node: &Value) -> Self {
-        let labels = Deserialize::deserialize(&node["metadata"]["labels"]).unwrap_or_default();
+    /// With only the labels that `spec` looks at, since a tenant can give a Node any number.
+    pub fn of(node: &Value, spec: &OperationSpec) -> Self {
+        let keys = groups(spec).into_iter().map(|group| group.rollout.selector).flat_map(|it| {
+            let compared = it.match_expressions.into_iter().flatten().map(|expression| expression.key);
+            it.match_labels.unwrap_or_default().into_keys().chain(compared)
+        });
+        let label = |key: String| node["metadata"]["labels"][&key].as_str().map(|value| (key, value.to_owned()));
+        let labels = keys.chain([CONTROL_PLANE_LABEL.into(), POOL_LABEL.into()]).filter_map(label).collect();
         let kubelet = Version::reported(text(&node["status"]["nodeInfo"]["kubeletVersion"]));
         Self { name: name(node).to_owned(), labels, kubelet }
     }
@@ -83,7 +89,8 @@ impl Itinerary {
         for group in groups(spec) {
             group.rollout.pace.window.iter().try_for_each(|window| calendar::next_opening(window, now).map(drop))?;
             let mut nodes = choose(&group, site)?;
-            nodes.retain(|node| spec.upgrade.is_none() || node.kubelet != version);
+            let moves_the_api = group.filter == Filter::Head && Some(site.api) != version;
+            nodes.retain(|node| spec.upgrade.is_none() || node.kubelet != version || moves_the_api);
             legs.push(Leg::new(group, &nodes, spec.mode));
         }
         if spec.upgrade.is_none() && legs.iter().all(|leg| leg.nodes.is_empty()) {

@@ -21,6 +21,7 @@ use super::itinerary::{Itinerary, Leg};
 use crate::calendar;
 
 const MOST_REMEMBERED: usize = 100;
+const BEGUN: &str = "the agent has begun";
 const LONGEST_NOTE: usize = 1600;
 /// For an agent to report that its step ran out of time, with the step's output.
 const TIME_TO_REPORT: SignedDuration = SignedDuration::from_secs(20);
@@ -64,6 +65,7 @@ pub struct Task {
     pub step: usize,
     pub tries: u32,
     pub since: Timestamp,
+    pub is_begun: bool,
     pub started_at: Timestamp,
     pub note: String,
     pub skipped: Vec<Action>,
@@ -84,6 +86,8 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Seen {
     Pending(String),
+    /// The agent is at it.
+    Begun,
     /// With a boot id, if an agent did it.
     Done(Option<String>),
     Failed(String),
@@ -116,6 +120,16 @@ impl Controls {
 pub type News = (&'static str, String);
 
 impl Ledger {
+    /// Whoever may write ConfigMaps in the namespace can edit both, and the rest of this module relies on this.
+    pub fn fits(&self, itinerary: &Itinerary) -> bool {
+        let is_sound = |leg: &Leg| (1..=leg.shown.len()).contains(&leg.steps.len()) && leg.pace.concurrency <= 100;
+        let has_step = |task: &Task| {
+            let steps = itinerary.legs.get(self.leg).map_or(0, |leg| leg.steps.len());
+            task.step < steps + usize::from(matches!(task.state, State::Releasing(_)))
+        };
+        itinerary.legs.iter().all(is_sound) && self.tasks.len() <= 100 && self.tasks.iter().all(has_step)
+    }
+
     /// `seen` is by node. Returns what the user's requests have done.
     pub fn advance(
         &mut self,
@@ -135,7 +149,7 @@ impl Ledger {
         }
 
         if let Some(leg) = itinerary.legs.get(self.leg) {
-            // A request is about what its sender could see, so it is answered before this round's news are taken in.
+            // A request is about what its sender could see, and not about what this round finds.
             let held: Vec<_> =
                 self.tasks.iter().filter(|it| it.state == State::Before).map(|it| it.node.clone()).collect();
             for mut task in std::mem::take(&mut self.tasks) {
@@ -144,9 +158,11 @@ impl Ledger {
                     self.close(&task, leg, phase, now);
                     continue;
                 }
-                news.extend(task.answer(&asked, leg, now));
-                if let Some(seen) = seen.filter(|_| task.state == was) {
+                if let Some(seen) = seen {
                     task.take_in(seen, leg, now);
+                }
+                if was == State::Failed {
+                    news.extend(task.answer(&asked, leg, now));
                 }
                 if controls.cancelled {
                     task.cancel(leg, now);
@@ -188,7 +204,11 @@ impl Ledger {
 
     /// When the leg's pause and window next let a node begin. `None` if they do now.
     pub fn next_turn(&self, leg: &Leg, now: Timestamp) -> Option<Timestamp> {
-        let rested = self.tally().last_ended_at.zip(leg.pace.pause.as_ref()).map(|(end, pause)| end + pause.duration());
+        let rested = self
+            .tally()
+            .last_ended_at
+            .zip(leg.pace.pause.as_ref())
+            .map(|(end, pause)| calendar::after(end, pause.duration()));
         rested.filter(|rested| *rested > now).or_else(|| opening(leg, now))
     }
 
@@ -205,6 +225,7 @@ impl Ledger {
                 step: 0,
                 tries: 0,
                 since: now,
+                is_begun: false,
                 started_at: now,
                 note,
                 skipped,
@@ -238,7 +259,7 @@ impl Task {
     }
 
     fn enter(&mut self, state: State, now: Timestamp) {
-        (self.state, self.since) = (state, now);
+        (self.state, self.since, self.is_begun) = (state, now, false);
         self.note.clear();
     }
 
@@ -258,15 +279,15 @@ impl Task {
         let step = self.current(leg);
         let limit = leg.timeout(step);
         let grace = if step.action.is_on_the_node() { TIME_TO_REPORT } else { SignedDuration::ZERO };
+        let is_overdue = now.duration_since(self.since) > limit.saturating_add(grace);
         match (self.state, seen) {
-            (State::Releasing(_), _)
-            | (State::Before | State::Failed, Seen::Pending(_) | Seen::Done(_) | Seen::Failed(_)) => {}
-            (_, Seen::NodeGone) => {
+            (state, Seen::NodeGone) if !matches!(state, State::Releasing(_)) => {
                 self.enter(State::Releasing(TaskPhase::Skipped), now);
                 self.say("the Node has left the cluster");
             }
             (State::Claiming, Seen::Done(_)) => self.enter(State::Before, now),
-            (State::Running, Seen::Done(boot)) => {
+            // Also after it was given up on, or a retry would repeat it.
+            (State::Running | State::Failed, Seen::Done(boot)) => {
                 self.boot = boot.clone().or(self.boot.take());
                 self.pass(leg, now);
             }
@@ -274,11 +295,17 @@ impl Task {
                 self.state = State::Failed;
                 self.say(output);
             }
-            (State::Running, Seen::Pending(note)) if now.duration_since(self.since) > limit + grace => {
+            // The agent counts its time from here.
+            (State::Running, Seen::Begun) if !self.is_begun => {
+                (self.is_begun, self.since, self.note) = (true, now, BEGUN.into())
+            }
+            (State::Running, Seen::Pending(_) | Seen::Begun) if is_overdue => {
                 self.state = State::Failed;
+                let note = if let Seen::Pending(note) = seen { note } else { BEGUN };
                 self.say(&format!("it did not end within {limit:#}: {note}"));
             }
-            (_, Seen::Pending(note) | Seen::Failed(note)) => self.say(note),
+            (State::Running | State::Claiming, Seen::Pending(note)) => self.say(note),
+            _ => {}
         }
     }
 

@@ -3,7 +3,8 @@
 use berth_api::version::Version;
 use serde_json::{Value, json};
 
-use crate::objects::{annotation, is_ready, is_terminating, name, text};
+use crate::inside::SYSTEM;
+use crate::objects::{annotation, has_ended, is_ready, is_terminating, name, text};
 
 /// Names the one Operation that may work on the Node.
 const HOLDER_ANNOTATION: &str = "berth.dev/operation";
@@ -29,24 +30,27 @@ pub fn cordon(node: &Value) -> Option<Value> {
     (node["spec"]["unschedulable"] != true).then(change)
 }
 
-/// `None` unless the cordon is an Operation's.
+/// `None` unless the cordon is the holder's.
 pub fn uncordon(node: &Value) -> Option<Value> {
-    let change = |_| patch(node, &json!({ CORDONED_ANNOTATION: null }), &json!({ "unschedulable": null }));
-    annotation(node, CORDONED_ANNOTATION).map(change)
+    annotation(node, CORDONED_ANNOTATION).map(|_| lift_any_cordon(node))
 }
 
-/// A cordon that stays is marked as before, so that a later Operation can lift it.
+pub fn lift_any_cordon(node: &Value) -> Value {
+    patch(node, &json!({ CORDONED_ANNOTATION: null }), &json!({ "unschedulable": null }))
+}
+
+/// A cordon that stays is the user's from then on.
 pub fn release(node: &Value, lifts_cordon: bool) -> Value {
-    let mut release = uncordon(node).filter(|_| lifts_cordon).unwrap_or_else(|| patch(node, &json!({}), &json!({})));
-    release["metadata"]["annotations"][HOLDER_ANNOTATION] = Value::Null;
-    release
+    let lifted = uncordon(node).filter(|_| lifts_cordon).map_or(json!({}), |mut it| it["spec"].take());
+    patch(node, &json!({ HOLDER_ANNOTATION: null, CORDONED_ANNOTATION: null }), &lifted)
 }
 
-/// Static pods, and those without which a node serves no other.
+/// Static pods, and those of the system without which a node serves no other.
 pub fn is_vital(pod: &Value) -> bool {
-    let has_ended = matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed") || is_terminating(pod);
     let is_static = annotation(pod, "kubernetes.io/config.mirror").is_some();
-    (is_static || pod["spec"]["priorityClassName"] == "system-node-critical") && !has_ended
+    let is_critical =
+        pod["spec"]["priorityClassName"] == "system-node-critical" && pod["metadata"]["namespace"] == SYSTEM;
+    (is_static || is_critical) && !has_ended(pod) && !is_terminating(pod)
 }
 
 /// What the health gate still waits for. The boot id and the version tell a fresh status from that of before.

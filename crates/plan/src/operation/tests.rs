@@ -79,12 +79,13 @@ impl World {
         for task in &before.tasks {
             let order = (before.leg, task.node.clone(), task.order_id());
             let outcome = match (task.state, self.outcomes.get(&order), luck % 8) {
-                (State::Running, Some(known), _) => known.clone(),
-                (_, _, 5 | 6) => Seen::Pending("busy".into()),
+                (_, None, 5 | 6) | (State::Failed, None, 1..) => Seen::Pending("busy".into()),
+                (State::Running | State::Failed, Some(known), _) => known.clone(),
                 (State::Running, None, 7) => {
                     self.outcomes.entry(order).or_insert(Seen::Failed("broken".into())).clone()
                 }
-                (State::Running, None, _) => {
+                // A step that was given up on may still end well.
+                (State::Running | State::Failed, None, _) => {
                     let passed = self.passed.entry((before.leg, task.node.clone())).or_default();
                     assert!(passed.last() < Some(&task.step), "{task:?} repeats a step of {passed:?}");
                     passed.push(task.step);
@@ -117,7 +118,12 @@ impl World {
                 assert!(!is_stopped && (!controls.is_controlled || is_asked(Request::Resume)), "{task:?} went ahead");
             }
             if old.is_some_and(|old| old.state == State::Failed) && task.state != State::Failed {
-                assert!(controls.cancelled || Request::ALL[1..].iter().copied().any(is_asked), "{task:?} recovered");
+                let order = (before.leg, task.node.clone(), old.map(super::ledger::Task::order_id).unwrap_or_default());
+                let has_ended = self.outcomes.get(&order) == Some(&Seen::Done(None));
+                assert!(
+                    has_ended || controls.cancelled || Request::ALL[1..].iter().copied().any(is_asked),
+                    "{task:?} recovered"
+                );
             }
         }
     }

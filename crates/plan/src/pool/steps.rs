@@ -14,7 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::Pool;
-use crate::objects::{annotation, is_ready, is_terminating, items, name, text};
+use crate::objects::{annotation, has_ended, is_ready, is_terminating, items, name};
 
 /// When Berth began to drain a worker. Its Node has it too, but the deadline counts from its pod's, which the tenant
 /// cannot write.
@@ -161,8 +161,7 @@ pub fn clock(pod: &Value, step: Step, now: Timestamp) -> Option<Value> {
 /// Whether a drain must move this pod of the tenant.
 pub fn is_evictable(pod: &Value) -> bool {
     let from_daemon_set = items(&pod["metadata"]["ownerReferences"]).iter().any(|owner| owner["kind"] == "DaemonSet");
-    let finished = matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed");
-    !from_daemon_set && !finished && annotation(pod, "kubernetes.io/config.mirror").is_none()
+    !from_daemon_set && !has_ended(pod) && annotation(pod, "kubernetes.io/config.mirror").is_none()
 }
 
 /// The merge patch for [`Step::Cordon`].

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::authorities::{Authorities, Purpose};
 use super::ring::Stage;
-use crate::objects::{name, text};
+use crate::objects::{has_ended, name, text};
 use crate::verdict::{Cause, Verdict};
 
 /// Kubelets replace pods' usual tokens within this time.
@@ -71,7 +71,7 @@ impl Step {
 pub fn older_pod(pod: &Value, since: Timestamp) -> Option<String> {
     let made: Timestamp = text(&pod["metadata"]["creationTimestamp"]).parse().ok()?;
     let is_static = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string();
-    let runs = !matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed");
+    let runs = !has_ended(pod);
     (runs && !is_static && made.as_second() < since.as_second())
         .then(|| format!("{}/{}", text(&pod["metadata"]["namespace"]), name(pod)))
 }

@@ -74,10 +74,11 @@ fn a_dry_run_checks_and_changes_nothing(tenant: &Tenant, machine: &Machine) -> R
     let disk =
         || machine.shell(&format!("find {files} -printf '%p %s %T@\\n' | sort; systemctl show kubelet -p MainPID"));
     let nodes = || tenant.kubectl.run("get nodes --output=jsonpath={..annotations}{..spec}");
+    tenant.change(&json!({ "version": "v1.34.3" }))?;
     let before = (disk()?, nodes()?);
 
-    let plan = space.berth("operation create trial --cluster demo --reboot --mode DryRun").run()?;
-    assert!(plan.contains("Preflight, Drain, Reboot, HealthGate, Uncordon") && plan.contains("rack-2"), "{plan}");
+    let plan = space.berth("operation create trial --cluster demo --upgrade 1.34.3 --mode DryRun").run()?;
+    assert!(plan.contains("Preflight, Fetch, Drain, UpgradeNode, Install") && plan.contains("rack-2"), "{plan}");
     let missing = space.berth("operation create missing --cluster demo --upgrade 1.33.99 --mode DryRun").run();
     refusal(missing, "v1.33.99/bin/linux/amd64/kubeadm.sha256");
     space.kubectl.run("delete operation missing --timeout=5m")?;
