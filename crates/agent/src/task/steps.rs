@@ -146,7 +146,7 @@ async fn upgrade(config: &TaskConfig, step: &Step, deadline: Instant) -> Result<
     } else {
         kubeadm.args(["upgrade", "node"]);
     }
-    run_until(kubeadm.args(step.flags.iter().map(|flag| &**flag)), deadline).await
+    run_until(kubeadm.args(&step.flags), deadline).await
 }
 
 async fn restart_kubelet(deadline: Instant) -> Result<()> {

@@ -3,7 +3,6 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::pod::Flag;
 use crate::span::Span;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -29,8 +28,8 @@ pub struct Step {
     pub duration: Option<Span>,
     /// For UpgradeApply and UpgradeNode: more flags for kubeadm.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 16))]
-    pub flags: Vec<Flag>,
+    #[schemars(length(max = 16), inner(length(max = 8192), pattern("^--")))]
+    pub flags: Vec<String>,
 }
 
 impl From<Action> for Step {

@@ -151,7 +151,10 @@ fn groups(spec: &OperationSpec) -> Vec<Group> {
         let steps = |kubeadm: Action| {
             let mut steps =
                 [Preflight, Fetch, Drain, kubeadm, Install, RestartKubelet, HealthGate, Uncordon].map(Step::from);
-            steps.iter_mut().filter(|it| it.action == kubeadm).for_each(|it| it.flags.clone_from(&upgrade.flags));
+            steps
+                .iter_mut()
+                .filter(|it| it.action == kubeadm)
+                .for_each(|it| it.flags.extend(upgrade.flags.iter().map(|flag| flag.0.clone())));
             steps.into()
         };
         vec![
