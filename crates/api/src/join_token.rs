@@ -35,17 +35,15 @@ pub mod key {
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "self.cluster == oldSelf.cluster" => "cannot be changed: create another JoinToken", at ".cluster";
+    "self.ttl == oldSelf.ttl" => "cannot be changed: create another JoinToken", at ".ttl";
+]))]
 pub struct JoinTokenSpec {
     /// The TenantCluster of this namespace that machines may join. Deleting it deletes the token.
-    #[schemars(extend("x-kubernetes-validations" = rules![
-        "self == oldSelf" => "cannot be changed: create another JoinToken"
-    ]))]
     pub cluster: ObjectName,
     /// How long the token works, counted from this object's creation.
     #[serde(default = "a_day")]
-    #[schemars(extend("x-kubernetes-validations" = rules![
-        "self == oldSelf" => "cannot be changed: create another JoinToken"
-    ]))]
     pub ttl: Span,
     /// Deletes this object when the token expires. Leave it off under GitOps, which would make a new token.
     #[serde(default)]

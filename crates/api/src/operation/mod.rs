@@ -75,7 +75,6 @@ pub struct OperationSpec {
     #[schemars(extend("x-kubernetes-validations" = rules!["self == oldSelf" => FIXED]))]
     pub reboot: Option<Rollout>,
     /// Steps of your own choice.
-    #[schemars(extend("x-kubernetes-validations" = rules!["self == oldSelf" => FIXED]))]
     pub custom: Option<Custom>,
     /// Variables for the programs that steps run, such as HTTPS_PROXY.
     #[serde(default)]
@@ -137,6 +136,7 @@ pub struct Upgrade {
 #[schemars(extend("x-kubernetes-validations" = rules![
     "has(self.version) == self.groups.exists(g, g.steps.exists(s, s.action in ['Fetch', 'UpgradeApply', 'UpgradeNode', 'Install']))"
         => "must be set for the steps Fetch, UpgradeApply, UpgradeNode and Install, and only for them", at ".version";
+    "self == oldSelf" => FIXED;
 ]))]
 pub struct Custom {
     /// The version that steps fetch, upgrade to and install.
