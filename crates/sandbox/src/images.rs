@@ -71,8 +71,10 @@ pub fn stock() -> Result<Vec<(String, Image)>> {
     let (base, firewall) = (base()?, firewall()?);
     let on_base = |files: &Files| anyhow::Ok(Image::new(ARCHITECTURE, [base.clone(), files.seal()?]));
 
-    let pause = on_base(Files::new().program("/pause", system::path("/usr/bin/catatonit")))?;
-    let pause = Image { user: Some("65535:65535".into()), ..pause.with_entrypoint(["/pause", "-P"]) };
+    let pause = |program: &str, entrypoint: &[&str]| {
+        let image = on_base(Files::new().program("/pause", system::path(program)))?;
+        anyhow::Ok(Image { user: Some("65535:65535".into()), ..image.with_entrypoint(entrypoint.iter().copied()) })
+    };
     let coredns = paths::coredns().join("usr/bin/coredns");
     let coredns = on_base(Files::new().capable_program("/coredns", coredns, Files::NET_BIND_SERVICE))?;
     let mut etcd = Files::new();
@@ -80,8 +82,9 @@ pub fn stock() -> Result<Vec<(String, Image)>> {
         etcd.program(format!("/usr/local/bin/{name}"), system::path("/usr/bin").join(name));
     }
     let mut images = vec![
-        (PAUSE.to_owned(), pause.clone()),
-        (NEWER_PAUSE.to_owned(), pause),
+        (PAUSE.to_owned(), pause("/usr/bin/catatonit", &["/pause", "-P"])?),
+        // Only `kubeadm upgrade` runs it, with `-v`, to see that a pod can succeed. catatonit lacks that flag.
+        (NEWER_PAUSE.to_owned(), pause("/usr/bin/true", &["/pause"])?),
         (BUSYBOX.to_owned(), Image { command: vec!["sh".into()], ..on_base(&busybox()?)? }),
         (format!("etcd:{ETCD_TAG}"), on_base(&etcd)?),
         (format!("coredns/coredns:{COREDNS_TAG}"), coredns.with_entrypoint(["/coredns"])),

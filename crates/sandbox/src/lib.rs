@@ -29,6 +29,8 @@ mod task;
 
 pub use handle::{Access, MachineStatus, Sandbox, Status};
 pub use images::{COREDNS_TAG, ETCD_TAG};
+#[cfg(target_os = "linux")]
+pub use linux::conda;
 pub use names::{MachineName, Version};
 pub use paths::{coredns as cached_coredns, system as cached_system};
 pub use task::{Task, UpOptions};

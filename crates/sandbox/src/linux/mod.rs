@@ -25,6 +25,7 @@ mod progress;
 use anyhow::Result;
 pub use machine::exec::exec;
 use nix::sys::stat::{Mode, umask};
+pub use parts::conda;
 
 use crate::Task;
 use crate::paths::Paths;

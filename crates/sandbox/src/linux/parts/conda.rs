@@ -30,10 +30,10 @@ const PROGRAMS: [&str; 8] = [
     "kubelet",
 ];
 
-struct Package {
-    file: &'static str,
-    size: usize,
-    sha256: &'static str,
+pub struct Package {
+    pub file: &'static str,
+    pub size: usize,
+    pub sha256: &'static str,
 }
 
 const COREDNS: Package = Package {
@@ -83,12 +83,15 @@ fn kubernetes(version: Version) -> [Package; 3] {
 
 pub fn fetch_all() -> Result<()> {
     for version in Version::ALL {
-        fill(&paths::kubernetes(version), |root| fetch(&format!("Kubernetes {version}"), &kubernetes(version), root))?;
+        fill(&paths::kubernetes(version), |root| {
+            fetch(&format!("Kubernetes {version}"), &kubernetes(version), &PROGRAMS, root)
+        })?;
     }
-    fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], root))
+    fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], &PROGRAMS, root))
 }
 
-fn fetch(title: &str, packages: &[Package], root: &Path) -> Result<()> {
+/// Puts the packages' `programs` in `usr/bin` below `root`.
+pub fn fetch(title: &str, packages: &[Package], programs: &[&str], root: &Path) -> Result<()> {
     let (runtime, directory) = (process::runtime()?, root.join("usr/bin"));
     files::directory(&directory)?;
     step(&format!("Downloading {title}"), |spinner| {
@@ -101,7 +104,7 @@ fn fetch(title: &str, packages: &[Package], root: &Path) -> Result<()> {
                 }
             }
             let bytes = outcome.with_context(|| format!("cannot download {} from {CHANNEL}", package.file))?;
-            package.unpack(&bytes, &directory).with_context(|| format!("cannot unpack {}", package.file))?;
+            package.unpack(&bytes, programs, &directory).with_context(|| format!("cannot unpack {}", package.file))?;
         }
         Ok(())
     })
@@ -128,28 +131,28 @@ impl Package {
         Ok(bytes)
     }
 
-    fn unpack(&self, bytes: &[u8], directory: &Path) -> Result<()> {
+    fn unpack(&self, bytes: &[u8], programs: &[&str], directory: &Path) -> Result<()> {
         let found = berth_image::sha256(bytes);
         ensure!(found == self.sha256, "its SHA-256 is {found}, not the pinned {}", self.sha256);
         if self.file.ends_with(".tar.bz2") {
             for entry in read::stream_tar_bz2(bytes).entries()? {
                 let entry = entry?;
                 let path = entry.path()?.into_owned();
-                keep_program(&path, entry, directory)?;
+                keep_program(&path, entry, programs, directory)?;
             }
         } else {
             for entry in seek::stream_conda_content(Cursor::new(bytes))?.entries()? {
                 let entry = entry?;
                 let path = entry.path()?.into_owned();
-                keep_program(&path, entry, directory)?;
+                keep_program(&path, entry, programs, directory)?;
             }
         }
         Ok(())
     }
 }
 
-fn keep_program(path: &Path, mut content: impl Read, directory: &Path) -> Result<()> {
-    if let Some(name) = PROGRAMS.iter().find(|name| path == Path::new("bin").join(name)) {
+fn keep_program(path: &Path, mut content: impl Read, programs: &[&str], directory: &Path) -> Result<()> {
+    if let Some(name) = programs.iter().find(|name| path == Path::new("bin").join(name)) {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(directory.join(name))?;
         std::io::copy(&mut content, &mut file)?;
     }
@@ -163,7 +166,7 @@ mod tests {
     #[test]
     fn other_bytes_are_not_unpacked() {
         let directory = tempfile::tempdir().unwrap();
-        let error = COREDNS.unpack(b"something else", directory.path()).unwrap_err();
+        let error = COREDNS.unpack(b"something else", &PROGRAMS, directory.path()).unwrap_err();
         assert!(error.to_string().contains("not the pinned"), "{error}");
     }
 

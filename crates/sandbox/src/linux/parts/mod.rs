@@ -1,6 +1,6 @@
 //! Fills the download cache. With a full cache the sandbox needs no network and no package manager.
 
-mod conda;
+pub mod conda;
 mod debian;
 
 use std::path::Path;
