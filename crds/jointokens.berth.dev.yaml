@@ -48,8 +48,8 @@ spec:
                 maxLength: 253
                 type: string
                 x-kubernetes-validations:
-                - message: "cannot be changed: create another JoinToken"
-                  rule: self == oldSelf
+                - message: "must be an object's name: lower-case letters, digits, - and ."
+                  rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
               deleteWhenExpired:
                 description: >-
                   Deletes this object when the token expires. Leave it off under GitOps, which
@@ -61,11 +61,20 @@ spec:
                 maxLength: 24
                 type: string
                 x-kubernetes-validations:
-                - message: "cannot be changed: create another JoinToken"
-                  rule: self == oldSelf
+                - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                  rule: >-
+                    self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                    self.matches('[1-9]')
             required:
             - cluster
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .cluster
+              message: "cannot be changed: create another JoinToken"
+              rule: self.cluster == oldSelf.cluster
+            - fieldPath: .ttl
+              message: "cannot be changed: create another JoinToken"
+              rule: self.ttl == oldSelf.ttl
           status:
             description: What Berth last saw of the token.
             properties:

@@ -433,6 +433,90 @@ spec:
                         type: integer
                     type: object
                 type: object
+              backup:
+                description: Scheduled backups, and the defaults of others.
+                properties:
+                  encryption:
+                    description: Who can read them.
+                    properties:
+                      disabled:
+                        description: >-
+                          Leaves the file open to whoever gets it, with the tenant's CA and all its
+                          Secrets.
+                        type: boolean
+                      recipients:
+                        description: Any of their private keys opens the file.
+                        items:
+                          description: A public key of age.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a public key of age, which begins with age1
+                            rule: self.matches('^age1([a-z0-9]{58}|pq1[a-z0-9]+)$')
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "set either recipients or disabled: true"
+                      rule: has(self.recipients) != (has(self.disabled) && self.disabled)
+                  keep:
+                    default: 7
+                    description: >-
+                      How many scheduled backups stay. Older files are deleted after a new one is
+                      stored.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: integer
+                  schedule:
+                    description: When to make a Backup, such as "0 3 * * *".
+                    maxLength: 128
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must have the five fields of cron, such as 0 3 * * *
+                      rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                  target:
+                    description: Where the files go.
+                    properties:
+                      secret:
+                        description: >-
+                          A Secret of this namespace whose keys are the store's usual variables, such as
+                          AWS_ACCESS_KEY_ID.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      url:
+                        description: The file goes below it, in NAMESPACE/TENANT/.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH
+                          rule: self.matches('^(s3|gs|az)://[a-z0-9][-a-z0-9_.]*(/[^?#]*)?$')
+                    required:
+                    - secret
+                    - url
+                    type: object
+                  timeZone:
+                    description: The schedule's time zone, if not UTC.
+                    maxLength: 64
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                      rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .target
+                  message: must be set for a schedule
+                  rule: "!has(self.schedule) || has(self.target)"
+                - fieldPath: .encryption
+                  message: "must be set for a schedule: give recipients, or disabled: true"
+                  rule: "!has(self.schedule) || has(self.encryption)"
+                - fieldPath: .timeZone
+                  message: has no effect without a schedule
+                  rule: "!has(self.timeZone) || has(self.schedule)"
               certificates:
                 description: Your own CAs and keys, and how long certificates last.
                 properties:
@@ -2207,8 +2291,63 @@ spec:
                 maximum: 15.0
                 minimum: 1.0
                 type: integer
+              sleep:
+                description: >-
+                  When the tenant and its virtual workers run no pods. A connection through the
+                  gateway wakes them.
+                properties:
+                  afterIdle:
+                    description: >-
+                      Puts it to sleep after this long with no connection from a user, unless it has
+                      machines or a LoadBalancer.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
+                  asleep:
+                    description: >-
+                      Puts it to sleep now. A connection still wakes it, and it then sleeps again
+                      after afterIdle, or after 5m.
+                    type: boolean
+                  schedule:
+                    description: Puts it to sleep, and wakes it, at these times.
+                    properties:
+                      sleep:
+                        description: When it goes to sleep, such as "0 20 * * *".
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                      timeZone:
+                        description: The time zone, if not UTC.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                          rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                      wake:
+                        description: When it wakes. Unset, only a connection or a command wakes it.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                    required:
+                    - sleep
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .afterIdle
+                  message: must be at least 15s
+                  rule: "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')"
               storage:
-                description: Where the tenant's data is kept.
+                description: >-
+                  Where the tenant's data is kept. Naming another kind of storage, or another
+                  DataStore, moves it there.
                 properties:
                   connectionSecret:
                     description: >-
@@ -3990,38 +4129,49 @@ spec:
               rule: "(has(self.network) && has(self.network.domain) ? self.network.domain : 'cluster.local') == (has(oldSelf.network) && has(oldSelf.network.domain) ? oldSelf.network.domain : 'cluster.local')"
             - fieldPath: .storage.etcd.volume.claim.storageClassName
               message: "cannot be changed once the claim exists: create a new tenant"
-              rule: "(has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.claim) && has(self.storage.etcd.volume.claim.storageClassName) ? self.storage.etcd.volume.claim.storageClassName : '') == (has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) && has(oldSelf.storage.etcd.volume.claim.storageClassName) ? oldSelf.storage.etcd.volume.claim.storageClassName : '')"
+              rule: "(has(self.storage) && has(self.storage.dataStore)) || (has(self.storage) && has(self.storage.connectionSecret)) || (has(oldSelf.storage) && has(oldSelf.storage.dataStore)) || (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) || ((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.claim) && has(self.storage.etcd.volume.claim.storageClassName) ? self.storage.etcd.volume.claim.storageClassName : '') == (has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) && has(oldSelf.storage.etcd.volume.claim.storageClassName) ? oldSelf.storage.etcd.volume.claim.storageClassName : ''))"
             - fieldPath: .storage.etcd.volume.claim.size
               message: a claim can grow but not shrink
-              rule: "!quantity((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.claim) && has(self.storage.etcd.volume.claim.size) ? self.storage.etcd.volume.claim.size : '2Gi')).isLessThan(quantity((has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) && has(oldSelf.storage.etcd.volume.claim.size) ? oldSelf.storage.etcd.volume.claim.size : '2Gi')))"
+              rule: "(has(self.storage) && has(self.storage.dataStore)) || (has(self.storage) && has(self.storage.connectionSecret)) || (has(oldSelf.storage) && has(oldSelf.storage.dataStore)) || (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) || (!quantity((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.claim) && has(self.storage.etcd.volume.claim.size) ? self.storage.etcd.volume.claim.size : '2Gi')).isLessThan(quantity((has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) && has(oldSelf.storage.etcd.volume.claim.size) ? oldSelf.storage.etcd.volume.claim.size : '2Gi'))))"
             - fieldPath: .storage.etcd.volume.claim.spec
               message: "cannot be changed once the claim exists: create a new tenant"
               rule: >-
-                (has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume)
+                (has(self.storage) && has(self.storage.dataStore)) || (has(self.storage) &&
+                has(self.storage.connectionSecret)) || (has(oldSelf.storage) &&
+                has(oldSelf.storage.dataStore)) || (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) ||
+                ((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume)
                 && has(self.storage.etcd.volume.claim) &&
                 has(self.storage.etcd.volume.claim.spec)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
                 has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.claim) &&
-                has(oldSelf.storage.etcd.volume.claim.spec))
+                has(oldSelf.storage.etcd.volume.claim.spec)))
             - fieldPath: .storage
-              message: "the kind of storage cannot be changed: create a new tenant"
+              message: "the kind of volume cannot be changed: move to a DataStore and back, or restore a backup"
               rule: >-
-                (has(self.storage) && has(self.storage.connectionSecret)) ==
-                (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) && (has(self.storage) &&
-                has(self.storage.etcd) && has(self.storage.etcd.volume) &&
-                has(self.storage.etcd.volume.hostPath)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
-                has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.hostPath)) &&
-                (has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) &&
-                has(self.storage.etcd.volume.emptyDir)) == (has(oldSelf.storage) && has(oldSelf.storage.etcd) &&
-                has(oldSelf.storage.etcd.volume) && has(oldSelf.storage.etcd.volume.emptyDir))
-            - fieldPath: .storage.dataStore
-              message: "the kind of storage and the DataStore cannot be changed: create a new tenant"
-              rule: "(has(self.storage) && has(self.storage.dataStore) ? self.storage.dataStore : '') == (has(oldSelf.storage) && has(oldSelf.storage.dataStore) ? oldSelf.storage.dataStore : '')"
+                (has(self.storage) && has(self.storage.dataStore)) || (has(self.storage) &&
+                has(self.storage.connectionSecret)) || (has(oldSelf.storage) &&
+                has(oldSelf.storage.dataStore)) || (has(oldSelf.storage) && has(oldSelf.storage.connectionSecret)) ||
+                ((has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume)
+                && has(self.storage.etcd.volume.hostPath)) == (has(oldSelf.storage) &&
+                has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) &&
+                has(oldSelf.storage.etcd.volume.hostPath)) && (has(self.storage) && has(self.storage.etcd) &&
+                has(self.storage.etcd.volume) && has(self.storage.etcd.volume.emptyDir)) ==
+                (has(oldSelf.storage) && has(oldSelf.storage.etcd) && has(oldSelf.storage.etcd.volume) &&
+                has(oldSelf.storage.etcd.volume.emptyDir)))
+            - fieldPath: .sleep
+              message: "would lose the data on an emptyDir, which goes with its pod: use a claim"
+              rule: "!(has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.emptyDir)) || !has(self.sleep)"
+            - fieldPath: .sleep.afterIdle
+              message: needs endpoint.type Gateway, since only the gateway sees who comes
+              rule: "!(has(self.sleep) && has(self.sleep.afterIdle)) || (has(self.endpoint) && has(self.endpoint.type) ? self.endpoint.type : 'Gateway') == 'Gateway'"
             - fieldPath: .deletion.data
               message: "cannot be Retain on an emptyDir, which goes with its pod: use a claim"
               rule: "!(has(self.storage) && has(self.storage.etcd) && has(self.storage.etcd.volume) && has(self.storage.etcd.volume.emptyDir)) || (has(self.deletion) && has(self.deletion.data) ? self.deletion.data : 'Delete') != 'Retain'"
           status:
             description: What Berth last saw of the tenant.
             properties:
+              backupScheduledAt:
+                description: The last time of backup.schedule that was acted on.
+                type: string
               conditions:
                 description: >-
                   Ready is true when CredentialsReady, EndpointReady, StorageReady,
@@ -4120,6 +4270,13 @@ spec:
                     - domain
                     - stem
                     type: object
+                  presence:
+                    description: What the gateway does about users, besides letting them through.
+                    enum:
+                    - Watched
+                    - Asleep
+                    - Returning
+                    type: string
                   service:
                     description: The Service, in the tenant's namespace, whose endpoints are the replicas.
                     type: string
@@ -4164,9 +4321,12 @@ spec:
                 type: integer
               record:
                 description: >-
-                  What was settled when the tenant was created. A copy of the ConfigMap
-                  NAME-record.
+                  What was settled when the tenant was created, and where its data is. A copy of
+                  the ConfigMap NAME-record.
                 properties:
+                  awaitsData:
+                    description: Whether it was created for a backup that has not come yet.
+                    type: boolean
                   domain:
                     description: The DNS domain of Services.
                     type: string
@@ -4175,6 +4335,44 @@ spec:
                       The tag of etcd's image. It follows spec.storage.etcd.version once every member
                       runs that.
                     type: string
+                  lastMove:
+                    description: How the last move ended.
+                    properties:
+                      at:
+                        description: When it ended.
+                        type: string
+                      failure:
+                        description: Why the tenant stayed on its old data, if it did.
+                        type: string
+                      id:
+                        description: The transfer's id.
+                        type: string
+                      warning:
+                        description: What its users should know, if it succeeded.
+                        type: string
+                    required:
+                    - at
+                    - id
+                    type: object
+                  lastRestore:
+                    description: How the last restore ended.
+                    properties:
+                      at:
+                        description: When it ended.
+                        type: string
+                      failure:
+                        description: Why the tenant stayed on its old data, if it did.
+                        type: string
+                      id:
+                        description: The transfer's id.
+                        type: string
+                      warning:
+                        description: What its users should know, if it succeeded.
+                        type: string
+                    required:
+                    - at
+                    - id
+                    type: object
                   podCIDRs:
                     description: The pods' ranges.
                     items:
@@ -4202,9 +4400,88 @@ spec:
                         default: ""
                         description: Names the tenant's account and its database, prefix or directory.
                         type: string
+                      moves:
+                        description: How often the data has moved.
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
                       place:
-                        description: The DataStore's name, or the node and path of a hostPath.
+                        description: >-
+                          The name of the DataStore or of the connectionSecret, or the node and path of a
+                          hostPath.
                         type: string
+                      restores:
+                        description: How often it has been restored here, each time under a prefix of its own.
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                  transfer:
+                    description: The move or restore that is under way.
+                    properties:
+                      id:
+                        description: Tells it from all others.
+                        type: string
+                      other:
+                        description: "The place that is not in use: the one that is being filled, or while Clearing the one that is being erased."
+                        properties:
+                          backend:
+                            default: Claim
+                            description: The kind of storage.
+                            enum:
+                            - Claim
+                            - HostPath
+                            - EmptyDir
+                            - DataStore
+                            - ConnectionSecret
+                            type: string
+                          identity:
+                            default: ""
+                            description: Names the tenant's account and its database, prefix or directory.
+                            type: string
+                          moves:
+                            description: How often the data has moved.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          place:
+                            description: >-
+                              The name of the DataStore or of the connectionSecret, or the node and path of a
+                              hostPath.
+                            type: string
+                          restores:
+                            description: How often it has been restored here, each time under a prefix of its own.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      purpose:
+                        description: Whether the data comes from the old storage or from a backup.
+                        enum:
+                        - Move
+                        - Restore
+                        type: string
+                      since:
+                        description: When that stage began.
+                        type: string
+                      stage:
+                        description: The tenant serves while Filling and Clearing, and is stopped in between.
+                        enum:
+                        - Filling
+                        - Pausing
+                        - Sealing
+                        - Clearing
+                        type: string
+                    required:
+                    - id
+                    - other
+                    - purpose
+                    - since
+                    - stage
                     type: object
                   version:
                     description: The Kubernetes version that the data is of.
@@ -4222,6 +4499,36 @@ spec:
               selector:
                 description: The label selector of the control-plane pods.
                 type: string
+              sleep:
+                description: Whether it sleeps, once it has been told to.
+                properties:
+                  heardAsleep:
+                    description: The same for spec.sleep.asleep.
+                    type: boolean
+                  heardSchedule:
+                    description: The last time of the schedule that was acted on.
+                    type: string
+                  heardSleep:
+                    description: The last value of the annotation berth.dev/sleep that was acted on.
+                    type: string
+                  heardWake:
+                    description: The same for berth.dev/wake.
+                    type: string
+                  keptAwake:
+                    description: Why it is awake although it should be asleep.
+                    type: string
+                  since:
+                    description: Since when it is asleep, or no longer.
+                    type: string
+                  state:
+                    default: Awake
+                    description: Whether it is meant to run no pods.
+                    enum:
+                    - Awake
+                    - Asleep
+                    - Waking
+                    type: string
+                type: object
               storage:
                 description: The tenant's etcd members, or its account in a DataStore.
                 properties:

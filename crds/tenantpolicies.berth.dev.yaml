@@ -92,6 +92,7 @@ spec:
                     items:
                       enum:
                       - Virtual
+                      - Hosts
                       type: string
                     type: array
                 type: object

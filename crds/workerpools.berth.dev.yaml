@@ -60,6 +60,171 @@ spec:
                   rule: >-
                     self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
                     self.matches('[1-9]')
+              hosts:
+                description: >-
+                  Workers that are Hosts of the inventory, in place of virtual ones. {} takes any
+                  that is granted to the namespace.
+                properties:
+                  repair:
+                    description: Replaces a host whose Node stays not ready, if there is a spare. {} turns it on.
+                    properties:
+                      after:
+                        default: 5m
+                        description: How long a Node must have been not ready.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      maxUnhealthyPercent:
+                        default: 40
+                        description: >-
+                          Repair stands down while more than one host, and more than this share of the
+                          pool, is not ready.
+                        format: int32
+                        maximum: 100.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                  selector:
+                    description: Which Hosts the pool may claim. One that stops matching stays.
+                    properties:
+                      matchExpressions:
+                        description: >-
+                          matchExpressions is a list of label selector requirements. The requirements are
+                          ANDed.
+                        items:
+                          description: >-
+                            A label selector requirement is a selector that contains values, a key, and an
+                            operator that relates the key and values.
+                          properties:
+                            key:
+                              description: key is the label key that the selector applies to.
+                              type: string
+                            operator:
+                              description: >-
+                                operator represents a key's relationship to a set of values. Valid operators
+                                are In, NotIn, Exists and DoesNotExist.
+                              type: string
+                            values:
+                              description: >-
+                                values is an array of string values. If the operator is In or NotIn, the values
+                                array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                array must be empty. This array is replaced during a strategic merge patch.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                          matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                          "key", the operator is "In", and the values array contains only "value". The
+                          requirements are ANDed.
+                        type: object
+                    type: object
+                  spreadOver:
+                    description: >-
+                      A label of Hosts, such as a rack's or a zone's, over whose values the pool is
+                      spread.
+                    maxLength: 317
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a key such as team or example.com/team
+                      rule: "!format.qualifiedName().validate(self).hasValue()"
+                  upgrade:
+                    description: How fast that Operation goes.
+                    properties:
+                      concurrency:
+                        default: 1
+                        description: >-
+                          How many nodes are worked on at once. Control-plane nodes are always taken one
+                          by one.
+                        format: int32
+                        maximum: 100.0
+                        minimum: 1.0
+                        type: integer
+                      pause:
+                        description: How long after one node has ended the next may begin.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      timeout:
+                        description: >-
+                          For each step, in place of 10m, or of 20m for kubeadm's upgrades and for a
+                          reboot.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      window:
+                        description: When a node may begin. One that has begun is finished.
+                        properties:
+                          days:
+                            description: The days on which it opens. Unset, it is every day.
+                            items:
+                              enum:
+                              - Monday
+                              - Tuesday
+                              - Wednesday
+                              - Thursday
+                              - Friday
+                              - Saturday
+                              - Sunday
+                              type: string
+                            maxItems: 7
+                            type: array
+                          end:
+                            description: When it closes. Unless this is after start, that is on the next day.
+                            maxLength: 5
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a time of day from 00:00 to 23:59
+                              rule: self.matches('^([01][0-9]|2[0-3]):[0-5][0-9]$')
+                          start:
+                            description: When it opens.
+                            maxLength: 5
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a time of day from 00:00 to 23:59
+                              rule: self.matches('^([01][0-9]|2[0-3]):[0-5][0-9]$')
+                          timeZone:
+                            description: The time zone, if not UTC.
+                            maxLength: 64
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                              rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                        required:
+                        - end
+                        - start
+                        type: object
+                    type: object
+                  version:
+                    description: >-
+                      The Kubernetes version of the hosts, if not the tenant's. When either changes,
+                      an Operation upgrades them.
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a whole Kubernetes version from v1.33 to v1.36, such as v1.34.3
+                      rule: self.matches('^v?1[.](33|34|35|36)[.](0|[1-9][0-9]{0,3})$')
+                type: object
               node:
                 description: Kept on the pool's Nodes. A change replaces no worker.
                 properties:
@@ -1455,6 +1620,11 @@ spec:
             - cluster
             type: object
             x-kubernetes-validations:
+            - fieldPath: .hosts
+              message: "the kind of workers cannot be changed: create another pool"
+              rule: has(self.hosts) == has(oldSelf.hosts)
+            - message: set only one of virtual and hosts
+              rule: "!has(self.hosts) || !has(self.virtual)"
             - fieldPath: .virtual.volumes.enabled
               message: "cannot be changed, since the workers' claims exist: create another pool"
               rule: "(has(self.virtual) && has(self.virtual.volumes) && has(self.virtual.volumes.enabled) ? self.virtual.volumes.enabled : true) == (has(oldSelf.virtual) && has(oldSelf.virtual.volumes) && has(oldSelf.virtual.volumes.enabled) ? oldSelf.virtual.volumes.enabled : true)"
@@ -1551,7 +1721,9 @@ spec:
                 description: The label selector of the workers' pods.
                 type: string
               version:
-                description: The tenant's version with which all its workers were last up to date.
+                description: >-
+                  The tenant's version, or hosts.version, with which all its workers were last up
+                  to date.
                 type: string
             type: object
         required:

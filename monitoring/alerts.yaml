@@ -15,7 +15,7 @@ groups:
         annotations:
           summary: Rounds for a {{ $labels.kind }} keep failing. The operator's log names it.
       - alert: BerthNotReady
-        expr: max by (kind, resource_namespace, name) (berth_ready{kind!="JoinToken"}) == 0
+        expr: max by (kind, resource_namespace, name) (berth_ready{kind!~"JoinToken|Operation|Backup"}) == 0
         for: 10m
         labels: {severity: critical}
         annotations:

@@ -28,6 +28,8 @@ pub const NETWORK_DISTINCT: &str = "NetworkDistinct";
 pub const UP_TO_DATE: &str = "UpToDate";
 /// The policy of the namespace allows the spec.
 pub const ALLOWED: &str = "Allowed";
+/// The schedule of backups can be followed, and its last one did not fail.
+pub const BACKED_UP: &str = "BackedUp";
 /// Berth leaves the tenant alone.
 pub const PAUSED: &str = "Paused";
 /// A DataStore keeps its tenants apart, as far as its version tells.
@@ -42,6 +44,9 @@ pub const CONNECTED: &str = "Connected";
 pub const HEALTHY: &str = "Healthy";
 /// A host has joined its pool's tenant, or is clean and has no pool.
 pub const SETTLED: &str = "Settled";
+
+/// The reason for which a tenant that sleeps, and its pools, are not ready.
+pub const ASLEEP: &str = "Asleep";
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.type_ == kind)
@@ -82,5 +87,7 @@ conditioned!(
     crate::TenantPolicy,
     crate::DataStore,
     crate::Host,
-    crate::Operation
+    crate::Operation,
+    crate::Backup,
+    crate::TenantPool
 );

@@ -79,6 +79,24 @@ pub struct GatewayRoute {
     pub custom_names: Vec<String>,
     /// The Service, in the tenant's namespace, whose endpoints are the replicas.
     pub service: String,
+    /// What the gateway does about users, besides letting them through.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub presence: Option<Presence>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Presence {
+    Watched,
+    Asleep,
+    Returning,
+}
+
+/// What a gateway tells the operator, as `GET /VERB/NAMESPACE/NAME`.
+pub mod visit {
+    /// A user is waiting for a tenant that sleeps.
+    pub const WAKE: &str = "wake";
+    /// A user has had a connection to a tenant that may fall asleep.
+    pub const SEEN: &str = "seen";
 }
 
 #[cfg(test)]

@@ -7,8 +7,10 @@ mod schema;
 
 pub mod account;
 pub mod address;
+pub mod backup;
 pub mod condition;
 pub mod connection;
+pub mod courier;
 pub mod data_store;
 pub mod gateway;
 pub mod host;
@@ -22,10 +24,12 @@ pub mod roles;
 pub mod settings;
 pub mod span;
 pub mod tenant;
+pub mod tenant_pool;
 pub mod time;
 pub mod version;
 pub mod workers;
 
+pub use backup::Backup;
 pub use data_store::DataStore;
 pub use host::Host;
 pub use join_token::JoinToken;
@@ -34,5 +38,6 @@ pub use policy::TenantPolicy;
 pub use pool::WorkerPool;
 pub use schema::{UPSTREAM_FIELDS, crds, without_empty_fields};
 pub use tenant::TenantCluster;
+pub use tenant_pool::TenantPool;
 
 pub const GROUP: &str = "berth.dev";

@@ -38,6 +38,10 @@ pub mod port {
     pub const TASK_METRICS: u16 = 10269;
     /// The operator's answer to whether a token may scrape.
     pub const REVIEW: u16 = 8081;
+    /// Where the leading operator hears from the gateways who has come.
+    pub const VISITS: u16 = 8082;
+    /// On loopback in a courier, for a port-forward of the command line.
+    pub const COURIER: u16 = 7070;
     /// Where the leading operator talks to the agents of hosts.
     pub const HOSTS: u16 = 8444;
     /// All metrics of a control-plane pod.

@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::names::{BERTH, MANAGED_BY_LABEL};
-use crate::{DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, WorkerPool};
+use crate::{Backup, DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, TenantPool, WorkerPool};
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
 pub const UPSTREAM_FIELDS: &[&str] = &[
@@ -92,15 +92,21 @@ pub fn crds() -> Vec<Value> {
         DataStore::crd(),
         Host::crd(),
         Operation::crd(),
+        Backup::crd(),
+        TenantPool::crd(),
     ]
     .into_iter()
     .map(|crd| {
         let mut crd = json!(crd);
         crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
         let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
+        let has_template = crd["spec"]["names"]["kind"] == "TenantPool";
         let needs_a_choice = crd["spec"]["names"]["kind"] == "Operation";
         let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
         tidy(root, false);
+        if has_template {
+            allow_changes(root);
+        }
         if is_tenant {
             root["x-kubernetes-validations"] = crate::version::upgrade_rules();
         }
@@ -111,6 +117,15 @@ pub fn crds() -> Vec<Value> {
         crd
     })
     .collect()
+}
+
+/// What a tenant may not change, a template of tenants may.
+fn allow_changes(schema: &mut Value) {
+    let Some(fields) = schema.as_object_mut() else { return };
+    if let Some(Value::Array(rules)) = fields.get_mut("x-kubernetes-validations") {
+        rules.retain(|rule| rule["rule"].as_str().is_none_or(|rule| !rule.contains("oldSelf")));
+    }
+    fields.values_mut().for_each(allow_changes);
 }
 
 /// Drops the defaults that say nothing, which the API server would otherwise write into every user's spec, and lets
@@ -176,6 +191,15 @@ mod tests {
             }
             undescribed(&path, field.get("items").unwrap_or(field), found);
         }
+    }
+
+    /// The API server stores a CRD with a name that is taken, but never serves it.
+    #[test]
+    fn no_two_kinds_share_a_short_name() {
+        let crds = crds();
+        let names: Vec<_> =
+            crds.iter().filter_map(|crd| crd["spec"]["names"]["shortNames"].as_array()).flatten().collect();
+        assert!(names.iter().enumerate().all(|(index, name)| !names[..index].contains(name)), "{names:?}");
     }
 
     #[test]

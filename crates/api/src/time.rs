@@ -15,6 +15,13 @@ checked_string! {
     "self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')" => "must be the name of a time zone, such as Europe/Berlin or UTC"
 }
 
+checked_string! {
+    /// A schedule in cron's form.
+    Cron, 128,
+    "self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')"
+        => "must have the five fields of cron, such as 0 3 * * *"
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Window {

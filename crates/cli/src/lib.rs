@@ -14,8 +14,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, operation, rotate, scale,
-    uninstall, upgrade,
+    backup, claim, connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, operation,
+    rotate, scale, sleep, uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -58,6 +58,18 @@ enum ClusterCommand {
     Upgrade(upgrade::Options),
     /// Replace a tenant's certificates, CA or keys, while it serves
     Rotate(rotate::Options),
+    /// Copy a tenant, with its spec, pools and keys, to a file or a bucket
+    Backup(backup::Save),
+    /// Bring a backup back, in place of a tenant's data or as a new tenant
+    Restore(backup::Restore),
+    /// Make a new tenant with another's objects, and an identity of its own
+    Fork(backup::Fork),
+    /// Stop a tenant and its virtual workers until somebody connects
+    Sleep(sleep::Options),
+    /// Start a tenant that sleeps
+    Wake(sleep::Options),
+    /// Take a ready tenant from a TenantPool, and print its name
+    Claim(claim::Options),
     /// Print a tenant's kubeconfig
     Kubeconfig(kubeconfig::Options),
     /// Run a command, or a shell, with KUBECONFIG set to a tenant
@@ -107,7 +119,7 @@ fn run(Arguments { command, global }: Arguments) -> Result<ExitCode> {
         }
         Command::Cluster(command) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(command.run(&global));
+            let outcome = runtime.block_on(Box::pin(command.run(&global)));
             runtime.shutdown_background();
             return outcome;
         }
@@ -118,7 +130,7 @@ fn run(Arguments { command, global }: Arguments) -> Result<ExitCode> {
 impl ClusterCommand {
     async fn run(self, global: &Global) -> Result<ExitCode> {
         match self {
-            Self::Connect(options) => return options.run(global).await,
+            Self::Connect(options) => return Box::pin(options.run(global)).await,
             Self::Create(options) => options.run(global).await?,
             Self::List(options) => options.run(global).await?,
             Self::Describe(options) => options.run(global).await?,
@@ -126,7 +138,13 @@ impl ClusterCommand {
             Self::Scale(options) => options.run(global).await?,
             Self::Upgrade(options) => options.run(global).await?,
             Self::Rotate(options) => options.run(global).await?,
-            Self::Kubeconfig(options) => options.run(global).await?,
+            Self::Backup(options) => options.run(global).await?,
+            Self::Restore(options) => Box::pin(options.run(global)).await?,
+            Self::Fork(options) => options.run(global).await?,
+            Self::Sleep(options) => options.sleep(global).await?,
+            Self::Wake(options) => options.wake(global).await?,
+            Self::Claim(options) => options.run(global).await?,
+            Self::Kubeconfig(options) => Box::pin(options.run(global)).await?,
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Host(command) => command.run(global).await?,
             Self::Operation(command) => command.run(global).await?,

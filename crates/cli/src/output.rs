@@ -74,6 +74,21 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// Asks on the terminal, and fails unless the answer is yes.
+pub fn confirm(question: &str) -> Result<()> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    anyhow::ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was changed");
+    Ok(())
+}
+
+/// A file that only its owner can read, beside `path`, to be renamed when it is whole.
+pub fn draft_of(path: &std::path::Path) -> Result<tempfile::NamedTempFile> {
+    let directory = std::path::absolute(path)?.with_file_name("");
+    tempfile::NamedTempFile::new_in(&directory).with_context(|| format!("cannot write in {}", directory.display()))
+}
+
 /// Columns as kubectl prints them.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();

@@ -34,6 +34,8 @@ pub enum Role {
     Host,
     /// Takes an Operation's steps on one node
     Task,
+    /// Carries a tenant's data for a backup, a restore or a move
+    Courier,
 }
 
 pub fn run(role: Role) -> Result<()> {
@@ -56,6 +58,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
         Role::Host => berth_agent::run_host(),
         Role::Task => berth_agent::run_task(config()?),
+        Role::Courier => berth_backup::courier::run(config()?),
         Role::Sweeper => sweep(&config::<PathBuf>()?),
     }
 }

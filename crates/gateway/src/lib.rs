@@ -6,19 +6,18 @@
 //! EndpointSlices ─┘
 //! ```
 
+mod router;
 mod table;
 mod tenant;
 
 use std::fmt::Debug;
-use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Context;
 use berth_api::names::{BERTH, MANAGED_BY_LABEL};
 use berth_api::roles::{GatewayConfig, Review, port};
-use berth_net::gateway::{Gateway, Router};
+use berth_net::gateway::Gateway;
 use berth_net::health::Health;
 use berth_net::socket::{self, any_address};
 use futures::StreamExt;
@@ -28,7 +27,7 @@ use prometheus_client::registry::Registry;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
-use crate::table::Table;
+use crate::router::SharedTable;
 
 /// After SIGTERM, new connections still come until every node has heard that this pod is going.
 const LINGER: Duration = Duration::from_secs(5);
@@ -51,7 +50,7 @@ pub fn run(config: GatewayConfig) -> anyhow::Result<()> {
 
 async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
     let client = client().await.context("cannot make a client for the management cluster")?;
-    let (table, mut registry) = (SharedTable(Arc::default(), config.clone().into()), Registry::default());
+    let (table, mut registry) = (SharedTable::new(config.clone()), Registry::default());
     let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
     let health = Health::new(registry);
     if let Some(Review { address, path }) = config.review {
@@ -82,6 +81,7 @@ async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
     let ours = everything.clone().labels(&format!("{MANAGED_BY_LABEL}={BERTH}"));
     tokio::select! {
         () = traffic => Ok(()),
+        never = table.report_visits() => match never {},
         result = health.clone().serve(any_address(port::HEALTH)) => Ok(result?),
         result = follow(&client, everything, |event| table.lock().tenant_event(event)) => result,
         result = follow(&client, ours, |event| table.lock().slice_event(event)) => result,
@@ -109,22 +109,4 @@ where
         }
     }
     anyhow::bail!("the watch of {} ended", K::plural(&()))
-}
-
-#[derive(Clone)]
-struct SharedTable(Arc<Mutex<Table>>, Arc<GatewayConfig>);
-
-impl SharedTable {
-    fn lock(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Router for SharedTable {
-    async fn backends(&self, server_name: &str) -> Option<Vec<SocketAddr>> {
-        if self.1.names_for_hosts.iter().any(|name| name == server_name) {
-            return Some(self.lock().operators(&self.1.namespace));
-        }
-        self.lock().backends(server_name)
-    }
 }

@@ -29,6 +29,11 @@ pub trait Router: Send + Sync + 'static {
     /// The backends for a lower-case name, in the order to try them, or `None` if the name is unknown.
     /// The client is held while this waits.
     fn backends(&self, server_name: &str) -> impl Future<Output = Option<Vec<SocketAddr>>> + Send;
+
+    /// What is returned is kept until the connection ends, so that the router can count those that are open.
+    fn attend(&self, _server_name: &str) -> Option<Arc<()>> {
+        None
+    }
 }
 
 pub struct Gateway<R> {
@@ -71,7 +76,7 @@ impl<R: Router> Gateway<R> {
         // Boxed, so that a long-lived connection does not keep the memory of its first moments.
         let routed = Box::pin(self.route(&mut client)).await;
         self.outcomes.get_or_create(&[("outcome", routed.as_ref().err().copied().unwrap_or("routed"))]).inc();
-        if let Ok((backend, _share)) = routed {
+        if let Ok((backend, _share, _attendance)) = routed {
             self.open.inc();
             let _ = copy::join(client, backend, &self.bytes).await;
             self.open.dec();
@@ -79,7 +84,7 @@ impl<R: Router> Gateway<R> {
     }
 
     /// A backend that has been sent the hello, or the outcome to count.
-    async fn route(&self, client: &mut TcpStream) -> Result<(TcpStream, Share<'_>), &'static str> {
+    async fn route(&self, client: &mut TcpStream) -> Result<(TcpStream, Share<'_>, Option<Arc<()>>), &'static str> {
         let hello = self.lobby.hold(hello::read(client)).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => "malformed",
             io::ErrorKind::QuotaExceeded => "crowded_out",
@@ -98,7 +103,7 @@ impl<R: Router> Gateway<R> {
                 "no_backend"
             })?;
             backend.write_all(&hello.bytes).await.map_err(|_| "no_backend")?;
-            Ok((backend, share))
+            Ok((backend, share, self.router.attend(name)))
         };
         timeout(ROUTING_DEADLINE, dial).await.unwrap_or(Err("no_backend"))
     }

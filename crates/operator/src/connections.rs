@@ -146,8 +146,11 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// `None` until the tenant has its CA and an address.
+    /// `None` until the tenant has its CA and an address, and while it sleeps.
     pub async fn find(operator: &Operator, tenant: &TenantCluster) -> Result<Option<Self>> {
+        if tenant.is_asleep() {
+            return Ok(None);
+        }
         let (home, management) = (Home::of(tenant), &operator.management);
         let keys = [authorities::cluster_key(&home), address::key(&home), services::api_key(&home)];
         let found = tokio::try_join!(management.get(&keys[0]), management.get(&keys[1]), management.get(&keys[2]))?;

@@ -70,23 +70,33 @@ async fn look_after(access: &Access, now: Timestamp) -> berth_store::Result<Stri
 async fn users(store: &DataStore, operator: &Operator) -> Result<Vec<TenantCluster>> {
     let (mut tenants, mut granted) = (Vec::new(), BTreeSet::new());
     let naming = |tenant: serde_json::Value| {
-        if tenant["spec"]["storage"]["dataStore"] == store.name_any() {
+        let record = &tenant["status"]["record"];
+        let places = [
+            &tenant["spec"]["storage"]["dataStore"],
+            &record["storage"]["place"],
+            &record["transfer"]["other"]["place"],
+        ];
+        if places.into_iter().any(|place| *place == store.name_any()) {
             tenants.extend(serde_json::from_value::<TenantCluster>(tenant));
         }
     };
     operator.management.each(&kind::TENANT_CLUSTER, Query::default(), naming).await?;
-    if !tenants.iter().all(data_store::has_account) {
+    if !tenants.iter().all(|it| data_store::has_account(it, &store.name_any())) {
         let selected = |it| granted.extend(data_store::grants(store, &it).map(|()| name(&it).to_owned()));
         operator.management.each(&kind::NAMESPACE, Query::default(), selected).await?;
     }
-    tenants.retain(|it| data_store::has_account(it) || granted.contains(&it.namespace().unwrap_or_default()));
+    tenants.retain(|it| {
+        data_store::has_account(it, &store.name_any()) || granted.contains(&it.namespace().unwrap_or_default())
+    });
     Ok(tenants)
 }
 
 pub fn cause(store: &str, error: &berth_store::Error) -> Cause {
-    use berth_store::Error::{DataGone, Refused, Unfit, Unreachable};
+    use berth_store::Error::{DataGone, Refused, TooLong, Unfit, Unreachable};
     match error {
-        Unreachable(why) => Cause::new("DataStoreUnreachable", format!("cannot reach DataStore {store}: {why}")),
+        Unreachable(_) | TooLong => {
+            Cause::new("DataStoreUnreachable", format!("cannot reach DataStore {store}: {error}"))
+        }
         Refused(why) => Cause::new("DataStoreRefused", format!("DataStore {store} refuses its admin: {why}")),
         Unfit(why) => Cause::new("DataStoreUnfit", format!("DataStore {store} cannot be used: {why}")),
         DataGone => {

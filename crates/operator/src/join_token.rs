@@ -55,6 +55,9 @@ impl Controlled for JoinToken {
         };
         let is_open = condition::is_true(tenant.conditions(), CONTROL_PLANE_READY) && !tenant.spec.paused;
         let Some(reach) = Reach::find(operator, &tenant).await?.filter(|_| is_open) else {
+            if report.status.secret.is_none() {
+                operator.rouse(&tenant_key);
+            }
             report.conditions.set(READY, Err(waiting_for(&tenant)));
             return Ok(Outcome::Settled(expires));
         };
@@ -83,6 +86,7 @@ fn registrations(resource: &JoinToken) -> berth_plan::objects::Set {
 
 /// Insists, unless the tenant is going too or the token never reached it.
 async fn revoke(resource: &JoinToken, tenant: &TenantCluster, operator: &Operator) -> Result<()> {
+    operator.rouse(&tenant.key());
     let attempt = async {
         let reach = Reach::find(operator, tenant).await?.ok_or_else(|| waiting_for(tenant))?;
         Keeper::observe(&reach.connection.cluster, registrations(resource)).await?.prune(|_| false).await

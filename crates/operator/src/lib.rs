@@ -7,6 +7,7 @@
 //! Watches carry only metadata and only say when to look. Every round reads what it needs afresh, so no decision rests
 //! on a stale cache, and memory does not grow with the cluster.
 
+mod backup;
 pub mod client;
 mod connections;
 mod data_store;
@@ -21,13 +22,15 @@ mod pool;
 mod reviews;
 mod runtime;
 mod tenant;
+mod tenant_pool;
+mod visits;
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
-use berth_api::{DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, WorkerPool};
+use berth_api::{Backup, DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, TenantPool, WorkerPool};
 use berth_net::health::Health;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
@@ -43,6 +46,7 @@ use crate::runtime::controller::control;
 use crate::runtime::leader::Candidate;
 use crate::runtime::metrics::Metrics;
 use crate::runtime::triggers::Triggers;
+use crate::visits::Visitors;
 
 /// How many tenants are rendered at once. Time spent on a tenant's own API does not count, so a slow one blocks none.
 const TURNS: usize = 8;
@@ -54,6 +58,7 @@ struct Operator {
     network: Network,
     connections: Connections,
     hub: Hub,
+    visitors: Visitors,
     triggers: Arc<Triggers>,
     turns: Semaphore,
     /// Held while an Operation claims a control-plane node of the management cluster.
@@ -82,6 +87,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         network: Network::default(),
         connections: Connections::new(Arc::clone(&triggers)),
         hub: Hub::default(),
+        visitors: Visitors::default(),
         triggers,
         turns: Semaphore::new(TURNS),
         claiming: Mutex::new(()),
@@ -98,6 +104,10 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     let lead = async {
         candidate.win(|| health.set_ready(true)).await;
         operator.metrics.leader.set(1);
+        let visits = match listen(any_address(port::VISITS)) {
+            Ok(listener) => listener,
+            Err(error) => return error.into(),
+        };
         let controllers = async {
             tokio::join!(
                 control::<TenantCluster>(operator.clone()),
@@ -107,6 +117,9 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<DataStore>(operator.clone()),
                 control::<Host>(operator.clone()),
                 control::<Operation>(operator.clone()),
+                control::<Backup>(operator.clone()),
+                control::<TenantPool>(operator.clone()),
+                visits::serve(visits, operator.clone()),
                 host::door::keep_open(operator.clone()),
                 operator.triggers.watch(&operator.management),
             )

@@ -1,6 +1,6 @@
-//! Windows of the week, in time zones.
+//! Windows of the week and schedules, in time zones.
 
-use berth_api::time::{Window, ZoneName};
+use berth_api::time::{Cron, Window, ZoneName};
 use jiff::{SignedDuration, Timestamp};
 use jiff_zoned::civil::Time;
 use jiff_zoned::tz::TimeZone;
@@ -42,11 +42,29 @@ pub fn next_opening(window: &Window, now: Timestamp) -> Result<Option<Timestamp>
     Ok(Some((-1..=14).find_map(opening_on).unwrap_or(Timestamp::MAX)).filter(|opens| *opens > now))
 }
 
+/// The schedule's last time up to now, and its next after now.
+pub fn around(cron: &Cron, zone: Option<&ZoneName>, now: Timestamp) -> Result<(Timestamp, Timestamp), Cause> {
+    let bad = |why| Cause::new("BadSchedule", format!("the schedule {:?} cannot be followed: {why}", &**cron));
+    let (schedule, now) = (cron.parse::<croner::Cron>().map_err(bad)?, local(now, zone)?);
+    let next = schedule.find_next_occurrence(&now, false).map_err(bad)?;
+    Ok((instant(&schedule.find_previous_occurrence(&now, true).map_err(bad)?), instant(&next)))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_schedule_is_read_in_its_time_zone() {
+        let now = "2030-07-01T01:00:00.5Z".parse().unwrap();
+        let (last, next) = around(&"0 3 * * *".into(), Some(&"Europe/Berlin".into()), now).unwrap();
+        assert_eq!([last, next].map(|it| it.to_string()), ["2030-07-01T01:00:00Z", "2030-07-02T01:00:00Z"]);
+        for bad in ["61 * * * *", "0 0 30 2 *"] {
+            assert_eq!(around(&bad.into(), None, now).unwrap_err().reason, "BadSchedule");
+        }
+    }
 
     #[test]
     fn a_window_runs_over_midnight_and_follows_summer_time() {

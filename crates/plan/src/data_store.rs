@@ -4,6 +4,7 @@ use berth_api::account::{Identity, Password};
 use berth_api::connection::{Connection, Tls};
 use berth_api::data_store::Driver;
 use berth_api::settings::Settings;
+use berth_api::tenant::Backend;
 use berth_api::{DataStore, TenantCluster};
 use berth_pki::{Authority, KeyPair, Leaf};
 use jiff::{SignedDuration, Timestamp};
@@ -94,8 +95,14 @@ pub fn grants(store: &DataStore, namespace: &Value) -> Verdict {
     Err(Cause::new("DataStoreNotGranted", format!("the namespaceSelector of DataStore {name} {why}")))
 }
 
-pub fn has_account(tenant: &TenantCluster) -> bool {
-    tenant.status.as_ref().and_then(|status| status.storage.as_ref()).is_some_and(|it| it.account.is_some())
+/// In the DataStore of this name, as the place of its data now.
+pub fn has_account(tenant: &TenantCluster, store: &str) -> bool {
+    let Some(status) = &tenant.status else { return false };
+    let is_there = status
+        .record
+        .as_ref()
+        .is_some_and(|it| it.storage.backend == Backend::DataStore && it.storage.place.as_deref() == Some(store));
+    is_there && status.storage.as_ref().is_some_and(|it| it.account.is_some())
 }
 
 /// `None` for servers other than etcd.

@@ -72,13 +72,23 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
 }
 
 fn operator_rules() -> Vec<Value> {
-    let kinds = ["tenantclusters", "workerpools", "jointokens", "tenantpolicies", "datastores", "hosts", "operations"];
+    let kinds = [
+        "tenantclusters",
+        "workerpools",
+        "jointokens",
+        "tenantpolicies",
+        "datastores",
+        "hosts",
+        "operations",
+        "backups",
+        "tenantpools",
+    ];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
         rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
-        rule(GROUP, &["workerpools", "jointokens", "operations"], &["delete"]),
-        rule(GROUP, &["hosts", "operations"], &["create"]),
+        rule(GROUP, &["tenantclusters", "workerpools", "jointokens", "operations", "backups"], &["delete"]),
+        rule(GROUP, &["tenantclusters", "workerpools", "hosts", "operations", "backups"], &["create"]),
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),

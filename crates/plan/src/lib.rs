@@ -14,8 +14,10 @@
 #[macro_use]
 pub mod render;
 
+pub mod backup;
 pub mod bootstrap_token;
 pub mod calendar;
+pub mod courier;
 pub mod data_store;
 pub mod diagnosis;
 pub mod host;
@@ -28,6 +30,7 @@ pub mod operation;
 pub mod policy;
 pub mod pool;
 pub mod tenant;
+pub mod tenant_pool;
 pub mod verdict;
 
 #[cfg(test)]

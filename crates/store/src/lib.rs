@@ -1,6 +1,7 @@
 //! Talks to the servers that hold tenants' data. It decides nothing, and knows no Kubernetes client.
 //!
 //! ```text
+//! data::Data ──────────► etcd::Client, also for kine
 //! accounts::Admin ─┬─► etcd::Client ─► gRPC over h2
 //!                  ├─► PostgreSQL
 //!                  └─► MySQL
@@ -9,6 +10,7 @@
 //! Every call has a deadline, and every change can be made twice.
 
 pub mod accounts;
+pub mod data;
 pub mod etcd;
 mod tls;
 
@@ -29,6 +31,8 @@ pub enum Error {
     Unfit(String),
     #[error("the tenant's data is no longer there")]
     DataGone,
+    #[error("its answer is too long")]
+    TooLong,
 }
 
 impl Error {

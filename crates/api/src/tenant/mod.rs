@@ -6,8 +6,10 @@ mod certificates;
 mod endpoint;
 mod monitoring;
 mod network;
+mod sleep;
 mod status;
 mod storage;
+mod transfer;
 
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -19,8 +21,11 @@ pub use self::certificates::*;
 pub use self::endpoint::*;
 pub use self::monitoring::*;
 pub use self::network::*;
+pub use self::sleep::*;
 pub use self::status::*;
 pub use self::storage::*;
+pub use self::transfer::*;
+use crate::backup::BackupPolicy;
 use crate::pod::{Component, Container, Images, Metadata, PodSettings};
 use crate::schema::{field_or, is_set, stay_set_or_unset, unchanged};
 use crate::version::{DEFAULT_VERSION, VersionText};
@@ -56,16 +61,18 @@ use crate::version::{DEFAULT_VERSION, VersionText};
         => "cannot be changed, since Services have addresses from it: create a new tenant", at ".network.serviceCIDRs";
     unchanged("network.domain", "'cluster.local'")
         => "cannot be changed, since tokens and pods carry it: create a new tenant", at ".network.domain";
-    unchanged("storage.etcd.volume.claim.storageClassName", "''")
+    unless_moved(&unchanged("storage.etcd.volume.claim.storageClassName", "''"))
         => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.storageClassName";
-    format!("!quantity({}).isLessThan(quantity({}))", claim_size("self"), claim_size("oldSelf"))
+    unless_moved(&format!("!quantity({}).isLessThan(quantity({}))", claim_size("self"), claim_size("oldSelf")))
         => "a claim can grow but not shrink", at ".storage.etcd.volume.claim.size";
-    stay_set_or_unset(&["storage.etcd.volume.claim.spec"])
+    unless_moved(&stay_set_or_unset(&["storage.etcd.volume.claim.spec"]))
         => "cannot be changed once the claim exists: create a new tenant", at ".storage.etcd.volume.claim.spec";
-    stay_set_or_unset(&["storage.connectionSecret", "storage.etcd.volume.hostPath", "storage.etcd.volume.emptyDir"])
-        => "the kind of storage cannot be changed: create a new tenant", at ".storage";
-    unchanged("storage.dataStore", "''")
-        => "the kind of storage and the DataStore cannot be changed: create a new tenant", at ".storage.dataStore";
+    unless_moved(&stay_set_or_unset(&["storage.etcd.volume.hostPath", "storage.etcd.volume.emptyDir"]))
+        => "the kind of volume cannot be changed: move to a DataStore and back, or restore a backup", at ".storage";
+    format!("!({}) || !has(self.sleep)", is_set("self", "storage.etcd.volume.emptyDir"))
+        => "would lose the data on an emptyDir, which goes with its pod: use a claim", at ".sleep";
+    format!("!({}) || {} == 'Gateway'", is_set("self", "sleep.afterIdle"), field_or("self", "endpoint.type", "'Gateway'"))
+        => "needs endpoint.type Gateway, since only the gateway sees who comes", at ".sleep.afterIdle";
     format!("!({}) || {} != 'Retain'", is_set("self", "storage.etcd.volume.emptyDir"), field_or("self", "deletion.data", "'Delete'"))
         => "cannot be Retain on an emptyDir, which goes with its pod: use a claim", at ".deletion.data";
 ]))]
@@ -86,7 +93,7 @@ pub struct TenantClusterSpec {
     pub endpoint: Endpoint,
     /// The tenant's address ranges and DNS domain. They cannot be changed.
     pub network: Network,
-    /// Where the tenant's data is kept.
+    /// Where the tenant's data is kept. Naming another kind of storage, or another DataStore, moves it there.
     pub storage: Storage,
     /// The control-plane pods.
     pub control_plane: ControlPlane,
@@ -100,6 +107,17 @@ pub struct TenantClusterSpec {
     pub addons: Addons,
     /// The control plane's metrics, for Prometheus.
     pub monitoring: Monitoring,
+    /// Scheduled backups, and the defaults of others.
+    pub backup: Option<BackupPolicy>,
+    /// When the tenant and its virtual workers run no pods. A connection through the gateway wakes them.
+    pub sleep: Sleep,
+}
+
+/// A rule about the tenant's own etcd holds only while it has one before and after.
+fn unless_moved(rule: &str) -> String {
+    let places =
+        ["self", "oldSelf"].map(|root| ["storage.dataStore", "storage.connectionSecret"].map(|it| is_set(root, it)));
+    format!("({}) || ({rule})", places.as_flattened().join(") || ("))
 }
 
 fn claim_size(root: &str) -> String {
@@ -123,6 +141,8 @@ impl Default for TenantClusterSpec {
             tunnel: Tunnel::default(),
             addons: Addons::default(),
             monitoring: Monitoring::default(),
+            backup: None,
+            sleep: Sleep::default(),
         }
     }
 }
@@ -202,4 +222,10 @@ pub struct Konnectivity {
     pub server: Component,
     /// The agent, on every node.
     pub agent: Component,
+}
+
+impl TenantCluster {
+    pub fn is_asleep(&self) -> bool {
+        self.status.iter().flat_map(|status| &status.sleep).any(|sleep| sleep.state == SleepState::Asleep)
+    }
 }

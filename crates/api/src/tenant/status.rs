@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{StorageRecord, StorageStatus};
+use super::{SleepStatus, StorageRecord, StorageStatus, Transfer, TransferEnd};
 use crate::condition::Condition;
 use crate::gateway::GatewayRoute;
 use crate::policy::PolicyEffect;
@@ -41,7 +41,12 @@ pub struct TenantClusterStatus {
     pub policy: Option<PolicyEffect>,
     /// The tenant's etcd members, or its account in a DataStore.
     pub storage: Option<StorageStatus>,
-    /// What was settled when the tenant was created. A copy of the ConfigMap NAME-record.
+    /// Whether it sleeps, once it has been told to.
+    pub sleep: Option<SleepStatus>,
+    /// The last time of backup.schedule that was acted on.
+    #[schemars(with = "Option<String>")]
+    pub backup_scheduled_at: Option<jiff::Timestamp>,
+    /// What was settled when the tenant was created, and where its data is. A copy of the ConfigMap NAME-record.
     pub record: Option<Record>,
 }
 
@@ -85,4 +90,16 @@ pub struct Record {
     /// Where the data is.
     #[serde(default)]
     pub storage: StorageRecord,
+    /// Whether it was created for a backup that has not come yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_data: bool,
+    /// The move or restore that is under way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer: Option<Transfer>,
+    /// How the last move ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_move: Option<TransferEnd>,
+    /// How the last restore ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_restore: Option<TransferEnd>,
 }

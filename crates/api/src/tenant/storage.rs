@@ -150,16 +150,22 @@ pub struct EmptyDir {
     pub size_limit: Option<Size>,
 }
 
-/// Where the data was put when the tenant was created.
+/// Where the data is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct StorageRecord {
     /// The kind of storage.
     pub backend: Backend,
-    /// The DataStore's name, or the node and path of a hostPath.
+    /// The name of the DataStore or of the connectionSecret, or the node and path of a hostPath.
     pub place: Option<String>,
     /// Names the tenant's account and its database, prefix or directory.
     pub identity: String,
+    /// How often the data has moved.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moves: u16,
+    /// How often it has been restored here, each time under a prefix of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restores: u16,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -28,7 +28,7 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<ExitCode> {
         let target = global.target().await?;
-        let mut access = access::of_admin(&target, &target.tenant(&self.name).await?).await?;
+        let mut access = access::of_admin(&target, &target.awake_tenant(&self.name).await?).await?;
         // The sandbox's own addresses mean something else, or nothing, on this computer's network.
         let is_shut_in = target.sandbox.as_ref().is_some_and(|it| access.server != format!("https://{}", it.gateway));
         if self.port_forward || is_shut_in || !access::is_in_reach(&access).await {

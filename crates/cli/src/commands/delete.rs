@@ -39,10 +39,7 @@ impl Options {
         let retains = tenant.spec.deletion.data == DataPolicy::Retain;
         if !self.yes && std::io::stdin().is_terminal() {
             let data = if retains { "Its data and keys are kept." } else { "All its data is lost." };
-            eprint!("Delete tenant {name} of namespace {}? {data} [y/N] ", target.namespace);
-            let mut answer = String::new();
-            std::io::stdin().read_line(&mut answer)?;
-            ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was deleted");
+            crate::output::confirm(&format!("Delete tenant {name} of namespace {}? {data}", target.namespace))?;
         }
         target.cluster.delete(&key, &json!(tenant)).await?;
         if self.no_wait {

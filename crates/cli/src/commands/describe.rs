@@ -74,6 +74,8 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
         ("Storage:", Some(storage(&spec.storage, &status.storage.unwrap_or_default()))),
         ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
         ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
+        ("Kept awake:", status.sleep.and_then(|sleep| sleep.kept_awake)),
+        ("Expires:", tenant.annotations().get(berth_api::tenant_pool::EXPIRY_ANNOTATION).cloned()),
         ("Policy:", status.policy.map(|policy| policy.name)),
         ("Age:", Some(age(tenant.creation_timestamp().map(|time| time.0)))),
     ];

@@ -38,7 +38,7 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        target.tenant(&self.name).await?;
+        target.awake_tenant(&self.name).await?;
         if self.r#move {
             return print_move(&target, &self.name).await;
         }

@@ -1,5 +1,7 @@
 //! One module for each command that works on a management cluster.
 
+pub mod backup;
+pub mod claim;
 pub mod connect;
 pub mod create;
 pub mod delete;
@@ -13,5 +15,6 @@ pub mod list;
 pub mod operation;
 pub mod rotate;
 pub mod scale;
+pub mod sleep;
 pub mod uninstall;
 pub mod upgrade;

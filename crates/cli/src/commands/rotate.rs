@@ -31,7 +31,7 @@ fn by_name(name: String) -> Result<Rotatable, String> {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let (target, name, what) = (global.target().await?, &self.name, self.what);
-        let tenant = target.tenant(name).await?;
+        let tenant = target.awake_tenant(name).await?;
         let own = &tenant.spec.certificates;
         let brought = match what {
             Rotatable::Ca => own.ca.as_deref(),

@@ -31,7 +31,7 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        target.tenant(&self.name).await?;
+        target.awake_tenant(&self.name).await?;
         let pool = match self.workers {
             Some(workers) => Some(self.scale_pool(&target, workers).await?),
             None => None,

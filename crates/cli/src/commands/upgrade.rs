@@ -34,7 +34,7 @@ pub struct Options {
 impl Options {
     pub async fn run(mut self, global: &Global) -> Result<()> {
         let (target, name) = (global.target().await?, &self.name);
-        let reached = target.tenant(name).await?.status.and_then(|status| status.version?.parse().ok());
+        let reached = target.awake_tenant(name).await?.status.and_then(|status| status.version?.parse().ok());
         let reached: Version =
             reached.with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
         self.via.push(DEFAULT_VERSION);

@@ -12,8 +12,10 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use berth_api::gateway::GatewayRoute;
+use berth_api::gateway::{GatewayRoute, Presence};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::runtime::watcher::Event;
@@ -23,9 +25,10 @@ use self::replicas::{Endpoint, Purpose};
 use crate::tenant::Tenant;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+const RING_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A namespace and a name.
-type Key = (String, String);
+pub type Key = (String, String);
 
 /// Ordered by precedence: a generated name, then the older tenant.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +44,23 @@ struct Entry {
     created: Option<Time>,
     /// Goes up with each connection, to spread them over the replicas.
     turn: usize,
+    visitors: Visitors,
+}
+
+#[derive(Default)]
+struct Visitors {
+    /// Each open connection of a user holds a copy.
+    open: Arc<()>,
+    has_come: bool,
+    rung_at: Option<Instant>,
+}
+
+/// What a user's connection has to wait for.
+pub enum Wait {
+    None,
+    /// With the tenant, if it is time to tell the operator.
+    Waking(Option<Key>),
+    Replica,
 }
 
 #[derive(Default)]
@@ -71,6 +91,42 @@ impl Table {
         Some(replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), purpose, entry.turn))
     }
 
+    /// The tenant whose users dial this name. Its nodes have other names, and never count.
+    fn visited(&mut self, name: &str) -> Option<(Key, &mut Entry)> {
+        let Claim { tenant, custom, .. } = self.claims.get(name)?.first()?;
+        let entry = self.tenants.get_mut(tenant).filter(|entry| *custom || entry.route.names.users() == name)?;
+        Some((tenant.clone(), entry))
+    }
+
+    pub fn attend(&mut self, name: &str) -> Option<Arc<()>> {
+        let visitors = &mut self.visited(name)?.1.visitors;
+        visitors.has_come = true;
+        Some(visitors.open.clone())
+    }
+
+    pub fn wait(&mut self, name: &str) -> Wait {
+        let Some((key, entry)) = self.visited(name) else { return Wait::None };
+        match entry.route.presence {
+            None | Some(Presence::Watched) => Wait::None,
+            Some(Presence::Returning) => Wait::Replica,
+            Some(Presence::Asleep) => {
+                let is_due = entry.visitors.rung_at.is_none_or(|at| at.elapsed() > RING_INTERVAL);
+                entry.visitors.rung_at = entry.visitors.rung_at.filter(|_| !is_due).or(Some(Instant::now()));
+                Wait::Waking(is_due.then_some(key))
+            }
+        }
+    }
+
+    /// The tenants that could fall asleep, and have had a user since the last call.
+    pub fn take_visited(&mut self) -> Vec<Key> {
+        let watched = self.tenants.iter_mut().filter(|(_, entry)| entry.route.presence == Some(Presence::Watched));
+        let visited = watched.filter_map(|(key, Entry { visitors, .. })| {
+            let is_open = Arc::strong_count(&visitors.open) > 1;
+            (std::mem::replace(&mut visitors.has_come, is_open) || is_open).then(|| key.clone())
+        });
+        visited.collect()
+    }
+
     pub fn operators(&self, namespace: &str) -> Vec<SocketAddr> {
         let slices = self.endpoints.get(&(namespace.to_owned(), berth_api::settings::OPERATOR.to_owned()));
         replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), Purpose::Hosts, 0)
@@ -97,7 +153,8 @@ impl Table {
             }
             let Some(Tenant { metadata, status }) = tenant else { continue };
             let Some(route) = status.and_then(|status| status.gateway) else { continue };
-            let entry = Entry { route, created: metadata.creation_timestamp, turn: old.map_or(0, |old| old.turn) };
+            let (turn, visitors) = old.map(|old| (old.turn, old.visitors)).unwrap_or_default();
+            let entry = Entry { route, created: metadata.creation_timestamp, turn, visitors };
             for (name, claim) in claims(&key, &entry) {
                 self.claims.entry(name).or_default().insert(claim);
             }

@@ -186,7 +186,13 @@ impl Cluster {
         self.delete_within(key, found, None).await
     }
 
-    /// The same, with a grace period for a pod.
+    /// Fails with 409 if the object has changed since it was `found`.
+    pub async fn delete_unchanged(&self, key: &Key, found: &Value) -> Result<()> {
+        let options = json!({ "preconditions": { "resourceVersion": found["metadata"]["resourceVersion"] } });
+        absent_if_missing(self.send(Call::on(key, Method::DELETE, "delete").body(JSON, &options)).await).map(drop)
+    }
+
+    /// As [`Self::delete`], with a grace period for a pod.
     pub async fn delete_within(&self, key: &Key, found: &Value, seconds: Option<u32>) -> Result<()> {
         let options = json!({
             "preconditions": { "uid": found["metadata"]["uid"] },

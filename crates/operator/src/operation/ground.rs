@@ -56,6 +56,7 @@ impl Ground {
         let reached = tenant.status.as_ref().and_then(|status| status.version.clone());
         let Some(reach) = Reach::find(operator, &tenant).await?.filter(|_| reached.is_some() && !tenant.spec.paused)
         else {
+            operator.rouse(&key);
             report.conditions.set(READY, Err(waiting_for(&tenant)));
             return Ok(None);
         };

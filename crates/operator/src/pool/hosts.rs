@@ -67,6 +67,9 @@ pub async fn keep(
     }
     let is_open = condition::is_true(tenant.conditions(), CONTROL_PLANE_READY);
     let Some(reach) = Reach::find(operator, tenant).await?.filter(|_| is_open) else {
+        if resource.is_deleted() {
+            operator.rouse(&tenant.key());
+        }
         report.conditions.set(READY, Err(health::waiting_for(tenant)));
         return Ok(Outcome::WATCHING);
     };

@@ -10,7 +10,7 @@ use berth_api::condition::{ALLOWED, PAUSED, READY};
 use berth_api::pool::WorkerPoolStatus;
 use berth_api::{TenantCluster, WorkerPool};
 use berth_plan::install::gateway_service_key;
-use berth_plan::objects::{Key, Kind, count, kind};
+use berth_plan::objects::{Key, Kind, kind};
 use berth_plan::policy::effective;
 use berth_plan::pool::Pool;
 use berth_plan::verdict::Cause;
@@ -77,9 +77,7 @@ async fn keep_as_allowed(
     };
     let existing = match &hosts {
         Some((_, stock)) => i32::try_from(stock.own.len()).unwrap_or(i32::MAX),
-        None => count(
-            &operator.management.get(&Pool::of(asked).workers_key()).await?.unwrap_or_default()["spec"]["replicas"],
-        ),
+        None => round::size(&Pool::of(asked), tenant, &operator.management).await?,
     };
     let effective = effective::pool(asked, existing, rules.policy.as_ref(), &rules.namespace, &neighbours);
     report.status.policy = effective.effect;

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use berth_api::TenantCluster;
-use berth_api::condition::{self, CONTROL_PLANE_READY, Conditioned, NETWORK_DISTINCT, READY, UP_TO_DATE};
+use berth_api::condition::{self, ASLEEP, CONTROL_PLANE_READY, Conditioned, NETWORK_DISTINCT, READY, UP_TO_DATE};
 use berth_plan::diagnosis::Evidence;
 use berth_plan::install::gateway_service_key;
-use berth_plan::objects::{Inventory, Key, count, kind, name};
+use berth_plan::objects::{Inventory, Key, annotation, count, kind, name};
 use berth_plan::pool::claims::Purpose;
 use berth_plan::pool::steps::{self, Seen, Worker};
 use berth_plan::pool::token::PoolToken;
 use berth_plan::pool::{Pool, Workers, health};
 use berth_plan::tenant::Tenant;
-use berth_plan::verdict::Verdict;
-use serde_json::Value;
+use berth_plan::verdict::{Cause, Verdict};
+use serde_json::{Value, json};
 
 use super::nodes::Nodes;
 use super::volumes::Storage;
@@ -24,6 +24,9 @@ use crate::connections::Reach;
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::{Operator, Result};
 
+/// On the StatefulSet: how many workers it had when the tenant fell asleep.
+const ASLEEP_ANNOTATION: &str = "berth.dev/asleep";
+
 pub async fn keep(
     pool: &Pool<'_>,
     may_replace: bool,
@@ -32,6 +35,9 @@ pub async fn keep(
     report: &mut Report,
 ) -> Result<Outcome> {
     let (management, status) = (&operator.management, resource.status.clone().unwrap_or_default());
+    if resource.is_asleep() {
+        return sleep(pool, resource, operator, report).await;
+    }
     let (Some(reach), Some(record)) = (Reach::find(operator, resource).await?, status.record) else {
         report.conditions.set(READY, Err(health::waiting_for(resource)));
         return Ok(Outcome::WATCHING);
@@ -113,6 +119,36 @@ pub async fn keep(
     report.conditions.set(UP_TO_DATE, verdicts.up_to_date.and(outside.grown));
     served?;
     Ok(if is_settled { Outcome::SETTLED } else { Outcome::Waiting(Duration::from_secs(1)) })
+}
+
+/// How many workers it has. Those that sleep keep their places, and start again here once their tenant wakes.
+pub async fn size(pool: &Pool<'_>, tenant: &TenantCluster, management: &Cluster) -> Result<i32> {
+    let found = management.get(&pool.workers_key()).await?.unwrap_or_default();
+    let asleep = annotation(&found, ASLEEP_ANNOTATION).and_then(|text| text.parse().ok());
+    if let Some(size) = asleep.filter(|_| !tenant.is_asleep() && pool.set().recognises(&found)) {
+        management.patch(&pool.workers_key(), &resized(size, None)).await?;
+    }
+    Ok(asleep.unwrap_or_else(|| count(&found["spec"]["replicas"])))
+}
+
+fn resized(replicas: i32, asleep: Option<i32>) -> Value {
+    let asleep = asleep.map(|size| size.to_string());
+    json!({ "metadata": { "annotations": { ASLEEP_ANNOTATION: asleep } }, "spec": { "replicas": replicas } })
+}
+
+/// With no drain: the Nodes and their pods stay in the tenant's data, and come back with the workers.
+async fn sleep(pool: &Pool<'_>, tenant: &TenantCluster, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+    if pool.resource.is_deleted() {
+        operator.rouse(&tenant.key());
+        return Ok(Outcome::WATCHING);
+    }
+    let found = operator.management.get(&pool.workers_key()).await?;
+    if let Some(size @ 1..) = found.filter(|it| pool.set().recognises(it)).map(|it| count(&it["spec"]["replicas"])) {
+        operator.management.patch(&pool.workers_key(), &resized(0, Some(size))).await?;
+    }
+    report.status.ready_replicas = Some(0);
+    report.conditions.set(READY, Err(Cause::new(ASLEEP, "its tenant sleeps")));
+    Ok(Outcome::SETTLED)
 }
 
 /// Keeps the pool's Nodes and volumes in the tenant as they should be.

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use berth_api::condition::{self, Condition, Conditioned, READY, UP_TO_DATE};
+use berth_api::condition::{self, ASLEEP, Condition, Conditioned, READY, UP_TO_DATE};
 use berth_api::names::FINALIZER;
 use berth_api::without_empty_fields;
 use berth_plan::objects::{Key, Kind, Object, merged};
@@ -80,6 +80,14 @@ impl Outcome {
     /// For what a watch reports. Only its causes, which are in Events, need polling.
     pub const WATCHING: Self = Self::Waiting(Duration::from_secs(2));
     pub const POLLING: Self = Self::Waiting(Duration::from_millis(200));
+
+    /// The same, with a round at `time` at the latest.
+    pub fn until(self, time: Timestamp) -> Self {
+        match self {
+            Self::Settled(until) => Self::Settled(until.min(time)),
+            other => other,
+        }
+    }
 }
 
 struct Context {
@@ -120,6 +128,7 @@ fn forget(operator: &Operator, key: &Key) {
     operator.triggers.follow(key, Vec::new());
     operator.connections.close(key);
     operator.metrics.forget(key);
+    operator.visitors.forget(key);
     if key.kind == berth_plan::objects::kind::HOST {
         operator.hub.forget(&key.name);
     }
@@ -190,7 +199,8 @@ async fn set_finalizer<K: Controlled>(resource: &K, operator: &Operator, held: b
 
 async fn write_status<K: Controlled>(resource: &K, operator: &Operator, report: &Report<K::Status>) -> Result<()> {
     let conditions = report.conditions.to_list();
-    operator.metrics.set_ready(&resource.key(), condition::is_true(&conditions, READY));
+    let is_well = condition::find(&conditions, READY).is_some_and(|it| it.status == "True" || it.reason == ASLEEP);
+    operator.metrics.set_ready(&resource.key(), is_well);
     let common = json!({ "conditions": conditions, "observedGeneration": resource.meta().generation });
     let status = without_empty_fields(merged(json!(report.status), common));
     if status == without_empty_fields(json!(resource.status())) {
@@ -230,6 +240,11 @@ fn news(before: &[Condition], after: &[Condition]) -> Vec<Event> {
         "Waiting",
         "OnHold",
         "Cancelled",
+        ASLEEP,
+        "Moving",
+        "Restoring",
+        "AwaitingData",
+        "Copying",
     ];
     let is_new = |it: &&Condition| condition::find(before, &it.type_).is_none_or(|old| old.reason != it.reason);
     let matters = |it: &&Condition| {

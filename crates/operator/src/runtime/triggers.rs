@@ -149,6 +149,7 @@ fn owner_of(stub: &Stub) -> Option<Key> {
         berth_plan::join_token::ROLE => kind::JOIN_TOKEN,
         berth_plan::policy::ROLE => kind::TENANT_POLICY,
         berth_plan::operation::ROLE | berth_plan::operation::agent::ROLE => kind::OPERATION,
+        berth_plan::backup::ROLE => kind::BACKUP,
         _ => return None,
     };
     Some(Key::new(kind, &stub.namespace()?, stub.annotations().get(OWNER_ANNOTATION)?))

@@ -6,6 +6,7 @@ use berth_api::policy::Isolation;
 use berth_api::version::{Version, VersionText};
 use berth_plan::objects::{Inventory, kind};
 use berth_plan::policy::effective::{self, Admitted};
+use berth_plan::tenant::storage::{is_elsewhere, spec_of};
 use berth_plan::tenant::{Home, record, upgrade};
 use berth_plan::verdict::{Cause, Verdict};
 use tokio::sync::SemaphorePermit;
@@ -19,6 +20,8 @@ use crate::{Operator, Result};
 pub struct Admission {
     /// With the effective spec.
     pub resource: TenantCluster,
+    /// The same with the storage that the user wants, where the data is not yet in that.
+    pub next: Option<TenantCluster>,
     pub isolation: Isolation,
     /// Why a part of the user's spec is held back.
     pub whole: Verdict,
@@ -38,13 +41,15 @@ pub async fn decide(
     let effective = effective::tenant(asked, rules.policy.as_ref(), admitted.as_ref(), &neighbours);
     report.status.policy = effective.effect;
     report.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
+    let allowed = effective.allowed.unwrap_or(Ok(()));
     if admitted.is_none() {
-        effective.allowed.unwrap_or(Ok(()))?;
+        allowed.clone()?;
     }
 
     let (mut resource, mut whole) = (effective.resource, Ok(()));
-    let is_under_way = admitted.is_some_and(|admitted| admitted.version == resource.spec.version);
-    let reached = record::existing(asked, inventory).ok().flatten().and_then(|record| record.version?.parse().ok());
+    let is_under_way = admitted.as_ref().is_some_and(|admitted| admitted.version == resource.spec.version);
+    let record = record::existing(asked, inventory).ok().flatten();
+    let reached = record.as_ref().and_then(|record| record.version.as_ref()?.parse().ok());
     if let (Some(reached), Ok(wanted), false) = (reached, resource.spec.version.parse(), is_under_way) {
         turn.take();
         whole = check_upgrade(asked, operator, reached, wanted).await;
@@ -52,7 +57,24 @@ pub async fn decide(
             resource.spec.version = VersionText(reached.to_string());
         }
     }
-    Ok(Admission { resource, isolation: rules.policy.map(|policy| policy.spec.isolation).unwrap_or_default(), whole })
+    let mut next = None;
+    if let Some(record) =
+        record.filter(|it| is_elsewhere(&resource.spec.storage, &it.storage) && record::is_own(asked, it, inventory))
+    {
+        if record.storage.backend.is_managed_etcd() && resource.spec.storage.backend().is_managed_etcd() {
+            whole = whole.and(Err(Cause::new("MoveRefused", "the kind of etcd's volume cannot be changed")));
+        } else if allowed.is_ok() {
+            next = Some(resource.clone());
+        }
+        let kept = admitted.into_iter().flat_map(|it| it.storage).find(|it| !is_elsewhere(it, &record.storage));
+        resource.spec.storage = kept.unwrap_or_else(|| spec_of(&record.storage));
+    }
+    Ok(Admission {
+        resource,
+        next,
+        isolation: rules.policy.map(|policy| policy.spec.isolation).unwrap_or_default(),
+        whole,
+    })
 }
 
 async fn check_upgrade(resource: &TenantCluster, operator: &Operator, reached: Version, wanted: Version) -> Verdict {

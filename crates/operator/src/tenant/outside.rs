@@ -10,18 +10,23 @@ use berth_plan::policy::effective::Admitted;
 use berth_plan::tenant::address::{Address, Surroundings};
 use berth_plan::tenant::authorities::{self, Authorities, Brought};
 use berth_plan::tenant::credentials::{self, Credentials};
-use berth_plan::tenant::{Home, Tenant, control_plane, etcd, gateway_names, isolation, monitoring, record, services};
+use berth_plan::tenant::transfer::holds_the_api;
+use berth_plan::tenant::{
+    Home, Stopped, Tenant, control_plane, etcd, gateway_names, isolation, monitoring, record, services,
+};
 use berth_plan::verdict::{Cause, Verdict};
 use jiff::Timestamp;
 
 use super::admission::Admission;
-use super::{Report, manifests, storage};
+use super::{Report, manifests, storage, transfer};
 use crate::client::{Keeper, Query};
 use crate::policy::Rules;
 use crate::{Operator, Result};
 
 pub struct Built<'a> {
     pub tenant: Tenant<'a>,
+    /// The same on the other place of a transfer, or why that is not ready.
+    pub other: Option<Result<Tenant<'a>, Cause>>,
     pub authorities: Authorities,
     pub address: Address,
     pub renew_at: Timestamp,
@@ -46,6 +51,7 @@ pub fn references(resource: &TenantCluster, settings: &Settings) -> Vec<Key> {
 
 pub async fn build<'a>(
     admission: &'a Admission,
+    rest: Stopped,
     operator: &'a Operator,
     keeper: &mut Keeper,
     report: &mut Report,
@@ -58,7 +64,10 @@ pub async fn build<'a>(
     let (authorities, record) = founded?;
     report.status.record = Some(record.clone());
     let mut tenant = Tenant::new(resource, &operator.settings, record)?;
+    tenant.stopped = rest.max(if holds_the_api(&tenant.record) { Stopped::ControlPlane } else { Stopped::None });
     let storage = storage::prepare(&mut tenant, operator, keeper, report).await?;
+    let other = Box::pin(transfer::prepare(&tenant, admission, operator, keeper, report.now)).await;
+    let next = other.iter().flatten().find(|other| other.record.storage.moves != tenant.record.storage.moves);
     let home = &tenant.home;
 
     let exposed = keeper.apply(services::objects(&tenant)).await;
@@ -74,15 +83,19 @@ pub async fn build<'a>(
     let credentials = Credentials::ensure(&tenant, &address, &authorities, &keeper.inventory, report.now)
         .inspect_err(|cause| report.conditions.set(CREDENTIALS_READY, Err(cause.clone())))?;
     let mut workloads = etcd::objects(&tenant, &credentials, &keeper.inventory);
+    workloads.extend(next.iter().flat_map(|next| etcd::objects(next, &credentials, &keeper.inventory)));
     workloads.extend(control_plane::objects(&tenant, &address, &credentials, &keeper.inventory));
     let management = operator.network.get(&operator.management).await?;
-    let isolated = keeper.apply(isolation::objects(&tenant, &address, &management, &admission.isolation)).await;
+    let isolated = keeper.apply(isolation::objects((&tenant, next), &address, &management, &admission.isolation)).await;
     // No pod starts unconfined, but a tenant that runs is still looked after.
     let isolated = match isolated {
         Err(error) if !keeper.inventory.0.contains_key(&control_plane::key(home)) => return Err(error),
         isolated => isolated,
     };
-    let files = [address.object(home), Admitted::object(home, tenant.spec)];
+    let files = [
+        address.object(home),
+        Admitted::object(home, tenant.spec, admission.next.as_ref().map(|next| &next.spec.storage)),
+    ];
     // Pods must not be rolled for files that were never stored.
     keeper.apply(credentials.objects(home).into_iter().chain(files)).await?;
     report.status.endpoint = Some(address.users.https_url());
@@ -103,7 +116,7 @@ pub async fn build<'a>(
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };
     let applied = applied.await.and(exposed);
-    Ok(Built { tenant, authorities, address, renew_at: credentials.renew_at, storage, applied, minor })
+    Ok(Built { tenant, other, authorities, address, renew_at: credentials.renew_at, storage, applied, minor })
 }
 
 /// Its kind cannot be listed with the others, since most clusters lack it.

@@ -2,10 +2,12 @@
 
 use berth_api::TenantCluster;
 use berth_api::condition::READY;
-use berth_api::tenant::DataPolicy;
+use berth_api::tenant::{DataPolicy, Record};
+use berth_plan::courier::COURIER;
 use berth_plan::objects::{Key, is_terminating, kind, name};
 use berth_plan::tenant::{CONTROL_PLANE, Home, record};
 use berth_plan::verdict::Cause;
+use jiff::Timestamp;
 
 use super::{Report, storage};
 use crate::client::{Keeper, Query};
@@ -32,7 +34,7 @@ pub async fn run(resource: &TenantCluster, operator: &Operator, report: &mut Rep
 async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key>> {
     let (home, management) = (Home::of(resource), &operator.management);
     let mut left = Vec::new();
-    for kind in [kind::JOIN_TOKEN, kind::OPERATION, kind::WORKER_POOL] {
+    for kind in [kind::BACKUP, kind::JOIN_TOKEN, kind::OPERATION, kind::WORKER_POOL] {
         let all = management.list(&kind, Query::within(&home.namespace)).await?;
         for dependent in all.iter().filter(|it| it["spec"]["cluster"] == home.name.as_str()) {
             let key = home.key(kind.clone(), name(dependent));
@@ -60,7 +62,15 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
     if !api_servers.is_empty() {
         return Ok([api_servers, left].concat());
     }
-    let erasing = if retains { Vec::new() } else { storage::erase(resource, operator, &keeper.inventory).await? };
+    left.extend(management.hurry_pods(&home.namespace, &home.selector(COURIER)).await?);
+    let (mut erasing, deleted) =
+        (Vec::new(), resource.metadata.deletion_timestamp.as_ref().map_or(Timestamp::MIN, |it| it.0));
+    if let Some(record) = record::existing(resource, &keeper.inventory).ok().flatten().filter(|_| !retains) {
+        for storage in record.transfer.iter().map(|it| &it.other).chain([&record.storage]).cloned() {
+            let place = (Record { storage, ..record.clone() }, deleted);
+            erasing.extend(storage::erase(resource, place, operator, &keeper.inventory).await?);
+        }
+    }
     if !erasing.is_empty() {
         return Ok([erasing, left].concat());
     }

@@ -52,6 +52,7 @@ pub const ACCESS_REVIEW: Kind = Kind::global("authorization.k8s.io/v1", "Subject
 pub const ADMISSION_BINDING: Kind =
     Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub const ADMISSION_POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const BACKUP: Kind = Kind::namespaced(BERTH, "Backup", "backups");
 pub const CLAIM: Kind = Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const CLUSTER_ROLE: Kind = Kind::global(RBAC, "ClusterRole", "clusterroles");
 pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", "clusterrolebindings");
@@ -87,6 +88,7 @@ pub const STATEFUL_SET: Kind = Kind::namespaced("apps/v1", "StatefulSet", "state
 pub const STORAGE_CLASS: Kind = Kind::global("storage.k8s.io/v1", "StorageClass", "storageclasses");
 pub const TENANT_CLUSTER: Kind = Kind::namespaced(BERTH, "TenantCluster", "tenantclusters");
 pub const TENANT_POLICY: Kind = Kind::global(BERTH, "TenantPolicy", "tenantpolicies");
+pub const TENANT_POOL: Kind = Kind::namespaced(BERTH, "TenantPool", "tenantpools");
 pub const TOKEN_REVIEW: Kind = Kind::global("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
 pub const VOLUME: Kind = Kind::global("v1", "PersistentVolume", "persistentvolumes");
 pub const WORKER_POOL: Kind = Kind::namespaced(BERTH, "WorkerPool", "workerpools");

@@ -218,7 +218,7 @@ impl Ledger {
             let tally = self.tally_mut();
             tally.begun += 1;
             tally.started_at.get_or_insert(now);
-            let (state, note, skipped) = (State::Claiming, String::new(), Vec::new());
+            let (state, skipped) = (State::Claiming, Vec::new());
             self.tasks.push(Task {
                 node,
                 state,
@@ -227,7 +227,7 @@ impl Ledger {
                 since: now,
                 is_begun: false,
                 started_at: now,
-                note,
+                note: String::new(),
                 skipped,
                 boot: None,
             });
@@ -297,7 +297,7 @@ impl Task {
             }
             // The agent counts its time from here.
             (State::Running, Seen::Begun) if !self.is_begun => {
-                (self.is_begun, self.since, self.note) = (true, now, BEGUN.into())
+                (self.is_begun, self.since, self.note) = (true, now, BEGUN.into());
             }
             (State::Running, Seen::Pending(_) | Seen::Begun) if is_overdue => {
                 self.state = State::Failed;

@@ -36,9 +36,9 @@ pub fn check(wanted: Version, legs: &[Leg], site: &Site) -> Verdict {
     } else if let Some((node, has)) = find(&|_, has| has.minor + KUBELET_SKEW < wanted.minor) {
         return refuse(format!("the kubelet of {node} ({has}) would be too old for {wanted}: upgrade it first"));
     }
-    let moves_workers = site.nodes.iter().any(|node| !node.is_control_plane() && moved.contains(&node.name));
+    let has_workers = site.nodes.iter().any(|node| !node.is_control_plane() && moved.contains(&node.name));
     let lags = |node: &Candidate, has: Version| has.minor < wanted.minor && !moved.contains(&node.name);
-    match find(&|node, has| moves_workers && node.is_control_plane() && lags(node, has)) {
+    match find(&|node, has| has_workers && node.is_control_plane() && lags(node, has)) {
         Some((node, has)) => refuse(format!("workers would be newer than the control plane on {node} ({has})")),
         None => Ok(()),
     }

@@ -6,7 +6,7 @@
 
 use berth_api::pod::PodSettings;
 use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
-use berth_api::tenant::{Backend, Endpoint, TenantClusterSpec, Tunnel, TunnelProvider};
+use berth_api::tenant::{Backend, Endpoint, Storage, TenantClusterSpec, Tunnel, TunnelProvider};
 use berth_api::version::VersionText;
 use berth_api::{TenantCluster, TenantPolicy, WorkerPool};
 use kube::ResourceExt;
@@ -37,6 +37,9 @@ pub struct Admitted {
     pub version: VersionText,
     endpoint: Endpoint,
     tunnel: Tunnel,
+    /// That which is in use, and during a move the next.
+    #[serde(default)]
+    pub storage: Vec<Storage>,
 }
 
 impl Admitted {
@@ -44,9 +47,14 @@ impl Admitted {
         serde_json::from_str(text(&inventory.0.get(&Self::key(home))?["data"][FILE])).ok()
     }
 
-    pub fn object(home: &Home, spec: &TenantClusterSpec) -> Object {
-        let admitted =
-            Self { version: spec.version.clone(), endpoint: spec.endpoint.clone(), tunnel: spec.tunnel.clone() };
+    pub fn object(home: &Home, spec: &TenantClusterSpec, next: Option<&Storage>) -> Object {
+        let storage = [&spec.storage].into_iter().chain(next).cloned().collect();
+        let admitted = Self {
+            version: spec.version.clone(),
+            endpoint: spec.endpoint.clone(),
+            tunnel: spec.tunnel.clone(),
+            storage,
+        };
         Object::verbatim(Self::key(home), json!({ "data": { FILE: json!(admitted).to_string() } }))
     }
 

@@ -36,7 +36,7 @@ fn priority_decides_then_the_name_and_system_namespaces_are_spared() {
 fn a_forbidden_edit_is_held_back_and_the_rest_goes_through() {
     let rules = policy("p", json!({ "allowed": { "exposures": ["Gateway"], "versions": ["1.34", "v1.3"] } }));
     let before: TenantCluster = made("t", 1, &json!({}), &Value::Null);
-    let (home, stored) = (Home::of(&before), Admitted::object(&Home::of(&before), &before.spec));
+    let (home, stored) = (Home::of(&before), Admitted::object(&Home::of(&before), &before.spec, None));
     let admitted = Admitted::find(&home, &Inventory([(stored.key, stored.body)].into()));
     assert_eq!(effective::tenant(&before, Some(&rules), None, &[]).allowed, Some(Ok(())));
 

@@ -94,6 +94,7 @@ impl Address {
                 names: names.clone(),
                 custom_names: surroundings.custom_names,
                 service: services::api_key(&tenant.home).name,
+                presence: None,
             }),
         })
     }

@@ -62,7 +62,7 @@ pub fn sources(resource: &TenantCluster) -> Vec<(Purpose, Key)> {
     Purpose::ALL.into_iter().filter_map(|it| Some((it, home.key(kind::SECRET, &**it.brought(certificates)?)))).collect()
 }
 
-fn key(home: &Home, purpose: Purpose) -> Key {
+pub fn key(home: &Home, purpose: Purpose) -> Key {
     home.key(kind::SECRET, home.name.data(purpose.row().0))
 }
 
@@ -192,7 +192,7 @@ fn accept(purpose: Purpose, name: &str, found: Option<&Value>, now: Timestamp) -
     purpose.check(pair, now).map_err(|why| refused(why.to_string()))
 }
 
-pub(super) fn cluster_api_secret(home: &Home, suffix: &str, data: &Value) -> Object {
+pub(crate) fn cluster_api_secret(home: &Home, suffix: &str, data: &Value) -> Object {
     let name = home.name.as_str();
     let label = if name.len() <= 63 { name.to_owned() } else { home.name.short() };
     let metadata = json!({ "labels": { "cluster.x-k8s.io/cluster-name": label } });

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Tenant, monitoring, services, storage};
+use super::{CONTROL_PLANE, Home, Stopped, Tenant, monitoring, services, storage};
 use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::{turns_off, with_extra};
 use crate::render::pod::{self, confined, http, https, probe, read_only_mount, requests};
@@ -35,7 +35,7 @@ pub fn objects(tenant: &Tenant, address: &Address, credentials: &Credentials, in
     let selector = json!({ "matchLabels": home.labels(CONTROL_PLANE) });
     let deployment = pod::keeping_berth_image(&tenant.settings.image, inventory.0.get(&key(home)), |berth| {
         let spec = json!({
-            "replicas": replicas,
+            "replicas": if tenant.stopped == Stopped::None { replicas } else { 0 },
             "selector": selector,
             "revisionHistoryLimit": 2,
             "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 1, "maxUnavailable": 0 } },
@@ -56,7 +56,7 @@ pub(super) fn disruption_budget(home: &Home, name: String, component: &str) -> O
 
 fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth: &str) -> Value {
     let (home, settings) = (&tenant.home, &tenant.spec.control_plane);
-    let kine = storage::kine(tenant, &pod::mount(SOCKETS, SOCKET_DIRECTORY));
+    let kine = storage::kine(tenant, &storage::Kine::BESIDE_THE_API, &pod::mount(SOCKETS, SOCKET_DIRECTORY));
     let spec = json!({
         "securityContext": pod::unprivileged(),
         "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
@@ -77,7 +77,7 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
             credentials.volume(home, API_SERVER, Holder::ApiServer),
             credentials.volume(home, CONTROLLER_MANAGER, Holder::ControllerManager),
             credentials.volume(home, SCHEDULER, Holder::Scheduler),
-            storage::volume(tenant),
+            storage::volume(tenant, storage::Kine::BESIDE_THE_API.volume),
         ],
     });
     let annotations = json!({

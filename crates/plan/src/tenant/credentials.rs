@@ -242,7 +242,7 @@ impl Credentials {
 }
 
 /// Each kind of pod has a Secret of its own.
-fn secret_key(home: &Home, holder: Holder) -> Key {
+pub(crate) fn secret_key(home: &Home, holder: Holder) -> Key {
     home.key(kind::SECRET, home.name.data(if holder == Etcd { "etcdcerts" } else { "certs" }))
 }
 

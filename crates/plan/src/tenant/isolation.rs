@@ -11,13 +11,20 @@ use serde_json::{Value, json};
 
 use super::address::Address;
 use super::{CONTROL_PLANE, ETCD, Management, Tenant, etcd};
+use crate::courier::COURIER;
 use crate::objects::{Object, kind};
 use crate::pool::WORKER;
 
 const CLOSED: [&str; 7] =
     ["10.0.0.0/8", "100.64.0.0/10", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", "fe80::/10"];
 
-pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isolation: &Isolation) -> Vec<Object> {
+/// `next` is the tenant as it will be after a move.
+pub fn objects(
+    (tenant, next): (&Tenant, Option<&Tenant>),
+    address: &Address,
+    management: &Management,
+    isolation: &Isolation,
+) -> Vec<Object> {
     if !isolation.enabled.0 {
         return Vec::new();
     }
@@ -45,8 +52,10 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
     let callers = address.route.is_some().then(|| [berth("gateway"), berth("operator"), all_own.clone()]);
     // A policy cannot hold a name, so a DataStore is known by its port alone. A port that the spec chose opens nothing
     // beyond the namespace.
-    let neighbours = tenant.spec.storage.data_store.is_none().then(|| [json!({ "podSelector": {} })]);
-    let database = tenant.link.as_ref().map(|link| json!({ "to": neighbours, "ports": tcp(&link.ports()) }));
+    let database = |tenant: &Tenant| {
+        let neighbours = tenant.spec.storage.data_store.is_none().then(|| [json!({ "podSelector": {} })]);
+        json!(tenant.link.as_ref().map(|link| json!({ "to": neighbours, "ports": tcp(&link.ports()) })))
+    };
     let monitoring = &tenant.spec.monitoring;
     let scrapes = monitoring.enabled.then(|| json!({ "ports": tcp(&[port::METRICS]) }));
     let reviews = (monitoring.enabled && monitoring.needs_token)
@@ -65,13 +74,19 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
             "api",
             CONTROL_PLANE,
             json!([{ "from": callers, "ports": doors }, scrapes]),
-            outward(vec![json!({ "to": [all_own] }), json!(database), json!(reviews)]),
+            outward(vec![json!({ "to": [all_own] }), database(tenant), json!(reviews)]),
         ),
         policy(
             "etcd",
             ETCD,
-            json!([{ "from": [own(CONTROL_PLANE), own(ETCD)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
+            json!([{ "from": [own(CONTROL_PLANE), own(ETCD), own(COURIER)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
             vec![dns.clone(), json!({ "to": [own(ETCD)] })],
+        ),
+        policy(
+            "couriers",
+            COURIER,
+            json!([]),
+            outward(vec![json!({ "to": [own(ETCD)] }), database(tenant), json!(next.map(database))]),
         ),
         policy(
             "workers",
@@ -87,7 +102,8 @@ pub fn objects(tenant: &Tenant, address: &Address, management: &Management, isol
             ]),
         ),
     ];
-    policies.retain(|policy| tenant.link.is_none() || policy.key.name != etcd::key(home).name);
+    let has_etcd = [tenant].into_iter().chain(next).any(|it| it.link.is_none());
+    policies.retain(|policy| has_etcd || policy.key.name != etcd::key(home).name);
     policies
 }
 

@@ -21,7 +21,7 @@ impl Purpose {
     pub const ALL: [Self; 5] = [Self::Cluster, Self::FrontProxy, Self::Etcd, Self::ServiceAccounts, Self::Encryption];
 
     /// The suffix of its Secret, its name for people, and the request that rotates it.
-    pub(super) fn row(self) -> (&'static str, &'static str, Rotatable) {
+    pub(crate) fn row(self) -> (&'static str, &'static str, Rotatable) {
         match self {
             Self::Cluster => ("ca", "the CA", Rotatable::Ca),
             Self::FrontProxy => ("proxy", "the front-proxy CA", Rotatable::Ca),

@@ -9,7 +9,7 @@
 mod access;
 pub mod address;
 pub mod authorities;
-mod components;
+pub(crate) mod components;
 pub mod control_plane;
 pub mod credentials;
 pub mod etcd;
@@ -23,7 +23,9 @@ pub mod record;
 pub mod ring;
 pub mod rotation;
 pub mod services;
+pub mod sleep;
 pub mod storage;
+pub mod transfer;
 pub mod upgrade;
 
 use std::net::IpAddr;
@@ -100,7 +102,7 @@ impl Home {
 
     /// Whether `key` is part of what `deletion.data: Retain` keeps.
     pub fn holds_data(&self, key: &Key) -> bool {
-        let of_storage = [etcd::roster::key(self), storage::Link::key(self)].contains(key);
+        let of_storage = *key == etcd::roster::key(self) || storage::Link::is_key(key);
         of_storage || key.kind == kind::CLAIM || *key == record::key(self) || authorities::keys(self).contains(key)
     }
 }
@@ -119,10 +121,20 @@ pub struct Tenant<'a> {
     pub link: Option<storage::Link>,
     /// Whether its API has ever answered, so that it has data to lose.
     pub has_run: bool,
+    /// Which of its workloads have no pods for now.
+    pub stopped: Stopped,
     /// The value of the annotation that asks for new leaves.
     leaves_request: Option<String>,
     /// The first of the record's service ranges.
     services: IpNet,
+}
+
+/// In the order in which they stop, since an API server that has lost its datastore is slow to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stopped {
+    None,
+    ControlPlane,
+    All,
 }
 
 impl<'a> Tenant<'a> {
@@ -135,6 +147,7 @@ impl<'a> Tenant<'a> {
             images: ImageSource::new(settings).overridden_by(&spec.images),
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
             link: None,
+            stopped: Stopped::None,
             has_run: resource.status.as_ref().is_some_and(|status| status.version.is_some()),
             leaves_request: resource.annotations().get(&Rotatable::Leaves.annotation()).cloned(),
             home,

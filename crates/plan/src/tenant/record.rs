@@ -1,13 +1,15 @@
-//! What is settled when a tenant is created, and never again.
+//! What is settled when a tenant is created, and where its data is.
 
 use berth_api::TenantCluster;
 use berth_api::settings::Settings;
-use berth_api::tenant::{Cidr, Record};
+use berth_api::tenant::{Cidr, RESTORE_ANNOTATION, Record};
 use ipnet::IpNet;
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{Home, Management, storage};
 use crate::objects::{Inventory, Key, Object, kind, text};
+use crate::policy::effective::Admitted;
 use crate::verdict::Cause;
 
 const FILE: &str = "record.json";
@@ -66,9 +68,17 @@ pub fn existing(resource: &TenantCluster, inventory: &Inventory) -> Result<Optio
 /// Whether an earlier tenant retained data that this one could not adopt, and so must not delete.
 pub fn is_unadopted(resource: &TenantCluster, inventory: &Inventory) -> bool {
     match existing(resource, inventory) {
-        Ok(record) => record.is_some_and(|it| super::storage::is_elsewhere(&resource.spec.storage, &it.storage)),
+        Ok(record) => record.is_some_and(|it| {
+            storage::is_elsewhere(&resource.spec.storage, &it.storage) && !is_own(resource, &it, inventory)
+        }),
         Err(cause) => cause.reason == "DataMismatch",
     }
+}
+
+/// Whether this tenant has run on the data, or there is none. Only then does other storage in its spec mean a move.
+pub fn is_own(resource: &TenantCluster, record: &Record, inventory: &Inventory) -> bool {
+    let has_run = resource.status.as_ref().is_some_and(|status| status.version.is_some());
+    has_run || record.version.is_none() || Admitted::find(&Home::of(resource), inventory).is_some()
 }
 
 pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Management) -> Result<Record, Cause> {
@@ -98,6 +108,10 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         version: None,
         etcd_version: resource.spec.storage.etcd.version.as_deref().unwrap_or(&settings.etcd_version).to_owned(),
         storage: storage::first_record(resource),
+        awaits_data: resource.annotations().contains_key(RESTORE_ANNOTATION),
+        transfer: None,
+        last_move: None,
+        last_restore: None,
     })
 }
 

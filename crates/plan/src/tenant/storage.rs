@@ -11,7 +11,7 @@ use berth_api::address::HostPort;
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_api::names::digest;
-use berth_api::tenant::{Backend, Storage, StorageRecord};
+use berth_api::tenant::{Backend, EmptyDir, HostPath, Storage, StorageRecord};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -31,21 +31,51 @@ pub const KINE_METRICS_PORT: u16 = etcd::HEALTH_PORT;
 const KINE: &str = "kine";
 const VOLUME: &str = "dblink";
 const DIRECTORY: &str = "/etc/berth-dblink";
+/// Upstream's default, which a tenant's own etcd has.
+const OWN_PREFIX: &str = "/registry";
 /// The connection in the form that kine takes.
 const DSN: &str = "dsn";
 
 pub fn first_record(resource: &TenantCluster) -> StorageRecord {
+    new_record(resource, &resource.spec.storage, "")
+}
+
+/// `salt` tells it from the tenant's other places.
+pub(super) fn new_record(resource: &TenantCluster, storage: &Storage, salt: &str) -> StorageRecord {
     let (namespace, uid) = (resource.namespace().unwrap_or_default(), resource.uid().unwrap_or_default());
-    let (storage, identity) = (&resource.spec.storage, Identity::new(&namespace, &resource.name_any(), &uid));
-    StorageRecord { backend: storage.backend(), place: place(storage), identity: identity.to_string() }
+    let identity = Identity::new(&namespace, &resource.name_any(), &(uid + salt)).to_string();
+    StorageRecord { backend: storage.backend(), place: place(storage), identity, moves: 0, restores: 0 }
+}
+
+/// As much of a spec as the record tells, for storage that the spec no longer names.
+pub fn spec_of(recorded: &StorageRecord) -> Storage {
+    let (mut storage, place) = (Storage::default(), recorded.place.as_deref().unwrap_or_default());
+    let (volume, on_node) = (&mut storage.etcd.volume, place.split_once(':'));
+    match recorded.backend {
+        Backend::Claim => {}
+        Backend::HostPath => {
+            volume.host_path = on_node.map(|(node, path)| HostPath { node: node.into(), path: path.into() });
+        }
+        Backend::EmptyDir => volume.empty_dir = Some(EmptyDir::default()),
+        Backend::DataStore => storage.data_store = Some(place.into()),
+        Backend::ConnectionSecret => storage.connection_secret = Some(place.into()),
+    }
+    storage
+}
+
+/// Below which the tenant's keys are. In a database of its own too, where an earlier tenant's data may be left.
+pub(crate) fn prefix(recorded: &StorageRecord) -> String {
+    let base =
+        if recorded.backend.is_managed_etcd() { OWN_PREFIX.to_owned() } else { format!("/{}", recorded.identity) };
+    if recorded.restores == 0 { base } else { format!("{base}/~{}", recorded.restores) }
 }
 
 fn place(storage: &Storage) -> Option<String> {
     let on_node = storage.etcd.volume.host_path.as_ref().map(|it| format!("{}:{}", &*it.node, &*it.path));
-    storage.data_store.as_ref().map(|name| name.0.clone()).or(on_node)
+    storage.data_store.as_ref().or(storage.connection_secret.as_ref()).map(|name| name.0.clone()).or(on_node)
 }
 
-pub(super) fn is_elsewhere(storage: &Storage, recorded: &StorageRecord) -> bool {
+pub fn is_elsewhere(storage: &Storage, recorded: &StorageRecord) -> bool {
     (recorded.backend, &recorded.place) != (storage.backend(), &place(storage))
 }
 
@@ -83,12 +113,19 @@ impl std::fmt::Debug for Link {
 }
 
 impl Link {
-    pub fn key(home: &Home) -> Key {
-        home.key(kind::SECRET, home.name.data("dblink"))
+    /// Each place has its own, so that no pod can be given one place's credentials and another's prefix.
+    pub fn key(home: &Home, recorded: &StorageRecord) -> Key {
+        let number = if recorded.moves == 0 { String::new() } else { recorded.moves.to_string() };
+        home.key(kind::SECRET, home.name.data(&format!("{VOLUME}{number}")))
     }
 
-    pub fn stored(home: &Home, inventory: &Inventory) -> Option<Self> {
-        let secret = inventory.0.get(&Self::key(home))?;
+    /// For a member of the tenant's set.
+    pub(super) fn is_key(key: &Key) -> bool {
+        key.kind == kind::SECRET && key.name.trim_end_matches(|it: char| it.is_ascii_digit()).ends_with("-dblink")
+    }
+
+    pub fn stored(tenant: &Tenant, inventory: &Inventory) -> Option<Self> {
+        let secret = inventory.0.get(&Self::key(&tenant.home, &tenant.record.storage))?;
         Connection::parse(|key| secret::read(secret, key)).ok().map(Self)
     }
 
@@ -105,8 +142,12 @@ impl Link {
         Ok(Self(connection))
     }
 
-    pub fn object(&self, home: &Home) -> Object {
-        Object::verbatim(Self::key(home), json!({ "type": "Opaque", "data": secret::data(self.files()) })).durable()
+    pub fn object(&self, tenant: &Tenant) -> Object {
+        Object::verbatim(
+            Self::key(&tenant.home, &tenant.record.storage),
+            json!({ "type": "Opaque", "data": secret::data(self.files()) }),
+        )
+        .durable()
     }
 
     pub(super) fn ports(&self) -> Vec<u16> {
@@ -142,11 +183,11 @@ impl Link {
     }
 
     /// `names` are the flags for `ca.crt`, `tls.crt` and `tls.key`.
-    fn tls_flags(&self, names: [&str; 3]) -> Vec<String> {
+    fn tls_flags(&self, names: [&str; 3], directory: &str) -> Vec<String> {
         let files = self.tls_files();
         let given =
             names.into_iter().zip(["ca.crt", "tls.crt", "tls.key"]).filter(|(_, file)| files.contains_key(*file));
-        given.map(|(flag, file)| format!("--{flag}={DIRECTORY}/{file}")).collect()
+        given.map(|(flag, file)| format!("--{flag}={directory}/{file}")).collect()
     }
 }
 
@@ -156,37 +197,55 @@ pub fn servers(tenant: &Tenant) -> Vec<HostPort> {
 }
 
 pub(super) fn api_server_flags(tenant: &Tenant) -> Vec<String> {
+    let prefix =
+        Some(prefix(&tenant.record.storage)).filter(|it| it != OWN_PREFIX).map(|it| format!("--etcd-prefix={it}"));
     let Some(link) = &tenant.link else {
-        return flags! {
+        let own = flags! {
             "etcd-servers" => etcd::address(&tenant.home).https_url(),
             "etcd-cafile" => path("etcd-ca.crt"),
             "etcd-certfile" => path("etcd-client.crt"),
             "etcd-keyfile" => path("etcd-client.key"),
         };
+        return own.into_iter().chain(prefix).collect();
     };
     let mut flags = if link.0.driver == Driver::Etcd {
         // Only an admin may compact, so Berth does.
         let own = flags! { "etcd-servers" => link.0.url(), "etcd-compaction-interval" => 0 };
-        [own, link.tls_flags(["etcd-cafile", "etcd-certfile", "etcd-keyfile"])].concat()
+        [own, link.tls_flags(["etcd-cafile", "etcd-certfile", "etcd-keyfile"], DIRECTORY)].concat()
     } else {
-        flags! { "etcd-servers" => kine_socket() }
+        flags! { "etcd-servers" => format!("unix://{}", Kine::BESIDE_THE_API.socket()) }
     };
-    // In a database of its own too, where an earlier tenant's data, under other keys, may be left.
-    flags.extend(identity(&tenant.home, &tenant.record.storage).map(|it| format!("--etcd-prefix={}", it.prefix())));
+    flags.extend(prefix);
     flags
 }
 
-fn kine_socket() -> String {
-    format!("unix://{SOCKET_DIRECTORY}/kine.sock")
+/// What keeps two kines of one pod apart.
+pub(crate) struct Kine {
+    pub name: &'static str,
+    /// Of the link's Secret.
+    pub volume: &'static str,
+    pub port: u16,
+}
+
+impl Kine {
+    pub const BESIDE_THE_API: Self = Self { name: KINE, volume: VOLUME, port: KINE_METRICS_PORT };
+
+    pub fn socket(&self) -> String {
+        format!("{SOCKET_DIRECTORY}/{}.sock", self.name)
+    }
+
+    pub fn directory(&self) -> String {
+        format!("/etc/berth-{}", self.volume)
+    }
 }
 
 pub(super) fn api_server_mount(tenant: &Tenant) -> Option<Value> {
     tenant.link.as_ref().filter(|link| link.0.driver == Driver::Etcd).map(|_| pod::read_only_mount(VOLUME, DIRECTORY))
 }
 
-pub(super) fn volume(tenant: &Tenant) -> Option<Value> {
-    let secret = json!({ "secretName": Link::key(&tenant.home).name, "defaultMode": 0o440 });
-    tenant.link.as_ref().map(|_| json!({ "name": VOLUME, "secret": secret }))
+pub(crate) fn volume(tenant: &Tenant, name: &str) -> Option<Value> {
+    let secret = json!({ "secretName": Link::key(&tenant.home, &tenant.record.storage).name, "defaultMode": 0o440 });
+    tenant.link.as_ref().map(|_| json!({ "name": name, "secret": secret }))
 }
 
 pub(super) fn link_digest(tenant: &Tenant) -> Option<String> {
@@ -195,21 +254,21 @@ pub(super) fn link_digest(tenant: &Tenant) -> Option<String> {
 }
 
 /// `sockets` mounts [`SOCKET_DIRECTORY`].
-pub(super) fn kine(tenant: &Tenant, sockets: &Value) -> Option<Value> {
+pub(crate) fn kine(tenant: &Tenant, kine: &Kine, sockets: &Value) -> Option<Value> {
     let (link, settings) = (tenant.link.as_ref().filter(|it| it.0.driver != Driver::Etcd)?, &tenant.spec.storage.kine);
     let flags = flags! {
         // kine checks nobody's credentials, so it must not be on the network.
-        "listen-address" => kine_socket(),
-        "metrics-bind-address" => format!(":{KINE_METRICS_PORT}"),
+        "listen-address" => format!("unix://{}", kine.socket()),
+        "metrics-bind-address" => format!(":{}", kine.port),
         "log-format" => "json",
         // Many tenants share the server's connections.
         "datastore-max-open-connections" => 10,
         "datastore-max-idle-connections" => 5,
     };
-    let flags = [flags, link.tls_flags(["ca-file", "cert-file", "key-file"])].concat();
-    let dsn = json!({ "secretKeyRef": { "name": Link::key(&tenant.home).name, "key": DSN } });
+    let flags = [flags, link.tls_flags(["ca-file", "cert-file", "key-file"], &kine.directory())].concat();
+    let dsn = json!({ "secretKeyRef": { "name": Link::key(&tenant.home, &tenant.record.storage).name, "key": DSN } });
     let container = json!({
-        "name": KINE,
+        "name": kine.name,
         "image": tenant.images.kine(),
         "command": ["/bin/kine"],
         "args": with_extra(flags, &settings.extra_args),
@@ -217,9 +276,9 @@ pub(super) fn kine(tenant: &Tenant, sockets: &Value) -> Option<Value> {
         "restartPolicy": "Always",
         "resources": pod::requests("20m", "32Mi"),
         "securityContext": pod::confined(&[]),
-        "volumeMounts": [pod::read_only_mount(VOLUME, DIRECTORY), sockets],
+        "volumeMounts": [pod::read_only_mount(kine.volume, &kine.directory()), sockets],
         // It serves metrics once it has its tables and its socket.
-        "startupProbe": probe(json!({ "tcpSocket": { "port": KINE_METRICS_PORT } }), 1, 600),
+        "startupProbe": probe(json!({ "tcpSocket": { "port": kine.port } }), 1, 600),
     });
     Some(pod::container(container, &settings.container, &tenant.images))
 }

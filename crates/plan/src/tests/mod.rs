@@ -1,6 +1,6 @@
 //! Whole plans, from a spec to its objects.
 
-mod fixture;
+pub mod fixture;
 mod load_balancers;
 mod pools;
 pub mod snapshots;

@@ -16,7 +16,7 @@ const COMPACTED_KEY: &str = "compact_rev_key";
 /// Holds the time at which it was written, so its own revision is that of a known time.
 const MARK_KEY: &str = "berth/compaction";
 
-pub struct Session(Client);
+pub struct Session(pub(crate) Client);
 
 impl Session {
     /// With the first member that answers.

@@ -3,7 +3,7 @@
 //! An account is made in steps, of which the last lets it in. So one that [`works`] is whole, and one that does not is
 //! mended by making it again.
 
-mod etcd;
+pub(crate) mod etcd;
 mod mysql;
 mod postgres;
 
@@ -69,6 +69,26 @@ impl Admin {
     /// Removes the account and all its data.
     pub async fn erase(&mut self, identity: &Identity) -> Result<()> {
         on_any!(self, session => session.erase(identity))
+    }
+
+    /// For a session in a database of kine's, which must be restarted afterwards: makes `revision` its newest.
+    pub(crate) async fn skip_to(&mut self, revision: i64) -> Result<()> {
+        // A row as kine writes them for the gaps that it finds, and its note of what there is nothing to compact in.
+        let statements = [
+            format!(
+                "INSERT INTO kine (id, name, created, deleted, create_revision, prev_revision, lease) \
+                 VALUES ({revision}, 'gap-{revision}', 0, 1, 0, 0, 0)"
+            ),
+            format!("UPDATE kine SET prev_revision = {} WHERE name = 'compact_rev_key'", revision - 1),
+        ];
+        match &mut self.0 {
+            Session::Etcd(_) => Err(Error::Unfit("etcd cannot skip revisions".into())),
+            Session::MySql(session) => within(WORK, Box::pin(session.run(statements))).await,
+            Session::Postgres(session) => {
+                let sequence = format!("SELECT setval(pg_get_serial_sequence('kine', 'id'), {revision})");
+                within(WORK, session.run(&format!("{sequence}; {}", statements.join("; ")))).await
+            }
+        }
     }
 
     /// Does for a shared etcd what its tenants may not: drops history that is older than `keep`. `now` counts from 1970.

@@ -70,7 +70,7 @@ impl Session {
             .await
     }
 
-    async fn run<const N: usize>(&mut self, statements: [String; N]) -> Result<()> {
+    pub async fn run<const N: usize>(&mut self, statements: [String; N]) -> Result<()> {
         for statement in statements {
             self.connection.query_drop(statement).await?;
         }

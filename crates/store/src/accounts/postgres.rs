@@ -95,7 +95,7 @@ impl Session {
     }
 
     /// These statements take no parameters, so what they hold is escaped.
-    async fn run(&self, statement: &str) -> Result<()> {
+    pub async fn run(&self, statement: &str) -> Result<()> {
         Ok(self.client.batch_execute(statement).await?)
     }
 }

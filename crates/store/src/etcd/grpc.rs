@@ -11,6 +11,7 @@ use tokio::task::AbortHandle;
 use crate::{Error, Result};
 
 const LONGEST_ANSWER: usize = 4 << 20;
+const WINDOW: u32 = 1 << 20;
 const LONGEST_HEADERS: u32 = 16 << 10;
 /// A flag for compression, and the message's length.
 const FRAME_HEADER: usize = 5;
@@ -22,7 +23,11 @@ pub struct Channel {
 
 impl Channel {
     pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
-        let handshake = h2::client::Builder::new().max_header_list_size(LONGEST_HEADERS).handshake(stream);
+        let handshake = h2::client::Builder::new()
+            .max_header_list_size(LONGEST_HEADERS)
+            .initial_window_size(WINDOW)
+            .initial_connection_window_size(2 * WINDOW)
+            .handshake(stream);
         let (sender, connection) = handshake.await.map_err(Error::unreachable)?;
         Ok(Self { sender, driver: tokio::spawn(connection).abort_handle() })
     }
@@ -40,7 +45,7 @@ impl Channel {
         let mut answer = Vec::new();
         while let Some(chunk) = body.data().await.transpose().map_err(Error::unreachable)? {
             if answer.len() + chunk.len() > LONGEST_ANSWER {
-                return Err(Error::Unreachable("its answer is too long".into()));
+                return Err(Error::TooLong);
             }
             answer.extend_from_slice(&chunk);
             body.flow_control().release_capacity(chunk.len()).map_err(Error::unreachable)?;

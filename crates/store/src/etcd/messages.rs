@@ -25,6 +25,8 @@ pub struct KeyValue {
     pub mod_revision: i64,
     #[prost(bytes, tag = "5")]
     pub value: Vec<u8>,
+    #[prost(int64, tag = "6")]
+    pub lease: i64,
 }
 
 /// Also a request to delete one.
@@ -42,6 +44,52 @@ pub struct RangeAnswer {
     pub header: Option<Header>,
     #[prost(message, repeated, tag = "2")]
     pub entries: Vec<KeyValue>,
+    #[prost(bool, tag = "3")]
+    pub more: bool,
+}
+
+/// A part of a [`Range`], as it was at a revision. With none, as it is now.
+#[derive(Clone, PartialEq, Message)]
+pub struct Page {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
+    #[prost(int64, tag = "4")]
+    pub revision: i64,
+}
+
+/// One without conditions.
+#[derive(Clone, PartialEq, Message)]
+pub struct Transaction {
+    #[prost(message, repeated, tag = "2")]
+    pub requests: Vec<TransactionPart>,
+}
+
+/// With one of the two.
+#[derive(Clone, PartialEq, Message)]
+pub struct TransactionPart {
+    #[prost(message, optional, tag = "1")]
+    pub read: Option<Range>,
+    #[prost(message, optional, tag = "3")]
+    pub delete: Option<Range>,
+}
+
+/// A request for a lease of so many seconds, or about the lease with this id.
+#[derive(Clone, PartialEq, Message)]
+pub struct LeaseRequest {
+    #[prost(int64, tag = "1")]
+    pub number: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Lease {
+    #[prost(int64, tag = "2")]
+    pub id: i64,
+    #[prost(int64, tag = "3")]
+    pub seconds: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -50,6 +98,8 @@ pub struct Put {
     pub key: Vec<u8>,
     #[prost(bytes, tag = "2")]
     pub value: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub lease: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -29,6 +29,13 @@ impl Client {
         within(QUICK, Box::pin(open)).await.map(Self)
     }
 
+    /// For kine, which checks no credentials.
+    pub async fn connect_locally(socket: &std::path::Path) -> Result<Self> {
+        let open =
+            async { Channel::open(tokio::net::UnixStream::connect(socket).await.map_err(Error::unreachable)?).await };
+        within(QUICK, Box::pin(open)).await.map(Self)
+    }
+
     pub async fn status(&self) -> Result<Status> {
         self.call("Maintenance/Status", &()).await
     }
@@ -82,12 +89,17 @@ impl Client {
     }
 
     pub async fn put(&self, key: &str, value: &str) -> Result<()> {
-        self.call("KV/Put", &Put { key: key.into(), value: value.into() }).await
+        self.call("KV/Put", &Put { key: key.into(), value: value.into(), lease: 0 }).await
     }
 
     /// From `start` up to, but not including, `end`.
     pub async fn delete_range(&self, start: &str, end: &str) -> Result<()> {
         within(SLOW, self.0.call("KV/DeleteRange", &Range { key: start.into(), end: end.into() })).await
+    }
+
+    /// For a store that is busy with the caller's own work.
+    pub(crate) async fn call_slowly<A: Message + Default>(&self, method: &str, request: &impl Message) -> Result<A> {
+        within(SLOW, self.0.call(method, request)).await
     }
 
     pub(crate) async fn call<Answer: Message + Default>(&self, method: &str, request: &impl Message) -> Result<Answer> {

@@ -66,7 +66,7 @@ impl Options {
         let (spec, target) = (self.spec()?, global.target().await?);
         target.require_berth().await?;
         let namespace = match &self.cluster {
-            Some(tenant) => target.tenant(tenant).await.map(|_| None)?,
+            Some(tenant) => target.awake_tenant(tenant).await.map(|_| None)?,
             None => own_namespace(global, &target).await,
         };
         let key = Key::new(kind::OPERATION, namespace.as_ref().unwrap_or(&target.namespace), &self.name);

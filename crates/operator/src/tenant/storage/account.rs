@@ -98,7 +98,9 @@ pub async fn erase(
     let outcome: Verdict = attempt.await;
     match outcome {
         // A tenant that never got an account is not held up by a server that never worked.
-        Err(why) if data_store::has_account(resource) || inventory.0.contains_key(&Link::key(&home)) => {
+        Err(why)
+            if data_store::has_account(resource, name) || inventory.0.contains_key(&Link::key(&home, recorded)) =>
+        {
             let mend = "To leave the data there, set spec.deletion.data to Retain";
             Err(Cause::new(why.reason, format!("the tenant's data cannot be erased: {why}. {mend}")).into())
         }

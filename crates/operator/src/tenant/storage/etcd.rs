@@ -9,10 +9,11 @@ use berth_api::tenant::MOST_ETCD_MEMBERS;
 use berth_pki::Leaf;
 use berth_plan::diagnosis::Evidence;
 use berth_plan::objects::{Inventory, is_terminating, kind, name, text};
-use berth_plan::tenant::Home;
+use berth_plan::tenant::authorities::{Authorities, Signer};
 use berth_plan::tenant::etcd::steps::{self, Step};
 use berth_plan::tenant::etcd::view::{Answer, Membership, Role, Seat, View, find_pod};
 use berth_plan::tenant::etcd::{self, version, volume};
+use berth_plan::tenant::{Home, Tenant};
 use berth_plan::verdict::{Cause, Verdict};
 use berth_store::etcd::Client;
 use berth_store::etcd::messages::Status;
@@ -20,7 +21,7 @@ use futures::future::{join_all, select_ok};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::{Built, Report};
+use super::Report;
 use crate::Operator;
 
 const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
@@ -35,15 +36,19 @@ struct Contact {
 }
 
 pub async fn tend(
-    built: &Built<'_>,
+    (tenant, authorities): (&Tenant<'_>, &Authorities),
     operator: &Operator,
     inventory: &Inventory,
     evidence: &Evidence<'_>,
     report: &mut Report,
 ) -> Verdict {
-    let (tenant, home) = (&built.tenant, &built.tenant.home);
+    let home = &tenant.home;
     let mut view = View::new(tenant, inventory, evidence);
-    let contact = if view.roster.founded { observe(built, evidence, &mut view).await } else { Contact::default() };
+    let contact = if view.roster.founded {
+        observe(home, &authorities.etcd, evidence, &mut view).await
+    } else {
+        Contact::default()
+    };
     if view.membership != Membership::Unknown {
         report.status.storage.get_or_insert_default().members = view.members_for_status(home);
     }
@@ -80,8 +85,8 @@ pub async fn tend(
     progress.and(accepted)
 }
 
-async fn observe(built: &Built<'_>, evidence: &Evidence<'_>, view: &mut View) -> Contact {
-    let (home, signer, mut contact) = (&built.tenant.home, &built.authorities.etcd, Contact::default());
+async fn observe(home: &Home, signer: &Signer, evidence: &Evidence<'_>, view: &mut View) -> Contact {
+    let mut contact = Contact::default();
     let Ok(pair) =
         signer.authority.issue(&Leaf::client("berth-operator", None), CERTIFICATE_LIFETIME, Timestamp::now())
     else {

@@ -1,4 +1,4 @@
-//! Removes a deleted tenant's directory from its node.
+//! Removes a directory that a tenant has left from its node.
 
 use berth_api::TenantCluster;
 use berth_api::tenant::Record;
@@ -12,16 +12,20 @@ use serde_json::json;
 use crate::client::Query;
 use crate::{Operator, Result};
 
-/// After the tenant's deletion. The node may be gone for good.
+/// The node may be gone for good.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(3);
 
 pub async fn erase(
     resource: &TenantCluster,
-    record: Record,
+    (record, since): (Record, Timestamp),
     operator: &Operator,
     inventory: &Inventory,
 ) -> Result<Vec<Key>> {
-    let tenant = Tenant::new(resource, &operator.settings, record).ok().filter(|it| storage::check(it).is_ok());
+    let mut resource = resource.clone();
+    if storage::is_elsewhere(&resource.spec.storage, &record.storage) {
+        resource.spec.storage = storage::spec_of(&record.storage);
+    }
+    let tenant = Tenant::new(&resource, &operator.settings, record).ok().filter(|it| storage::check(it).is_ok());
     let Some((mut sweeper, home)) = tenant.and_then(|tenant| Some((volume::sweeper(&tenant)?, tenant.home))) else {
         return Ok(Vec::new());
     };
@@ -35,11 +39,10 @@ pub async fn erase(
     }
     let by_name = format!("metadata.name={}", sweeper.key.name);
     let found = management.list(&kind::POD, Query::within(&home.namespace).fields(&by_name)).await?;
-    let deleted = resource.meta().deletion_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0);
     let why = match found.first().map(|pod| text(&pod["status"]["phase"])) {
         Some("Succeeded") => return Ok(Vec::new()),
         Some("Failed") => "its pod failed".to_owned(),
-        Some(_) if Timestamp::now().duration_since(deleted) > PATIENCE => "its pod did not run in time".to_owned(),
+        Some(_) if Timestamp::now().duration_since(since) > PATIENCE => "its pod did not run in time".to_owned(),
         Some(_) => return Ok(vec![sweeper.key]),
         None => {
             sweeper.body["metadata"]["ownerReferences"] = json!([resource.owner_ref(&())]);

@@ -1,18 +1,19 @@
 //! A tenant's storage: made before its control plane, tended beside it, and erased after it.
 
 mod account;
-mod etcd;
+pub mod etcd;
 mod host_path;
 
 use berth_api::TenantCluster;
 use berth_api::condition::STORAGE_READY;
-use berth_api::tenant::Backend;
+use berth_api::tenant::{Backend, Record};
 use berth_plan::data_store;
 use berth_plan::objects::{Inventory, Key, kind};
 use berth_plan::tenant::health::Workloads;
 use berth_plan::tenant::storage::{self, Link};
-use berth_plan::tenant::{Home, Tenant, etcd::roster, record};
+use berth_plan::tenant::{Home, Tenant, etcd::roster};
 use berth_plan::verdict::Verdict;
+use jiff::Timestamp;
 
 use super::Report;
 use super::outside::Built;
@@ -42,8 +43,8 @@ pub async fn prepare(
     if spec.backend().is_managed_etcd() {
         return keeper.look_for([roster::key(home)]).await.map(Ok);
     }
-    keeper.look_for([Link::key(home)]).await?;
-    let stored = Link::stored(home, &keeper.inventory);
+    keeper.look_for([Link::key(home, &tenant.record.storage)]).await?;
+    let stored = Link::stored(tenant, &keeper.inventory);
     let fresh = if let Some(name) = &spec.connection_secret {
         let key = home.key(kind::SECRET, &**name);
         Link::own(&key, operator.management.get(&key).await?.as_ref())
@@ -56,7 +57,7 @@ pub async fn prepare(
     let stored = stored.filter(|_| has_account || spec.connection_secret.is_some());
     let link = fresh.or_else(|cause| stored.ok_or(cause));
     let link = link.inspect_err(|cause| report.conditions.set(STORAGE_READY, Err(cause.clone())))?;
-    keeper.apply([link.object(home)]).await?;
+    keeper.apply([link.object(tenant)]).await?;
     tenant.link = Some(link);
     Ok(verdict)
 }
@@ -71,7 +72,7 @@ pub async fn tend(
 ) -> Verdict {
     let Some(built) = built else { return Ok(()) };
     let Some(link) = &built.tenant.link else {
-        return etcd::tend(built, operator, inventory, &workloads.storage, report).await;
+        return etcd::tend((&built.tenant, &built.authorities), operator, inventory, &workloads.storage, report).await;
     };
     // An API server that is ready has just read from its storage, whatever keeps Berth from managing that.
     let reached = || built.storage.clone().and_then(|()| storage::reached(link, &workloads.control_plane));
@@ -79,12 +80,16 @@ pub async fn tend(
     built.storage.clone()
 }
 
-/// Removes the data that no Kubernetes object holds. Returns what it is waiting for.
-pub async fn erase(resource: &TenantCluster, operator: &Operator, inventory: &Inventory) -> Result<Vec<Key>> {
-    let Ok(Some(record)) = record::existing(resource, inventory) else { return Ok(Vec::new()) };
+/// Removes the data at `record.storage` that no Kubernetes object holds. Returns what it has been waiting for `since`.
+pub async fn erase(
+    resource: &TenantCluster,
+    (record, since): (Record, Timestamp),
+    operator: &Operator,
+    inventory: &Inventory,
+) -> Result<Vec<Key>> {
     match record.storage.backend {
         Backend::DataStore => account::erase(resource, &record.storage, operator, inventory).await.map(|()| Vec::new()),
-        Backend::HostPath => host_path::erase(resource, record, operator, inventory).await,
+        Backend::HostPath => host_path::erase(resource, (record, since), operator, inventory).await,
         Backend::Claim | Backend::EmptyDir | Backend::ConnectionSecret => Ok(Vec::new()),
     }
 }

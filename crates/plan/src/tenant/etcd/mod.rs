@@ -22,7 +22,7 @@ pub use self::member::quota;
 use self::roster::Roster;
 use super::credentials::Credentials;
 use super::services::{headless, named};
-use super::{ETCD, Home, Tenant};
+use super::{ETCD, Home, Stopped, Tenant};
 use crate::objects::{Inventory, Key, Object, kind};
 
 pub const CLIENT_PORT: u16 = 2379;
@@ -47,7 +47,7 @@ pub fn peer_url(home: &Home, member: u8) -> String {
 }
 
 /// For pods of the same namespace, in which a bare name takes the fewest lookups.
-pub(super) fn address(home: &Home) -> HostPort {
+pub(crate) fn address(home: &Home) -> HostPort {
     HostPort::from_name(home.name.workload("etcd"), CLIENT_PORT)
 }
 
@@ -76,7 +76,7 @@ pub fn objects(tenant: &Tenant, credentials: &Credentials, inventory: &Inventory
     let (home, roster) = (&tenant.home, Roster::read(tenant, inventory));
     let selector = json!({ "matchLabels": home.labels(ETCD) });
     let spec = json!({
-        "replicas": roster.size,
+        "replicas": if tenant.stopped == Stopped::All { 0 } else { roster.size },
         "serviceName": home.name.workload("peers"),
         // No member is ready without a quorum, so none may wait for another.
         "podManagementPolicy": "Parallel",

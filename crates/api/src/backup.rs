@@ -1,0 +1,135 @@
+//! `Backup`: one copy of a tenant, and the schedule that makes them.
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::Condition;
+use crate::pod::ObjectName;
+use crate::time::{Cron, ZoneName};
+
+/// Which tenant is copied, and where to.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "berth.dev",
+    version = "v1alpha1",
+    kind = "Backup",
+    doc = "Copies a tenant of this namespace, once, with its spec, pools and keys. Deleting it leaves the file.",
+    category = "berth",
+    namespaced,
+    status = "BackupStatus",
+    printcolumn(name = "Cluster", type_ = "string", json_path = ".spec.cluster"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Objects", type_ = "integer", json_path = ".status.objects"),
+    printcolumn(name = "URL", type_ = "string", json_path = ".status.url"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "self == oldSelf" => "cannot be changed: create another Backup";
+    "!has(self.download) || !self.download || (!has(self.target) && !has(self.keep))"
+        => "has no target and keeps nothing", at ".download";
+]))]
+pub struct BackupSpec {
+    /// The TenantCluster.
+    pub cluster: ObjectName,
+    /// Where the file goes, if not to the tenant's backup.target.
+    pub target: Option<BackupTarget>,
+    /// Who can read it, if not as in the tenant's backup.encryption.
+    pub encryption: Option<Encryption>,
+    /// Counts it among the scheduled backups at its target, of which this many stay.
+    #[schemars(range(min = 1, max = 1000))]
+    pub keep: Option<u16>,
+    /// Hands the file to `berth backup`, which sets this.
+    #[serde(default)]
+    pub download: bool,
+}
+
+impl Backup {
+    pub fn has_ended(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some() || self.status.as_ref().is_some_and(|it| it.finished_at.is_some())
+    }
+}
+
+checked_string! {
+    /// A place in an object store.
+    BucketUrl, 1024,
+    "self.matches('^(s3|gs|az)://[a-z0-9][-a-z0-9_.]*(/[^?#]*)?$')"
+        => "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH"
+}
+
+checked_string! {
+    /// A public key of age.
+    Recipient, 2048,
+    "self.matches('^age1([a-z0-9]{58}|pq1[a-z0-9]+)$')" => "must be a public key of age, which begins with age1"
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BackupTarget {
+    /// The file goes below it, in NAMESPACE/TENANT/.
+    pub url: BucketUrl,
+    /// A Secret of this namespace whose keys are the store's usual variables, such as AWS_ACCESS_KEY_ID.
+    pub secret: ObjectName,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "has(self.recipients) != (has(self.disabled) && self.disabled)" => "set either recipients or disabled: true";
+]))]
+pub struct Encryption {
+    /// Any of their private keys opens the file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 16))]
+    pub recipients: Vec<Recipient>,
+    /// Leaves the file open to whoever gets it, with the tenant's CA and all its Secrets.
+    #[serde(default)]
+    pub disabled: bool,
+}
+
+/// What came of the Backup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BackupStatus {
+    /// The generation of the spec that this status is about.
+    pub observed_generation: Option<i64>,
+    /// Ready is true once the whole file is stored. With the reason BackupFailed, it never will be.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The pod that makes it, while there is one.
+    pub pod: Option<String>,
+    /// The file, for `berth restore --from`.
+    pub url: Option<String>,
+    /// How many objects it holds.
+    pub objects: Option<i64>,
+    /// When it succeeded or failed.
+    #[schemars(with = "Option<String>")]
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "!has(self.schedule) || has(self.target)" => "must be set for a schedule", at ".target";
+    "!has(self.schedule) || has(self.encryption)"
+        => "must be set for a schedule: give recipients, or disabled: true", at ".encryption";
+    "!has(self.timeZone) || has(self.schedule)" => "has no effect without a schedule", at ".timeZone";
+]))]
+pub struct BackupPolicy {
+    /// When to make a Backup, such as "0 3 * * *".
+    pub schedule: Option<Cron>,
+    /// The schedule's time zone, if not UTC.
+    pub time_zone: Option<ZoneName>,
+    /// How many scheduled backups stay. Older files are deleted after a new one is stored.
+    #[serde(default = "a_week")]
+    #[schemars(range(min = 1, max = 1000))]
+    pub keep: u16,
+    /// Where the files go.
+    pub target: Option<BackupTarget>,
+    /// Who can read them.
+    pub encryption: Option<Encryption>,
+}
+
+fn a_week() -> u16 {
+    7
+}

@@ -1,0 +1,54 @@
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::StorageRecord;
+
+/// Each new value makes the tenant take one upload from `berth restore`. A new tenant that has it waits for one.
+pub const RESTORE_ANNOTATION: &str = "berth.dev/restore";
+/// How its value begins if the upload is of another tenant, whose nodes and credentials must be left out.
+pub const FORK_MARK: &str = "fork-";
+
+/// Data on its way to a place of its own, which takes the place of the old one only when it is whole.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Transfer {
+    /// Tells it from all others.
+    pub id: String,
+    /// Whether the data comes from the old storage or from a backup.
+    pub purpose: TransferPurpose,
+    /// The tenant serves while Filling and Clearing, and is stopped in between.
+    pub stage: TransferStage,
+    /// When that stage began.
+    #[schemars(with = "String")]
+    pub since: Timestamp,
+    /// The place that is not in use: the one that is being filled, or while Clearing the one that is being erased.
+    pub other: StorageRecord,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TransferPurpose {
+    Move,
+    Restore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TransferStage {
+    Filling,
+    Pausing,
+    Sealing,
+    Clearing,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TransferEnd {
+    /// The transfer's id.
+    pub id: String,
+    /// When it ended.
+    #[schemars(with = "String")]
+    pub at: Timestamp,
+    /// Why the tenant stayed on its old data, if it did.
+    pub failure: Option<String>,
+    /// What its users should know, if it succeeded.
+    pub warning: Option<String>,
+}

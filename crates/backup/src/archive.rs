@@ -1,0 +1,179 @@
+//! The format of a backup, as docs/backups.md describes it. Nothing here holds more than one entry.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use aws_lc_rs::digest::{self, SHA256, SHA256_OUTPUT_LEN};
+use berth_api::courier::Manifest;
+use berth_store::data::Entry;
+
+const MAGIC: &[u8] = b"berth-backup\n";
+const VERSION: u32 = 1;
+const LONGEST_MANIFEST: usize = 16 << 20;
+const LONGEST_KEY: usize = 16 << 10;
+const LONGEST_VALUE: usize = 16 << 20;
+/// As a power of two. A reader refuses more, which bounds its memory.
+const WINDOW: u32 = 20;
+
+pub struct Writer<W: Write> {
+    body: zstd::Encoder<'static, W>,
+    sum: digest::Context,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn start(mut sink: W, manifest: &Manifest) -> Result<Self> {
+        sink.write_all(&[MAGIC, &VERSION.to_be_bytes()].concat())?;
+        let mut writer = Self { body: zstd::Encoder::new(sink, 3)?, sum: digest::Context::new(&SHA256) };
+        writer.body.window_log(WINDOW)?;
+        writer.field(&serde_json::to_vec(manifest)?, LONGEST_MANIFEST)?;
+        Ok(writer)
+    }
+
+    pub fn add(&mut self, entry: &Entry) -> Result<()> {
+        ensure!(!entry.key.is_empty(), "an entry has no key");
+        self.field(&entry.key, LONGEST_KEY)?;
+        self.bytes(&entry.ttl.to_be_bytes())?;
+        self.field(&entry.value, LONGEST_VALUE)
+    }
+
+    pub fn finish(mut self) -> Result<W> {
+        self.field(&[], 0)?;
+        self.body.write_all(self.sum.finish().as_ref())?;
+        Ok(self.body.finish()?)
+    }
+
+    fn field(&mut self, bytes: &[u8], limit: usize) -> Result<()> {
+        ensure!(bytes.len() <= limit, "an entry is longer than {limit} bytes, which a backup cannot hold");
+        self.bytes(&u32::try_from(bytes.len())?.to_be_bytes())?;
+        self.bytes(bytes)
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.sum.update(bytes);
+        Ok(self.body.write_all(bytes)?)
+    }
+}
+
+/// Nothing that it has returned can be relied on until [`Self::next_entry`] has returned `None`.
+pub struct Reader<R: Read> {
+    body: BufReader<zstd::Decoder<'static, BufReader<R>>>,
+    sum: digest::Context,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn open(mut source: R) -> Result<(Self, Manifest)> {
+        let mut head = [0; MAGIC.len() + 4];
+        source.read_exact(&mut head).map_err(damaged)?;
+        let version = head.strip_prefix(MAGIC).context("this is not a backup of Berth's")?;
+        match u32::from_be_bytes(version.try_into()?) {
+            VERSION => {}
+            0 => bail!("the backup is damaged: it has no format version"),
+            newer => bail!("the backup has format {newer}, and this Berth reads up to {VERSION}: use a newer Berth"),
+        }
+        let mut body = zstd::Decoder::new(source)?;
+        body.window_log_max(WINDOW)?;
+        let mut reader = Self { body: BufReader::new(body), sum: digest::Context::new(&SHA256) };
+        let manifest = serde_json::from_slice(&reader.field(LONGEST_MANIFEST)?).ok();
+        Ok((reader, manifest.context("the backup is damaged: its manifest cannot be read")?))
+    }
+
+    pub fn next_entry(&mut self) -> Result<Option<Entry>> {
+        let key = self.field(LONGEST_KEY)?;
+        if !key.is_empty() {
+            return Ok(Some(Entry { key, ttl: self.number()?, value: self.field(LONGEST_VALUE)? }));
+        }
+        let mut sum = [0; SHA256_OUTPUT_LEN];
+        self.body.read_exact(&mut sum).map_err(damaged)?;
+        ensure!(sum == self.sum.clone().finish().as_ref(), "the backup is damaged: its checksum does not match");
+        ensure!(self.body.fill_buf().map_err(damaged)?.is_empty(), "the backup is damaged: it goes on after its end");
+        Ok(None)
+    }
+
+    fn number(&mut self) -> Result<u32> {
+        let mut bytes = [0; 4];
+        self.body.read_exact(&mut bytes).map_err(damaged)?;
+        self.sum.update(&bytes);
+        Ok(u32::from_be_bytes(bytes))
+    }
+
+    fn field(&mut self, limit: usize) -> Result<Vec<u8>> {
+        let length = usize::try_from(self.number()?)?;
+        ensure!(length <= limit, "the backup is damaged: it has an entry of {length} bytes");
+        let mut bytes = vec![0; length];
+        self.body.read_exact(&mut bytes).map_err(damaged)?;
+        self.sum.update(&bytes);
+        Ok(bytes)
+    }
+}
+
+/// Reads all of it, and returns its manifest and the number of its entries.
+pub fn verify(source: impl Read) -> Result<(Manifest, u64)> {
+    let ((mut reader, manifest), mut count) = (Reader::open(source)?, 0);
+    while reader.next_entry()?.is_some() {
+        count += 1;
+    }
+    Ok((manifest, count))
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "for `map_err`")]
+fn damaged(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => anyhow::anyhow!("the backup is cut short"),
+        _ => anyhow::anyhow!("the backup is damaged or cut short: {error}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn write(entries: &[Entry]) -> Vec<u8> {
+        let mut writer = Writer::start(Vec::new(), &Manifest { revision: 7, ..Manifest::default() }).unwrap();
+        entries.iter().try_for_each(|entry| writer.add(entry)).unwrap();
+        writer.finish().unwrap()
+    }
+
+    fn read(file: &[u8]) -> Result<(i64, Vec<Entry>)> {
+        let (mut reader, manifest) = Reader::open(file)?;
+        Ok((manifest.revision, std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<_>>()?))
+    }
+
+    fn entries() -> impl Strategy<Value = Vec<Entry>> {
+        let bytes = |least| prop::collection::vec(any::<u8>(), least..40);
+        prop::collection::vec(
+            (bytes(1), bytes(0), any::<u32>()).prop_map(|(key, value, ttl)| Entry { key, value, ttl }),
+            0..8,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_file_reads_back_whole_or_is_refused(entries in entries(), place in any::<prop::sample::Index>(), flip in 1_u8..) {
+            let mut file = write(&entries);
+            let (whole, place) = ((7, entries), place.index(file.len()));
+            prop_assert_eq!(&read(&file).unwrap(), &whole);
+            prop_assert!(read(&file[..place]).is_err() && read(&[&file[..], &[flip]].concat()).is_err());
+            file[place] ^= flip;
+            // zstd's own header has bits that change nothing.
+            prop_assert!(read(&file).ok().is_none_or(|read| read == whole));
+        }
+
+        #[test]
+        fn no_body_makes_it_panic_or_pass(body in prop::collection::vec(0_u8..3, 0..64)) {
+            let body = zstd::encode_all(&[&[0, 0, 0, 2, b'{', b'}'], &body[..]].concat()[..], 1).unwrap();
+            prop_assert!(read(&[MAGIC, &VERSION.to_be_bytes(), &body].concat()).is_err());
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_named() {
+        let mut file = write(&[]);
+        file[MAGIC.len() + 3] = 2;
+        assert!(read(&file).unwrap_err().to_string().contains("has format 2"));
+    }
+}

@@ -1,0 +1,194 @@
+//! Makes a backup's entries fit for the tenant that gets them: under its key, and for a fork without the other's identity.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use berth_store::data::Entry;
+use crypto_secretbox::aead::Aead;
+use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
+use prost::encoding::{self, DecodeContext, WireType};
+
+/// Then come the key's name, a colon, the nonce and the box.
+const SEALED: &[u8] = b"k8s:enc:secretbox:v1:";
+const NONCE: usize = 24;
+/// Then comes a message whose second field is the object.
+const PROTOBUF: &[u8] = b"k8s\0";
+/// The API server only ever adds CAs to it, and makes it anew when it is gone.
+const PUBLISHED_AUTHORITIES: &[u8] = b"configmaps/kube-system/extension-apiserver-authentication";
+/// What names the other tenant's nodes, disks or credentials.
+const NOT_FOR_A_FORK: [&str; 9] = [
+    "certificatesigningrequests/",
+    "configmaps/kube-public/cluster-info",
+    "csinodes/",
+    "events/",
+    "leases/",
+    "minions/",
+    "persistentvolumes/",
+    "resourceslices/",
+    "volumeattachments/",
+];
+const TOKENS: [&[u8]; 2] = [b"bootstrap.kubernetes.io/token", b"kubernetes.io/service-account-token"];
+
+/// Numbers of fields, which Kubernetes never changes.
+mod field {
+    pub const OBJECT: u32 = 2;
+    pub const METADATA: u32 = 1;
+    pub const SPEC: u32 = 2;
+    pub const STATUS: u32 = 3;
+    pub const ANNOTATIONS: u32 = 12;
+    pub const OWNERS: u32 = 13;
+    pub const MAP_KEY: u32 = 1;
+    pub const SECRET_TYPE: u32 = 3;
+    pub const NODE_NAME: u32 = 10;
+    pub const VOLUME_NAME: u32 = 3;
+    pub const PHASE: u32 = 1;
+    pub const QOS_CLASS: u32 = 9;
+}
+
+pub struct SecretKey {
+    name: String,
+    cipher: XSalsa20Poly1305,
+}
+
+impl SecretKey {
+    /// From the files `name` and `key` of an encryption Secret.
+    pub fn new(name: String, key: &str) -> Result<Self> {
+        let cipher =
+            XSalsa20Poly1305::new_from_slice(&STANDARD.decode(key)?).map_err(|_| anyhow!("a key is damaged"))?;
+        Ok(Self { name, cipher })
+    }
+
+    /// Those in the `data` of such a Secret: two while it is rotated.
+    pub fn all_in(data: &BTreeMap<String, String>) -> Result<Vec<Self>> {
+        let read = |file: String| String::from_utf8(STANDARD.decode(data.get(&file)?).ok()?).ok();
+        let pairs =
+            ["", "other."].into_iter().filter_map(|lead| read(format!("{lead}name")).zip(read(format!("{lead}key"))));
+        pairs.map(|(name, key)| Self::new(name, &key)).collect()
+    }
+
+    fn lead(&self) -> Vec<u8> {
+        [SEALED, self.name.as_bytes(), b":"].concat()
+    }
+
+    fn open(&self, value: &[u8]) -> Option<Vec<u8>> {
+        let (nonce, sealed) = value.strip_prefix(&*self.lead())?.split_first_chunk::<NONCE>()?;
+        self.cipher.decrypt(nonce.into(), sealed).ok()
+    }
+
+    fn seal(&self, plain: &[u8]) -> Result<Vec<u8>> {
+        let mut nonce = [0; NONCE];
+        aws_lc_rs::rand::fill(&mut nonce).map_err(|_| anyhow!("the system gives no random numbers"))?;
+        let sealed = self.cipher.encrypt(&nonce.into(), plain).map_err(|_| anyhow!("cannot encrypt"))?;
+        Ok([&self.lead()[..], &nonce, &sealed].concat())
+    }
+}
+
+pub struct Converter {
+    pub theirs: Vec<SecretKey>,
+    pub own: SecretKey,
+    pub is_fork: bool,
+}
+
+impl Converter {
+    /// `None` for an entry that is left out.
+    pub fn convert(&self, mut entry: Entry) -> Result<Option<Entry>> {
+        let is_below = |lead: &str| entry.key.starts_with(lead.as_bytes());
+        if entry.key == PUBLISHED_AUTHORITIES || (self.is_fork && NOT_FOR_A_FORK.into_iter().any(is_below)) {
+            return Ok(None);
+        }
+        // One that none of Berth's keys opens was sealed by a provider of the user's own, and stays as it is.
+        let opened = self.theirs.iter().find_map(|key| key.open(&entry.value));
+        let mut plain = opened.clone().unwrap_or_else(|| entry.value.clone());
+        if self.is_fork {
+            let unreadable =
+                || format!("cannot tell what {} holds, so it cannot be forked", String::from_utf8_lossy(&entry.key));
+            let Some(forked) = fork(&entry.key, plain).with_context(unreadable)? else { return Ok(None) };
+            plain = forked;
+        }
+        entry.value = if opened.is_some() { self.own.seal(&plain)? } else { plain };
+        Ok(Some(entry))
+    }
+}
+
+fn fork(key: &[u8], value: Vec<u8>) -> Result<Option<Vec<u8>>> {
+    let kind = key.split(|byte| *byte == b'/').next().unwrap_or_default();
+    if ![&b"secrets"[..], b"pods", b"persistentvolumeclaims"].contains(&kind) {
+        return Ok(Some(value));
+    }
+    let mut envelope = Message::parse(value.strip_prefix(PROTOBUF).context("it is not protobuf")?)?;
+    let mut object = envelope.inner(field::OBJECT)?;
+    let (mut metadata, mut spec) = match kind {
+        b"secrets" => {
+            return Ok(object.get(field::SECRET_TYPE).is_none_or(|it| !TOKENS.contains(&it)).then_some(value));
+        }
+        _ => (object.inner(field::METADATA)?, object.inner(field::SPEC)?),
+    };
+    // A pod's controller makes it again, for the fork's own nodes.
+    if kind == b"pods" && metadata.get(field::OWNERS).is_some() {
+        return Ok(None);
+    }
+    let is_binding = |pair: &[u8]| {
+        let name = Message::parse(pair).ok().and_then(|pair| pair.get(field::MAP_KEY).map(<[u8]>::to_vec));
+        name.is_some_and(|name| name.starts_with(b"pv.kubernetes.io/") || name.starts_with(b"volume.kubernetes.io/"))
+    };
+    metadata.0.retain(|(number, _, bytes)| *number != field::ANNOTATIONS || !is_binding(bytes));
+    spec.set(if kind == b"pods" { field::NODE_NAME } else { field::VOLUME_NAME }, Vec::new());
+    // A pod's class is set only at its creation, and no kubelet can report on a pod without it.
+    let mut status = object.inner(field::STATUS)?;
+    status.0.retain(|(number, ..)| kind == b"pods" && *number == field::QOS_CLASS);
+    status.set(field::PHASE, b"Pending".into());
+    for (number, part) in [(field::METADATA, metadata), (field::SPEC, spec), (field::STATUS, status)] {
+        object.set(number, part.to_bytes());
+    }
+    envelope.set(field::OBJECT, object.to_bytes());
+    Ok(Some([PROTOBUF, &envelope.to_bytes()].concat()))
+}
+
+/// A message's fields in their order, so that those which Berth does not know stay.
+struct Message(Vec<(u32, WireType, Vec<u8>)>);
+
+impl Message {
+    fn parse(mut bytes: &[u8]) -> Result<Self> {
+        let mut fields = Vec::new();
+        while !bytes.is_empty() {
+            let ((number, kind), mut content) = (encoding::decode_key(&mut bytes)?, Vec::new());
+            if kind == WireType::LengthDelimited {
+                encoding::bytes::merge(kind, &mut content, &mut bytes, DecodeContext::default())?;
+            } else {
+                let start = bytes;
+                encoding::skip_field(kind, number, &mut bytes, DecodeContext::default())?;
+                content.extend(&start[..start.len() - bytes.len()]);
+            }
+            fields.push((number, kind, content));
+        }
+        Ok(Self(fields))
+    }
+
+    fn get(&self, number: u32) -> Option<&[u8]> {
+        self.0.iter().find(|field| field.0 == number).map(|field| &*field.2)
+    }
+
+    fn inner(&self, number: u32) -> Result<Self> {
+        Self::parse(self.get(number).unwrap_or_default())
+    }
+
+    fn set(&mut self, number: u32, content: Vec<u8>) {
+        self.0.retain(|field| field.0 != number);
+        self.0.push((number, WireType::LengthDelimited, content));
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (number, kind, content) in &self.0 {
+            if *kind == WireType::LengthDelimited {
+                encoding::bytes::encode(*number, content, &mut bytes);
+            } else {
+                encoding::encode_key(*number, *kind, &mut bytes);
+                bytes.extend(content);
+            }
+        }
+        bytes
+    }
+}

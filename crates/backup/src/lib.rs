@@ -1,0 +1,15 @@
+//! Backups, and the courier that makes and loads them and moves data between stores.
+//!
+//! ```text
+//! store ─► archive ─► age ─► bucket, or line ─► command line
+//! store ◄─ sync ◄─ convert ◄─ archive ◄─ line ◄─ command line, which has checked and decrypted the file
+//! store ◄─ sync ◄─ store
+//! ```
+
+pub mod archive;
+pub mod bucket;
+mod convert;
+pub mod courier;
+pub mod keys;
+pub mod line;
+mod sync;

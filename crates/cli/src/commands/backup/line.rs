@@ -1,0 +1,61 @@
+//! The command line's end of the line to a courier.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use berth_api::roles::port;
+use berth_plan::courier::progress;
+use berth_plan::objects::kind;
+use berth_plan::tenant::transfer::Progress;
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::Portforwarder;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::output::harmless;
+use crate::target::Target;
+use crate::wait::Check;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+
+pub struct Line {
+    pub stream: Box<dyn Duplex>,
+    forwarder: Portforwarder,
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.forwarder.abort();
+    }
+}
+
+/// One try to reach the courier in this pod.
+pub async fn call(target: &Target, name: &str) -> Result<Check<Line>> {
+    let Some(pod) = target.cluster.get(&target.key(kind::POD, name)).await? else {
+        return Ok(Check::NotYet("its pod is not there yet".into()));
+    };
+    match progress(&pod, &[]) {
+        Progress::Failed(why) => bail!("{}", harmless(&why)),
+        Progress::Pending(why) if pod["status"]["phase"] != "Running" => return Ok(Check::NotYet(why)),
+        _ => {}
+    }
+    let pods = Api::<Pod>::namespaced(target.cluster.client.clone(), &target.namespace);
+    let mut forwarder =
+        match tokio::time::timeout(Duration::from_secs(20), pods.portforward(name, &[port::COURIER])).await {
+            Ok(Ok(forwarder)) => forwarder,
+            Ok(Err(error)) => return Ok(Check::NotYet(format!("cannot forward a port to its pod: {error}"))),
+            Err(_) => return Ok(Check::NotYet("a port-forward to its pod was not answered".into())),
+        };
+    let Some(stream) = forwarder.take_stream(port::COURIER) else { bail!("the port-forward has no stream") };
+    let mut line = Line { stream: Box::new(stream), forwarder };
+    let is_answered = berth_backup::line::is_answered(&mut line.stream).await;
+    Ok(if is_answered { Check::Done(line) } else { Check::NotYet("the courier is starting".into()) })
+}
+
+pub async fn write(parts: impl Stream<Item = Result<Bytes>>, file: &mut impl Write) -> Result<()> {
+    parts.try_for_each(|part| std::future::ready(file.write_all(&part).map_err(Into::into))).await
+}

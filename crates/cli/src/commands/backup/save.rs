@@ -1,0 +1,157 @@
+//! `berth backup`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_api::Backup;
+use berth_api::condition::{self, Conditioned, READY};
+use berth_api::names::Name;
+use berth_backup::bucket::Place;
+use berth_backup::keys::Keys;
+use berth_plan::backup::file_url;
+use berth_plan::objects::{Key, Object, kind};
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::LocalBoxStream;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{is_bucket, line, local_path, unique};
+use crate::output::{self, harmless};
+use crate::target::{Global, Target};
+use crate::wait::Check;
+
+#[derive(clap::Args)]
+pub struct Save {
+    name: String,
+    /// A file, a directory, or s3://, gs:// or az:// with a bucket and a path [default: the tenant's backup.target, or
+    /// this directory]
+    #[arg(long, value_name = "URL")]
+    to: Option<String>,
+    /// A Secret with the bucket's credentials, for a pod to store the file. Without one, this computer's variables count
+    #[arg(long, requires = "to", value_name = "NAME")]
+    secret: Option<String>,
+    /// Encrypt it for the private key of age in this file, which is made if it is not there
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Encrypt it for this public key of age; can be repeated [default: the tenant's backup.encryption]
+    #[arg(long, value_name = "KEY")]
+    recipient: Vec<String>,
+    /// Leave it open to whoever gets the file, with the tenant's CA and all its Secrets
+    #[arg(long, conflicts_with_all = ["key", "recipient"])]
+    no_encrypt: bool,
+}
+
+impl Save {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        let policy = target.tenant(&self.name).await?.spec.backup;
+        let (default_target, default_encryption) = policy.map(|it| (it.target, it.encryption)).unwrap_or_default();
+        let own = self.key.as_deref().map(key_file).transpose()?.map(|keys| keys.recipients());
+        let encryption = match [own.unwrap_or_default(), self.recipient].concat() {
+            _ if self.no_encrypt => json!({ "disabled": true }),
+            recipients if !recipients.is_empty() => json!({ "recipients": recipients }),
+            _ => json!(default_encryption.context(
+                "a backup holds the tenant's keys: encrypt it with --key FILE or --recipient, or say --no-encrypt"
+            )?),
+        };
+        let ending = if encryption["recipients"].is_array() { ".berth.age" } else { ".berth" };
+        let to = self.to.as_deref().unwrap_or(".");
+        ensure!(self.secret.is_none() || is_bucket(to), "--secret is for a bucket, and {to} is a file");
+
+        let bucket = match &self.secret {
+            Some(secret) => Some(json!({ "url": to, "secret": secret })),
+            None => default_target.filter(|_| self.to.is_none()).map(|it| json!(it)),
+        };
+        let place = if let Some(bucket) = bucket {
+            let key = ask(&target, &self.name, json!({ "target": bucket, "encryption": encryption })).await?;
+            finish(&target, &key).await?.status.and_then(|status| status.url).unwrap_or_default()
+        } else if is_bucket(to) {
+            let url = file_url(to, (&target.namespace, &self.name), Timestamp::now(), ending)?;
+            let place = Place::open(&url)?;
+            download(&target, &self.name, &encryption, async |parts| place.write(parts).await).await.map(|()| url)?
+        } else {
+            let mut path = local_path(to).to_owned();
+            if path.is_dir() {
+                path.push(format!("{}-{}{ending}", self.name, Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
+            }
+            let mut draft = output::draft_of(&path)?;
+            download(&target, &self.name, &encryption, async |parts| line::write(parts, &mut draft).await).await?;
+            draft.as_file().sync_all()?;
+            draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+            path.display().to_string()
+        };
+        eprintln!("Tenant {} is backed up, without what its workloads keep in volumes.", self.name);
+        output::print(&place)
+    }
+}
+
+fn key_file(path: &Path) -> Result<Keys> {
+    if !path.exists() {
+        let mut draft = output::draft_of(path)?;
+        draft.write_all(Keys::generate().to_file().as_bytes()).and_then(|()| draft.as_file().sync_all())?;
+        draft.persist_noclobber(path).with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("A new key is in {}. Keep it apart from the backups: nothing else opens them.", path.display());
+    }
+    read_keys(path)
+}
+
+pub fn read_keys(path: &Path) -> Result<Keys> {
+    let read = || Keys::parse(&std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, 1 << 20))?);
+    read().with_context(|| format!("cannot use {}", path.display()))
+}
+
+async fn ask(target: &Target, tenant: &str, mut spec: Value) -> Result<Key> {
+    spec["cluster"] = tenant.into();
+    let key = target.key(kind::BACKUP, &Name::new(tenant).workload(&unique()?));
+    target.cluster.create(&Object::verbatim(key.clone(), json!({ "spec": spec }))).await?;
+    Ok(key)
+}
+
+/// Fails if the Backup has.
+async fn look(target: &Target, key: &Key) -> Result<(Backup, String)> {
+    let backup: Backup = target.cluster.get_as(key).await?.with_context(|| format!("{key} was deleted"))?;
+    match condition::find(backup.conditions(), READY).map(|it| (it.reason == "BackupFailed", harmless(&it.message))) {
+        Some((true, why)) => bail!("the backup failed: {why}"),
+        ready => Ok((backup, ready.map_or("the operator has not looked at it yet; is it running?".into(), |it| it.1))),
+    }
+}
+
+async fn finish(target: &Target, key: &Key) -> Result<Backup> {
+    let check = async || {
+        look(target, key).await.map(|(it, why)| if it.is(READY) { Check::Done(it) } else { Check::NotYet(why) })
+    };
+    target.wait_for("the backup", check).await
+}
+
+/// Hands the file to `take`, part by part.
+pub async fn download(
+    target: &Target,
+    tenant: &str,
+    encryption: &Value,
+    take: impl AsyncFnOnce(LocalBoxStream<'_, Result<Bytes>>) -> Result<()>,
+) -> Result<()> {
+    let key = ask(target, tenant, json!({ "download": true, "encryption": encryption })).await?;
+    let call = async || match look(target, &key).await? {
+        (Backup { status: Some(berth_api::backup::BackupStatus { pod: Some(pod), .. }), .. }, _) => {
+            line::call(target, &pod).await
+        }
+        (_, why) => Ok(Check::NotYet(why)),
+    };
+    let outcome = async {
+        let mut line = target.wait_for("the backup", call).await?;
+        let taken = take(berth_backup::line::receive(&mut line.stream).boxed_local()).await;
+        drop(line);
+        // If the courier broke off, it knows better why.
+        match taken {
+            Err(error) if error.to_string().starts_with("the connection") => finish(target, &key).await.and(Err(error)),
+            taken => taken,
+        }
+    };
+    let outcome = outcome.await;
+    if let Some(found) = target.cluster.get(&key).await? {
+        target.cluster.delete(&key, &found).await?;
+    }
+    outcome
+}

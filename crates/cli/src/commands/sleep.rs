@@ -1,0 +1,95 @@
+//! `berth sleep` and `berth wake`.
+
+use anyhow::{Result, bail, ensure};
+use berth_api::TenantCluster;
+use berth_api::condition::READY;
+use berth_api::names::{Name, TENANT_LABEL};
+use berth_api::tenant::{Backend, SLEEP_ANNOTATION, WAKE_ANNOTATION};
+use berth_operator::client::Query;
+use berth_plan::objects::{has_ended, kind, name};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::target::{Global, Target};
+use crate::wait::Check;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Return once it is asked for
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl Options {
+    pub async fn sleep(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        let spec = target.tenant(&self.name).await?.spec;
+        ensure!(spec.storage.backend() != Backend::EmptyDir, "its data is on an emptyDir, and would be lost");
+        let (request, own) = (
+            target.ask(&self.name, SLEEP_ANNOTATION).await?,
+            format!("{TENANT_LABEL}={}", Name::new(&self.name).short()),
+        );
+        let check = async || {
+            let tenant = target.tenant(&self.name).await?;
+            let is_asleep = tenant.is_asleep();
+            let status = tenant.status.and_then(|status| status.sleep).unwrap_or_default();
+            if status.heard_sleep.as_ref() != Some(&request) {
+                return Ok(Check::NotYet(status.kept_awake.unwrap_or("it is asked for".into())));
+            } else if !is_asleep {
+                bail!("{} was woken at once: a client that watches it, such as a dashboard, connects again", self.name);
+            }
+            let pods = target.cluster.list(&kind::POD, Query::within(&target.namespace).labels(&own)).await?;
+            Ok(pods
+                .iter()
+                .find(|pod| !has_ended(pod))
+                .map_or(Check::Done(()), |pod| Check::NotYet(format!("{} is stopping", name(pod)))))
+        };
+        if !self.no_wait {
+            target.wait_for(&format!("{} to fall asleep", self.name), check).await?;
+            eprintln!("Tenant {} is asleep.", self.name);
+        }
+        Ok(())
+    }
+
+    pub async fn wake(self, global: &Global) -> Result<()> {
+        let target = global.target().await?;
+        if target.tenant(&self.name).await?.spec.sleep.asleep {
+            let change = json!({ "spec": { "sleep": { "asleep": null } } });
+            target.cluster.patch(&target.key(kind::TENANT_CLUSTER, &self.name), &change).await?;
+        }
+        if self.no_wait {
+            return target.ask(&self.name, WAKE_ANNOTATION).await.map(drop);
+        }
+        target.wake(&self.name).await?;
+        eprintln!("Tenant {} is awake.", self.name);
+        Ok(())
+    }
+}
+
+impl Target {
+    /// Gives the annotation a new value, and returns that.
+    async fn ask(&self, tenant: &str, annotation: &str) -> Result<String> {
+        ensure!(!self.tenant(tenant).await?.spec.paused, "tenant {tenant} is paused: set spec.paused to false first");
+        let request = Timestamp::now().to_string();
+        let change = json!({ "metadata": { "annotations": { annotation: request } } });
+        self.cluster.patch(&self.key(kind::TENANT_CLUSTER, tenant), &change).await?;
+        Ok(request)
+    }
+
+    async fn wake(&self, name: &str) -> Result<TenantCluster> {
+        let request = Some(self.ask(name, WAKE_ANNOTATION).await?);
+        let check = async || {
+            let heard = self.tenant(name).await?.status.and_then(|status| status.sleep?.heard_wake);
+            Ok(if heard == request { Check::Done(()) } else { Check::NotYet("it is asked for".into()) })
+        };
+        self.wait_for(&format!("{name} to wake"), check).await?;
+        self.wait_until(&self.key(kind::TENANT_CLUSTER, name), &[READY]).await
+    }
+
+    /// For a command that needs the tenant to run.
+    pub async fn awake_tenant(&self, name: &str) -> Result<TenantCluster> {
+        let tenant = self.tenant(name).await?;
+        if tenant.is_asleep() { self.wake(name).await } else { Ok(tenant) }
+    }
+}

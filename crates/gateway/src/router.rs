@@ -1,0 +1,79 @@
+//! Answers from the table, holds users for a tenant that is not there yet, and tells the operator who has come.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use berth_api::gateway::visit;
+use berth_api::roles::{GatewayConfig, port};
+use berth_net::gateway::Router;
+use berth_net::web::Place;
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use tokio::time::sleep;
+
+use crate::table::{Key, Table, Wait};
+
+const POLL: Duration = Duration::from_millis(25);
+/// A third of the shortest `afterIdle`.
+const REPORT_INTERVAL: Duration = Duration::from_secs(5);
+const REPORTS_AT_ONCE: usize = 16;
+
+#[derive(Clone)]
+pub struct SharedTable(Arc<Mutex<Table>>, Arc<GatewayConfig>);
+
+impl SharedTable {
+    pub fn new(config: GatewayConfig) -> Self {
+        Self(Arc::default(), config.into())
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn report_visits(&self) -> Infallible {
+        loop {
+            sleep(REPORT_INTERVAL).await;
+            let visited = self.lock().take_visited();
+            stream::iter(visited).for_each_concurrent(REPORTS_AT_ONCE, |it| self.clone().tell(visit::SEEN, it)).await;
+        }
+    }
+
+    /// Only the replica that leads listens. What gets lost is said again.
+    async fn tell(self, verb: &'static str, (namespace, name): Key) {
+        let operators = self.lock().operators(&self.1.namespace);
+        let tell = async |operator: &SocketAddr| {
+            let path = format!("/{verb}/{namespace}/{name}");
+            Place { host: operator.ip().to_string(), port: port::VISITS, path }.get(None, None, 1024).await
+        };
+        if join_all(operators.iter().map(tell)).await.iter().all(Result::is_err) {
+            tracing::debug!("no operator has heard of a user of {namespace}/{name}");
+        }
+    }
+}
+
+impl Router for SharedTable {
+    async fn backends(&self, server_name: &str) -> Option<Vec<SocketAddr>> {
+        if self.1.names_for_hosts.iter().any(|name| name == server_name) {
+            return Some(self.lock().operators(&self.1.namespace));
+        }
+        loop {
+            let (backends, wait) = {
+                let mut table = self.lock();
+                (table.backends(server_name)?, table.wait(server_name))
+            };
+            match wait {
+                Wait::Waking(Some(tenant)) => drop(tokio::spawn(self.clone().tell(visit::WAKE, tenant))),
+                Wait::Waking(None) => {}
+                Wait::Replica if backends.is_empty() => {}
+                Wait::Replica | Wait::None => return Some(backends),
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    fn attend(&self, server_name: &str) -> Option<Arc<()>> {
+        self.lock().attend(server_name)
+    }
+}

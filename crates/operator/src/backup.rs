@@ -1,0 +1,106 @@
+//! The controller of Backups.
+
+use berth_api::backup::BackupStatus;
+use berth_api::condition::{self, Conditioned, READY, STORAGE_READY, UP_TO_DATE};
+use berth_api::tenant::{Transfer, TransferStage};
+use berth_api::{Backup, TenantCluster};
+use berth_plan::objects::{Key, Kind, kind};
+use berth_plan::policy::effective::{self, Admitted};
+use berth_plan::pool::health::waiting_for;
+use berth_plan::tenant::storage::Link;
+use berth_plan::tenant::transfer::Progress;
+use berth_plan::tenant::{Home, Tenant};
+use berth_plan::verdict::Cause;
+use berth_plan::{backup as plan, courier};
+use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+
+use crate::client::{Keeper, Query};
+use crate::policy::Rules;
+use crate::runtime::controller::{Controlled, Outcome};
+use crate::{Error, Operator, Result};
+
+type Report = crate::runtime::controller::Report<BackupStatus>;
+
+const TIME_TO_START: SignedDuration = SignedDuration::from_mins(30);
+
+impl Controlled for Backup {
+    const KIND: Kind = kind::BACKUP;
+
+    async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
+        report.conditions.remove(UP_TO_DATE);
+        let (mut keeper, key) = (Keeper::observe(&operator.management, plan::set(self)).await?, plan::pod_key(self));
+        if self.has_ended() {
+            // So that a tenant that sleeps stops its etcd again.
+            if !keeper.inventory.0.is_empty() || self.is_deleted() {
+                operator.triggers.wake(&tenant_key(self));
+            }
+            keeper.prune(|_| false).await?;
+            return Ok(if self.is_deleted() { Outcome::Released } else { Outcome::SETTLED });
+        }
+        let pod = keeper.inventory.0.get(&key).cloned();
+        let progress = match &pod {
+            Some(pod) => courier::progress(pod, &[]),
+            None => match Box::pin(start(self, operator, &mut keeper, report)).await {
+                Ok(()) => Progress::Pending("the courier is starting".into()),
+                Err(Error::Plan(cause)) if cause.reason == "BackupFailed" => Progress::Failed(cause.message),
+                Err(error) => Progress::Pending(error.to_string()),
+            },
+        };
+        let has_started = pod.as_ref().is_some_and(|pod| pod["status"]["phase"] != "Pending");
+        let is_late = !has_started && self.creation_timestamp().is_some_and(|it| report.now > it.0 + TIME_TO_START);
+        report.status.pod = pod.map(|_| key.name);
+        let verdict = match progress {
+            Progress::Pending(why) if !is_late => {
+                report.conditions.set(READY, Err(Cause::new(if has_started { "Copying" } else { "Waiting" }, why)));
+                return Ok(Outcome::WATCHING);
+            }
+            Progress::Pending(why) | Progress::Failed(why) => Err(Cause::new("BackupFailed", why)),
+            Progress::Done(receipt) => {
+                report.status.objects = Some(receipt.objects);
+                receipt.warning.iter().for_each(|warning| tracing::warn!("{}: {warning}", self.key()));
+                Ok(())
+            }
+        };
+        report.status.url.take_if(|_| verdict.is_err());
+        (report.status.pod, report.status.finished_at) = (None, Timestamp::from_second(report.now.as_second()).ok());
+        report.conditions.set(READY, verdict);
+        Ok(Outcome::POLLING)
+    }
+}
+
+fn tenant_key(backup: &Backup) -> Key {
+    Key::new(kind::TENANT_CLUSTER, &backup.namespace().unwrap_or_default(), &*backup.spec.cluster)
+}
+
+async fn start(backup: &Backup, operator: &Operator, keeper: &mut Keeper, report: &mut Report) -> Result<()> {
+    let (management, namespace) = (&operator.management, backup.namespace().unwrap_or_default());
+    let key = tenant_key(backup);
+    operator.triggers.follow(&backup.key(), vec![key.clone()]);
+    let stored =
+        management.get(&key).await?.ok_or_else(|| Cause::new("TenantMissing", format!("there is no {key}")))?;
+    let resource: TenantCluster =
+        serde::Deserialize::deserialize(&stored).map_err(|why| Cause::new("Unreadable", why.to_string()))?;
+    let is_steady = |it: &Transfer| matches!(it.stage, TransferStage::Filling | TransferStage::Clearing);
+    let record = resource.status.as_ref().and_then(|status| status.record.clone());
+    let is_readable = resource.is_asleep() || condition::is_true(resource.conditions(), STORAGE_READY);
+    let record = record.filter(|it| is_readable && it.version.is_some() && it.transfer.iter().all(is_steady));
+    let record = record.ok_or_else(|| waiting_for(&resource))?;
+
+    let policy = Rules::find(operator, &namespace).await?.policy;
+    let mut placed = effective::tenant(&resource, policy.as_ref(), None, &[]).resource;
+    let own = Keeper::observe(management, Home::of(&placed).set).await?;
+    // The spec's version may be held back.
+    if let Some(admitted) = Admitted::find(&Home::of(&placed), &own.inventory) {
+        placed.spec.version = admitted.version;
+    }
+    let mut tenant = Tenant::new(&placed, &operator.settings, record)?;
+    if !tenant.record.storage.backend.is_managed_etcd() {
+        tenant.link = Some(Link::stored(&tenant, &own.inventory).ok_or_else(|| waiting_for(&resource))?);
+    }
+    let pools = management.list(&kind::WORKER_POOL, Query::within(&namespace)).await?;
+    let (objects, url) = plan::objects(backup, &tenant, &plan::manifest(&tenant, &stored, &pools, &own.inventory.0)?)?;
+    report.status.url = url;
+    // So that a tenant that sleeps starts its etcd, for which the courier waits.
+    keeper.apply(objects).await.inspect(|()| operator.triggers.wake(&key))
+}

@@ -1,0 +1,68 @@
+//! What the gateways tell of tenants' users. It is only in memory, so using a tenant writes nothing, and a new operator
+//! starts every idle clock anew. Whoever can reach this can do no more than by dialling the gateway.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use berth_api::gateway::visit::{SEEN, WAKE};
+use berth_net::web::{self, Get};
+use berth_plan::objects::{Key, kind};
+use berth_plan::tenant::sleep::Visits;
+use http::StatusCode;
+use jiff::Timestamp;
+use tokio::net::TcpListener;
+
+use crate::Operator;
+
+#[derive(Default)]
+pub struct Visitors(Mutex<HashMap<Key, Visits>>);
+
+impl Visitors {
+    /// Only tenants that have been asked about are kept.
+    pub fn of(&self, tenant: &Key, is_asleep: bool) -> Visits {
+        let mut all = self.lock();
+        let visits = all.entry(tenant.clone()).or_insert(Visits { last: Timestamp::now(), is_awaited: false });
+        visits.is_awaited &= is_asleep;
+        *visits
+    }
+
+    /// Returns whether it is news that somebody waits.
+    pub fn note(&self, tenant: &Key, is_awaited: bool) -> bool {
+        let mut all = self.lock();
+        let Some(visits) = all.get_mut(tenant) else { return false };
+        let is_news = is_awaited && !visits.is_awaited;
+        *visits = Visits { last: Timestamp::now(), is_awaited: visits.is_awaited || is_awaited };
+        is_news
+    }
+
+    pub fn forget(&self, tenant: &Key) {
+        self.lock().remove(tenant);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Key, Visits>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Operator {
+    /// As a user's connection does.
+    pub fn rouse(&self, tenant: &Key) {
+        if self.visitors.note(tenant, true) {
+            self.triggers.wake(tenant);
+        }
+    }
+}
+
+pub async fn serve(listener: TcpListener, operator: Arc<Operator>) -> Infallible {
+    let answer = move |request: Get| {
+        let tenant = |namespace, name| Key::new(kind::TENANT_CLUSTER, namespace, name);
+        match request.path.split('/').collect::<Vec<_>>()[..] {
+            ["", WAKE, namespace, name] => operator.rouse(&tenant(namespace, name)),
+            ["", SEEN, namespace, name] => _ = operator.visitors.note(&tenant(namespace, name), false),
+            _ => return std::future::ready(web::plain(StatusCode::NOT_FOUND)),
+        }
+        std::future::ready(web::plain(StatusCode::OK))
+    };
+    web::serve(listener, answer).await
+}

@@ -1,0 +1,74 @@
+//! The resources that make a new tenant from a backup's manifest.
+
+use berth_api::courier::Manifest;
+use berth_api::tenant::RESTORE_ANNOTATION;
+use berth_api::{TenantCluster, without_empty_fields};
+use serde_json::{Value, json};
+
+use crate::objects::{Key, Object, kind, merged};
+use crate::tenant::Home;
+use crate::tenant::authorities::{Purpose, cluster_api_secret};
+
+/// Of a spec: what would make a fork the same cluster, or clash with the other.
+const NOT_FOR_A_FORK: [&str; 9] = [
+    "/backup",
+    "/certificates/ca",
+    "/certificates/frontProxyCA",
+    "/certificates/serviceAccountKey",
+    "/deletion",
+    "/endpoint/address",
+    "/endpoint/extraNames",
+    "/endpoint/port",
+    "/endpoint/tunnelPort",
+];
+
+pub struct Revival<'a> {
+    pub manifest: &'a Manifest,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub is_fork: bool,
+}
+
+impl Revival<'_> {
+    /// It waits for the upload with this id. `absent` are pointers into the spec, to Secrets that are not there.
+    pub fn tenant(&self, id: &str, storage: Option<Value>, absent: &[&str]) -> Object {
+        let mut spec = self.manifest.spec.clone();
+        let of_fork = NOT_FOR_A_FORK.iter().filter(|_| self.is_fork);
+        for pointer in of_fork.chain(absent).chain(&["/paused", "/sleep/asleep"]) {
+            spec.pointer_mut(pointer).map(Value::take);
+        }
+        if let (Some(storage), Some(spec)) = (storage, spec.as_object_mut()) {
+            spec.insert("storage".into(), storage);
+        }
+        let body = json!({ "metadata": { "annotations": { RESTORE_ANNOTATION: id } }, "spec": spec });
+        Object::verbatim(Key::new(kind::TENANT_CLUSTER, self.namespace, self.name), without_empty_fields(body))
+    }
+
+    /// As a deleted tenant would have retained them, so that the new one adopts them. A fork gets its own.
+    pub fn keys(&self) -> Vec<Object> {
+        let mut resource = TenantCluster::new(self.name, berth_api::tenant::TenantClusterSpec::default());
+        resource.metadata.namespace = Some(self.namespace.to_owned());
+        let home = Home::of(&resource);
+        let secret = |purpose: Purpose| {
+            let (suffix, ..) = purpose.row();
+            let secret = cluster_api_secret(&home, suffix, &json!(self.manifest.keys.get(suffix)?));
+            Some(Object::verbatim(secret.key, merged(secret.body, json!({ "metadata": home.set.marks() }))))
+        };
+        Purpose::ALL.into_iter().filter(|_| !self.is_fork).filter_map(secret).collect()
+    }
+
+    /// Under another name they are named after it. Pools of hosts are only for the tenant itself.
+    pub fn pools(&self) -> Vec<Object> {
+        let (old, new) = (&*self.manifest.name, self.name);
+        let pool = |(name, spec): (&String, &Value)| {
+            let name = match name.strip_prefix(old) {
+                _ if old == new => name.clone(),
+                Some(rest) if rest.is_empty() || rest.starts_with('-') => format!("{new}{rest}"),
+                _ => format!("{new}-{name}"),
+            };
+            let spec = merged(spec.clone(), json!({ "cluster": new }));
+            Object::verbatim(Key::new(kind::WORKER_POOL, self.namespace, name), json!({ "spec": spec }))
+        };
+        self.manifest.pools.iter().filter(|(_, spec)| !self.is_fork || spec["hosts"].is_null()).map(pool).collect()
+    }
+}

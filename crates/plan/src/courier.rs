@@ -1,0 +1,154 @@
+//! The pod that carries a tenant's data, with a kine for each end that is an SQL database.
+
+use berth_api::courier::{Depot, DepotAccess, Errand, Origin, Receipt};
+use berth_api::data_store::Driver;
+use berth_api::pod::{Container, PodSettings};
+use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
+use serde_json::{Value, json};
+
+use crate::diagnosis::Evidence;
+use crate::objects::{Key, Object, items, kind, merged, text};
+use crate::render::images::ImageSource;
+use crate::render::pod;
+use crate::tenant::authorities::{self, Purpose};
+use crate::tenant::components::SOCKET_DIRECTORY;
+use crate::tenant::credentials::{Holder, secret_key};
+use crate::tenant::storage::{self, Kine};
+use crate::tenant::transfer::Progress;
+use crate::tenant::{Home, Tenant, etcd};
+
+pub const COURIER: &str = "courier";
+const ENDS: [Kine; 2] = [
+    Kine { name: "first-kine", volume: "first", port: 2381 },
+    Kine { name: "second-kine", volume: "second", port: 2382 },
+];
+/// How many revisions a tenant may write between the first copy and its pause, before the second must add filler.
+const MARGIN: i64 = 2000;
+const LONGEST_LIFE: u32 = 24 * 3600;
+
+/// A pod in the making.
+#[derive(Default)]
+pub struct Courier {
+    ends: usize,
+    kines: Vec<Value>,
+    volumes: Vec<Value>,
+    mounts: Vec<Value>,
+    /// A Secret whose keys become its variables.
+    pub variables: Option<String>,
+}
+
+impl Courier {
+    /// Gives it the way to a tenant's data. It can have two.
+    pub fn reach(&mut self, tenant: &Tenant) -> Depot {
+        let (end, recorded) = (&ENDS[self.ends % ENDS.len()], &tenant.record.storage);
+        let own_files = || {
+            let files = [("etcd-ca.crt", "ca.crt"), ("etcd-client.crt", "tls.crt"), ("etcd-client.key", "tls.key")];
+            let (name, files) = (
+                secret_key(&tenant.home, Holder::ApiServer).name,
+                files.map(|(key, path)| json!({ "key": key, "path": path })),
+            );
+            json!({ "name": end.volume, "secret": { "secretName": name, "items": files, "defaultMode": 0o440 } })
+        };
+        self.ends += 1;
+        self.volumes.push(storage::volume(tenant, end.volume).unwrap_or_else(own_files));
+        self.mounts.push(pod::read_only_mount(end.volume, &end.directory()));
+        self.kines.extend(storage::kine(tenant, end, &pod::mount("sockets", SOCKET_DIRECTORY)));
+        let access = match &tenant.link {
+            None => DepotAccess::OwnEtcd(etcd::address(&tenant.home)),
+            Some(link) if link.0.driver == Driver::Etcd => DepotAccess::SharedEtcd,
+            Some(_) => {
+                DepotAccess::Kine { socket: end.socket().into(), exclusive: recorded.backend == Backend::DataStore }
+            }
+        };
+        Depot { files: end.directory().into(), prefix: storage::prefix(recorded), access }
+    }
+
+    /// Returns the directory. It can have one.
+    pub fn mount(&mut self, secret: &Key) -> std::path::PathBuf {
+        const DIRECTORY: &str = "/etc/berth";
+        self.volumes.push(json!({ "name": "files", "secret": { "secretName": secret.name, "defaultMode": 0o440 } }));
+        self.mounts.push(pod::read_only_mount("files", DIRECTORY));
+        DIRECTORY.into()
+    }
+
+    /// Where the tenant's control plane may run, and confined as that is.
+    pub fn pod_for(self, tenant: &Tenant, name: &str, errand: &Errand) -> Object {
+        let (home, like) = (&tenant.home, tenant.spec.control_plane.pod.clone());
+        let placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
+        let mut body = self.body(errand, &tenant.settings.image, &placement, &tenant.images);
+        body["metadata"]["labels"] = merged(body["metadata"]["labels"].take(), home.labels(COURIER));
+        home.object(kind::POD, name, body)
+    }
+
+    pub fn body(mut self, errand: &Errand, image: &str, placement: &PodSettings, images: &ImageSource) -> Value {
+        self.volumes.push(json!({ "name": "sockets", "emptyDir": { "medium": "Memory", "sizeLimit": "1Mi" } }));
+        self.mounts.push(pod::mount("sockets", SOCKET_DIRECTORY));
+        let own = json!({
+            "resources": pod::requests("100m", "32Mi"),
+            "securityContext": pod::confined(&[]),
+            "volumeMounts": self.mounts,
+            "envFrom": self.variables.map(|name| json!([{ "secretRef": { "name": name } }])),
+        });
+        let container = merged(pod::berth_role(COURIER, image, errand), own);
+        let spec = json!({
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": LONGEST_LIFE,
+            "terminationGracePeriodSeconds": 1,
+            "securityContext": pod::unprivileged(),
+            "initContainers": self.kines,
+            "containers": [pod::container(container, &Container::default(), images)],
+            "volumes": self.volumes,
+        });
+        pod::template(json!({}), spec, placement, images)
+    }
+}
+
+/// The same for a whole stage, and new for each.
+pub fn key(home: &Home, transfer: &Transfer) -> Key {
+    let unique = berth_api::names::digest(&json!([transfer.id, transfer.stage, transfer.since]).to_string(), 8);
+    home.key(kind::POD, home.name.workload(&format!("{COURIER}{unique}")))
+}
+
+/// `other` is the tenant as it would be on the transfer's other place. `None` for a stage that takes no pod.
+pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer) -> Option<Object> {
+    let mut courier = Courier::default();
+    let errand = match (transfer.purpose, transfer.stage) {
+        (_, TransferStage::Pausing) | (TransferPurpose::Move, TransferStage::Clearing) => return None,
+        (TransferPurpose::Move, stage) => Errand::Copy {
+            from: courier.reach(tenant),
+            to: courier.reach(other),
+            margin: (stage == TransferStage::Filling).then_some(MARGIN),
+        },
+        (TransferPurpose::Restore, TransferStage::Filling) => {
+            let origin = match tenant.record.awaits_data {
+                _ if transfer.id.starts_with(FORK_MARK) => Origin::OtherTenant,
+                true => Origin::OtherStore,
+                false => Origin::SameStore,
+            };
+            let key = courier.mount(&authorities::key(&tenant.home, Purpose::Encryption));
+            Errand::Load { to: courier.reach(other), key, origin }
+        }
+        (TransferPurpose::Restore, TransferStage::Sealing) => Errand::Touch(courier.reach(other)),
+        (TransferPurpose::Restore, TransferStage::Clearing) => Errand::Erase(courier.reach(other)),
+    };
+    Some(courier.pod_for(tenant, &key(&tenant.home, transfer).name, &errand))
+}
+
+pub fn progress(pod: &Value, events: &[Value]) -> Progress {
+    let status = items(&pod["status"]["containerStatuses"]).iter().find(|status| status["name"] == COURIER);
+    let end = status.and_then(|status| status["state"].get("terminated"));
+    let evidence = Evidence { what: "the courier", workload: None, pods: vec![pod], claims: Vec::new(), events };
+    match end {
+        Some(end) if end["exitCode"] == 0 => {
+            Progress::Done(serde_json::from_str::<Receipt>(text(&end["message"])).unwrap_or_default())
+        }
+        Some(end) if end["exitCode"] == 1 => Progress::Failed(text(&end["message"]).to_owned()),
+        Some(end) => Progress::Failed(format!(
+            "the courier was stopped, with code {} ({})",
+            end["exitCode"],
+            text(&end["reason"])
+        )),
+        None if pod["status"]["phase"] == "Failed" => Progress::Failed(evidence.cause().message),
+        None => Progress::Pending(evidence.fault().map_or("the courier is at work".into(), |cause| cause.message)),
+    }
+}

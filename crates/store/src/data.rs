@@ -1,0 +1,205 @@
+//! One tenant's keys, through the part of etcd's API that kine has too.
+//!
+//! Keys are given without the tenant's prefix. Those that then begin with `~` are not the tenant's: they are its data of
+//! another restore, or filler.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use berth_api::connection::{Connection, Tls};
+use berth_api::courier::{Depot, DepotAccess};
+use futures::future::try_join_all;
+use tokio::time::{Instant, sleep_until};
+
+use crate::accounts::{self, Admin};
+use crate::etcd::Client;
+use crate::etcd::messages::{Lease, LeaseRequest, Page, Put, Range, RangeAnswer, Transaction, TransactionPart};
+use crate::{Error, Result};
+
+const LARGEST_PAGE: i64 = 1024;
+/// Filler is written in rounds of this many revisions.
+const ROUND: i64 = 2048;
+/// A store that others use gets one round in this time, so that its compaction keeps up.
+const SHARED_PACE: Duration = Duration::from_secs(1);
+/// A database in which kine has written less than this has never had a tenant.
+const FRESH: i64 = 50;
+const MOST_LEASES: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub key: Vec<u8>,
+    pub value: Vec<u8>,
+    /// The seconds that it has left, or zero if it stays.
+    pub ttl: u32,
+}
+
+pub struct Data {
+    client: Client,
+    depot: Depot,
+    first_revision: i64,
+    /// By their seconds.
+    granted: Mutex<HashMap<u32, i64>>,
+}
+
+/// Reads all entries as they were at one revision, and holds a page at a time.
+pub struct Scan<'a> {
+    data: &'a Data,
+    pub revision: i64,
+    limit: i64,
+    /// The last key that was read, until the end.
+    resume: Option<Vec<u8>>,
+    ttls: HashMap<i64, u32>,
+}
+
+fn connection(depot: &Depot) -> Result<Connection> {
+    Connection::parse(|key| std::fs::read_to_string(depot.files.join(key)).ok())
+        .map_err(|why| Error::Unfit(why.to_string()))
+}
+
+impl Data {
+    pub async fn open(depot: &Depot) -> Result<Self> {
+        let client = match &depot.access {
+            DepotAccess::Kine { socket, .. } => Client::connect_locally(socket).await?,
+            DepotAccess::SharedEtcd => accounts::etcd::Session::open(&connection(depot)?).await?.0,
+            DepotAccess::OwnEtcd(server) => {
+                let [ca, certificate, key] =
+                    ["ca.crt", "tls.crt", "tls.key"].map(|it| std::fs::read_to_string(depot.files.join(it)).ok());
+                Client::connect(server, &server.host(), &Tls { ca, client: certificate.zip(key) }).await?
+            }
+        };
+        let mut data = Self { client, depot: depot.clone(), first_revision: 0, granted: Mutex::default() };
+        data.first_revision = data.revision().await?;
+        Ok(data)
+    }
+
+    /// How many writes are worth having under way at once.
+    pub fn lanes(&self) -> usize {
+        if self.is_kine() { 8 } else { 64 }
+    }
+
+    fn is_kine(&self) -> bool {
+        matches!(self.depot.access, DepotAccess::Kine { .. })
+    }
+
+    fn whole(&self, key: &[u8]) -> Vec<u8> {
+        [self.depot.prefix.as_bytes(), b"/", key].concat()
+    }
+
+    pub async fn revision(&self) -> Result<i64> {
+        let page = Page { key: self.whole(b"~"), end: self.whole(b"~0"), limit: 2, revision: 0 };
+        let answer: RangeAnswer = self.client.call_slowly("KV/Range", &page).await?;
+        Ok(answer.header.unwrap_or_default().revision)
+    }
+
+    pub async fn scan(&self) -> Result<Scan<'_>> {
+        Ok(Scan {
+            data: self,
+            revision: self.revision().await?,
+            limit: 64,
+            resume: Some(self.whole(b"")),
+            ttls: [].into(),
+        })
+    }
+
+    pub async fn put(&self, entry: Entry) -> Result<()> {
+        let lease = if entry.ttl == 0 { 0 } else { self.lease(entry.ttl).await? };
+        self.client.call_slowly("KV/Put", &Put { key: self.whole(&entry.key), value: entry.value, lease }).await
+    }
+
+    /// In the one form of deletion that kine knows.
+    pub async fn delete(&self, key: &[u8]) -> Result<()> {
+        let range = Some(Range { key: self.whole(key), end: Vec::new() });
+        let requests =
+            vec![TransactionPart { read: range.clone(), delete: None }, TransactionPart { read: None, delete: range }];
+        self.client.call_slowly("KV/Txn", &Transaction { requests }).await
+    }
+
+    /// Entries of about the same long life share one. A short one might have run out before it is used again.
+    async fn lease(&self, ttl: u32) -> Result<i64> {
+        let (seconds, granted) =
+            (ttl.div_ceil(10).saturating_mul(10), || self.granted.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some(id) = granted().get(&seconds).filter(|_| seconds > 600) {
+            return Ok(*id);
+        }
+        let lease: Lease =
+            self.client.call_slowly("Lease/LeaseGrant", &LeaseRequest { number: seconds.into() }).await?;
+        granted().insert(seconds, lease.id);
+        Ok(lease.id)
+    }
+
+    /// Whether its revision can leap, which takes an SQL database that no other kine uses.
+    pub fn can_skip(&self) -> bool {
+        matches!(self.depot.access, DepotAccess::Kine { exclusive, .. } if exclusive || self.first_revision < FRESH)
+    }
+
+    /// Takes the store's revision past `floor` with at most `most` writes, and returns whether that was enough. A watch
+    /// from a later revision than the store's would silently miss changes. kine may not be used again in this pod.
+    pub async fn raise_past(&self, floor: i64, most: i64) -> Result<bool> {
+        let (mut revision, lanes) = (self.revision().await?, i64::try_from(self.lanes()).unwrap_or(1));
+        if self.can_skip() && floor > revision + FRESH {
+            return Admin::connect(&connection(&self.depot)?).await?.skip_to(floor + 1).await.map(|()| true);
+        }
+        let (goal, key) = (floor.min(revision.saturating_add(most)), |lane| format!("~filler/{lane}").into_bytes());
+        while revision <= goal {
+            let (began, each) = (Instant::now(), (goal - revision).min(ROUND) / lanes + 1);
+            let fill = async |lane| {
+                for _ in 0..each {
+                    self.put(Entry { key: key(lane), value: vec![0], ttl: 0 }).await?;
+                }
+                self.delete(&key(lane)).await
+            };
+            try_join_all((0..lanes).map(fill)).await?;
+            revision = self.revision().await?;
+            if matches!(self.depot.access, DepotAccess::OwnEtcd(_)) {
+                self.client.compact(revision).await?;
+            } else if revision <= goal {
+                sleep_until(began + SHARED_PACE).await;
+            }
+        }
+        Ok(revision > floor)
+    }
+}
+
+impl Scan<'_> {
+    /// `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<Vec<Entry>>> {
+        let Some(from) = self.resume.take() else { return Ok(None) };
+        let answer: RangeAnswer = loop {
+            // From the last key itself, since the databases do not agree on which key follows it.
+            let page =
+                Page { key: from.clone(), end: self.data.whole(b"~"), limit: self.limit, revision: self.revision };
+            match self.data.client.call_slowly("KV/Range", &page).await {
+                Err(Error::TooLong) if self.limit > 2 => self.limit = (self.limit / 4).max(2),
+                answer => break answer?,
+            }
+        };
+        if answer.entries.iter().map(|entry| entry.value.len()).sum::<usize>() < 256 << 10 {
+            self.limit = (self.limit * 2).min(LARGEST_PAGE);
+        }
+        self.resume = answer.entries.last().filter(|last| answer.more && last.key != from).map(|last| last.key.clone());
+        let (mut entries, start) = (Vec::new(), self.data.whole(b""));
+        for found in answer.entries.into_iter().filter(|found| found.key != from) {
+            let Some(key) = found.key.strip_prefix(&*start) else { continue };
+            entries.push(Entry { key: key.to_vec(), ttl: self.ttl(found.lease).await?, value: found.value });
+        }
+        Ok(Some(entries))
+    }
+
+    async fn ttl(&mut self, lease: i64) -> Result<u32> {
+        let seconds = |number: i64| u32::try_from(number.max(1)).unwrap_or(u32::MAX);
+        // kine's id of a lease is its whole length, and it does not tell what is left.
+        if lease == 0 || self.data.is_kine() {
+            return Ok(if lease == 0 { 0 } else { seconds(lease) });
+        }
+        if self.ttls.len() > MOST_LEASES {
+            self.ttls.clear();
+        }
+        if !self.ttls.contains_key(&lease) {
+            let left: Lease =
+                self.data.client.call_slowly("Lease/LeaseTimeToLive", &LeaseRequest { number: lease }).await?;
+            self.ttls.insert(lease, seconds(left.seconds));
+        }
+        Ok(self.ttls[&lease])
+    }
+}
