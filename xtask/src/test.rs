@@ -15,7 +15,7 @@ const NEEDS: [Need; 4] =
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
 /// Modules that run before the others, batch by batch, since their tests kill the operator or remove Berth.
-const APART: [&[&str]; 2] = [&["installation::"], &["hosts::", "operations::"]];
+const APART: [&[&str]; 2] = [&["installation::"], &["hosts::", "moves::", "operations::"]];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
@@ -54,6 +55,8 @@ etcdctl --cacert=ca --cert=crt --key=key --command-timeout=1m --dial-timeout=1m 
 
 pub struct Database<'a> {
     space: &'a Space,
+    /// Of its pod and its Service.
+    pub name: &'static str,
     pub driver: Driver,
     /// Its host and port.
     pub address: String,
@@ -64,17 +67,17 @@ pub struct Database<'a> {
 impl<'a> Database<'a> {
     /// Returns once it takes connections. etcd's access control is still off.
     pub fn start(space: &'a Space, driver: Driver) -> Result<Self> {
-        let (image, script, port) = match driver {
-            Driver::Etcd => (push_etcd()?, RUN_ETCD, 2379),
-            Driver::PostgreSQL => (push_sql()?, RUN_POSTGRES, 5432),
-            Driver::MySQL => (push_sql()?, RUN_MARIADB, 3306),
+        let (name, image, script, port) = match driver {
+            Driver::Etcd => ("etcd", push_etcd()?, RUN_ETCD, 2379),
+            Driver::PostgreSQL => ("postgres", push_sql()?, RUN_POSTGRES, 5432),
+            Driver::MySQL => ("mariadb", push_sql()?, RUN_MARIADB, 3306),
         };
-        let (kubectl, labels) = (&space.kubectl, json!({ "app": "db" }));
-        let metadata = json!({ "name": "db", "labels": labels });
+        let (kubectl, labels) = (&space.kubectl, json!({ "app": name }));
+        let metadata = json!({ "name": name, "labels": labels });
         let spec = json!({ "selector": labels, "ports": [{ "port": port }] });
         kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec }))?;
-        let ip = text(&kubectl.get("service db")?["spec"]["clusterIP"]).to_owned();
-        let (host, authority) = (format!("db.{}.svc", space.name()), Authority::generate("db", Timestamp::now())?);
+        let ip = text(&kubectl.get(&format!("service {name}"))?["spec"]["clusterIP"]).to_owned();
+        let (host, authority) = (format!("{name}.{}.svc", space.name()), Authority::generate("db", Timestamp::now())?);
         let leaf = Leaf::server("db", [host.clone(), ip.clone(), "localhost".into()]).also_client();
         let pair = authority.issue(&leaf, SignedDuration::from_hours(24), Timestamp::now())?;
         let files = [("ca.crt", &authority.pair().public), ("tls.crt", &pair.public), ("tls.key", &pair.private)];
@@ -98,13 +101,13 @@ impl<'a> Database<'a> {
             "securityContext": { "runAsUser": 65534, "runAsGroup": 65534, "fsGroup": 65534 },
             "volumes": [
                 { "name": "data", "emptyDir": {} },
-                { "name": "tls", "secret": { "secretName": "db", "defaultMode": 0o440 } },
+                { "name": "tls", "secret": { "secretName": name, "defaultMode": 0o440 } },
             ],
         });
         kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }))?;
-        let log = || kubectl.run("logs db --tail=20").unwrap_or_default();
-        kubectl.wait_until("pod db", &["Ready"]).with_context(log)?;
-        Ok(Self { space, driver, address: format!("{host}:{port}"), ip, authority })
+        let log = || kubectl.run(&format!("logs {name} --tail=20")).unwrap_or_default();
+        kubectl.wait_until(&format!("pod {name}"), &["Ready"]).with_context(log)?;
+        Ok(Self { space, name, driver, address: format!("{host}:{port}"), ip, authority })
     }
 
     /// The keys of a DataStore's Secret.
@@ -123,7 +126,7 @@ impl<'a> Database<'a> {
 
     /// Runs SQL, or etcdctl with these words, as the server's superuser.
     pub fn as_root(&self, words: &str) -> Result<String> {
-        let mut exec = self.space.kubectl.command("exec db --");
+        let mut exec = self.exec();
         match self.driver {
             Driver::Etcd => {
                 let pair = self.authority.issue(
@@ -144,7 +147,7 @@ impl<'a> Database<'a> {
 
     /// One key of the data of the account `owner`, read with the credentials of `reader`.
     pub fn read(&self, reader: &Connection, owner: &str) -> Result<String> {
-        let (mut exec, Connection { user, password, .. }) = (self.space.kubectl.command("exec db --"), reader);
+        let (mut exec, Connection { user, password, .. }) = (self.exec(), reader);
         let rows = "WHERE name LIKE '%/namespaces/default' LIMIT 1";
         match self.driver {
             Driver::Etcd => {
@@ -182,6 +185,10 @@ impl<'a> Database<'a> {
     pub fn enable_access_control(&self) -> Result<()> {
         eventually(|| self.as_root("endpoint health"))?;
         ["user add root --no-password", "auth enable"].into_iter().try_for_each(|words| self.as_root(words).map(drop))
+    }
+
+    fn exec(&self) -> Command {
+        self.space.kubectl.command(&format!("exec {} --", self.name))
     }
 
     fn etcdctl(&self, certificate: &str, key: &str, words: &str) -> Result<String> {
@@ -225,7 +232,7 @@ fn once(cell: &Pushed, work: impl FnOnce() -> Result<String>) -> Result<String> 
     cell.get_or_init(work).as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
 }
 
-fn push(name: &str, files: impl IntoIterator<Item = (PathBuf, PathBuf)>) -> Result<String> {
+pub(crate) fn push(name: &str, files: impl IntoIterator<Item = (PathBuf, PathBuf)>) -> Result<String> {
     let pairs =
         files.into_iter().map(|(source, destination)| format!("{}={}", source.display(), destination.display()));
     Lab::get()?.bare_berth("sandbox push").arg(name).args(pairs).run()?;

@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use berth_plan::objects::{condition, items, text};
-use serde_json::Value;
+use berth_plan::render::secret::{self, Files};
+use serde_json::{Value, json};
 
 use crate::{Run, eventually};
 
@@ -61,6 +62,11 @@ impl Kubectl {
 
     pub fn apply_yaml(&self, yaml: &str) -> Result<()> {
         self.command("apply --filename=-").run_with(yaml).map(drop)
+    }
+
+    pub fn put_secret(&self, name: &str, files: &Files) -> Result<()> {
+        let metadata = json!({ "name": name });
+        self.apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": secret::data(files) }))
     }
 
     /// A JSON merge patch.

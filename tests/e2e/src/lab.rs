@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_sandbox::{Access, NAME_VARIABLE, Sandbox, UpOptions, Version};
@@ -43,6 +43,8 @@ impl Lab {
 
     /// Runs `test` in a second sandbox, which is removed afterwards, for a test that changes the management cluster.
     pub fn apart(version: Version, test: impl FnOnce(&'static Self) -> Result<()>) -> Result<()> {
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let (berth, name) = (berth_executable()?, format!("{}-apart", Sandbox::locate()?.name()));
         let sandbox = Sandbox::named(&name)?.with_executable(&berth);
         sandbox.down(false)?;

@@ -4,6 +4,8 @@
 //! Lab ──► Space (a namespace for one test) ──► Tenant ──► Kubectl
 //! ```
 
+mod bucket;
+mod contents;
 pub mod databases;
 mod konnectivity;
 mod kubectl;
@@ -18,6 +20,8 @@ mod visitor;
 mod wait;
 mod writer;
 
+pub use bucket::Bucket;
+pub use contents::Contents;
 pub use kubectl::Kubectl;
 pub use lab::{Lab, berth_executable};
 pub use machine::Machine;

@@ -28,16 +28,21 @@ pub struct Space {
 impl Space {
     /// Runs `test` in a new namespace, which is removed afterwards. If it fails, prints what the namespace held.
     pub fn test(name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        Self::enter(name, (Some(COMPANY.read().unwrap_or_else(PoisonError::into_inner)), None), test)
+        Self::enter(Lab::get()?, name, (Some(COMPANY.read().unwrap_or_else(PoisonError::into_inner)), None), test)
     }
 
     /// The same while no other such test runs, for a test that changes or stops Berth itself.
     pub fn test_alone(name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        Self::enter(name, (None, Some(COMPANY.write().unwrap_or_else(PoisonError::into_inner))), test)
+        Self::enter(Lab::get()?, name, (None, Some(COMPANY.write().unwrap_or_else(PoisonError::into_inner))), test)
     }
 
-    fn enter(name: &str, _turn: Turn, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let (lab, began) = (Lab::get()?, std::time::Instant::now());
+    /// The same in a sandbox of [`Lab::apart`].
+    pub fn test_in(lab: &'static Lab, name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        Self::enter(lab, name, (None, None), test)
+    }
+
+    fn enter(lab: &'static Lab, name: &str, _turn: Turn, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let began = std::time::Instant::now();
         let space = Self { lab, kubectl: lab.kubectl.within(name), files: tempfile::tempdir()? };
         if space.kubectl.run(&format!("get namespace {name}")).is_ok() {
             space.clear()?;
@@ -67,9 +72,13 @@ impl Space {
 
     /// Writes a file that lasts as long as the test.
     pub fn file(&self, name: &str, content: &str) -> Result<PathBuf> {
-        let path = self.files.path().join(name);
-        std::fs::write(&path, content)?;
-        Ok(path)
+        std::fs::write(self.path(name), content)?;
+        Ok(self.path(name))
+    }
+
+    /// The place for such a file.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.files.path().join(name)
     }
 
     /// Applies one of Berth's resources.
@@ -99,6 +108,7 @@ impl Space {
 
     /// Waits for the tenants, whose pods would slow the next test, but not for the namespace.
     fn clear(&self) -> Result<()> {
+        self.kubectl.run("delete tenantpools --all --timeout=4m")?;
         for tenant in self.kubectl.run("get tc --output=name")?.lines() {
             self.kubectl.patch(tenant, &json!({ "spec": { "paused": false, "deletion": null } }))?;
         }

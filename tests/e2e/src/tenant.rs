@@ -45,6 +45,16 @@ impl Tenant<'_> {
         self.space.kubectl.list(&format!("pods -l berth.dev/tenant={tenant},app.kubernetes.io/component={component}"))
     }
 
+    /// Waits until its status shows `expected` at a JSON pointer.
+    pub fn wait_for_status(&self, pointer: &str, expected: &str) -> Result<()> {
+        crate::eventually(|| {
+            let status = self.space.kubectl.get(&self.resource())?["status"].take();
+            let found = status.pointer(pointer).and_then(Value::as_str);
+            anyhow::ensure!(found.is_some_and(|it| it.contains(expected)), "{pointer} is {found:?}: {status}");
+            Ok(())
+        })
+    }
+
     /// Waits until one of its LoadBalancer Services has an address.
     pub fn load_balancer(&self, service: &str) -> Result<String> {
         crate::eventually(|| {

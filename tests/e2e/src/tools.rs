@@ -9,6 +9,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
+use berth_sandbox::conda;
 
 use crate::Run;
 
@@ -88,15 +89,34 @@ impl Tool {
 /// The files of Debian's `packages` and of all that they need. They are only unpacked: none of their scripts runs.
 pub fn debian(packages: &str) -> Result<PathBuf> {
     const SUITE: &str = "trixie";
-    let cache = user_cache()?.join("berth/debian");
-    let root = cache.join(digest(&format!("{SUITE} {packages}"), 16));
+    cached("debian", &format!("{SUITE} {packages}"), |root| {
+        let mut unpack = Command::new("mmdebstrap");
+        unpack.args(["--variant=extract", "--mode=chrootless", "--architectures=amd64"]);
+        unpack.arg(format!("--include={packages}")).arg(SUITE).arg(root);
+        unpack.run().map(drop).with_context(|| format!("cannot fetch {packages} from Debian"))
+    })
+}
+
+/// The path of SeaweedFS, from conda-forge.
+pub fn seaweed() -> Result<PathBuf> {
+    let package = conda::Package {
+        file: "seaweedfs-4.18-hfc2019e_0.conda",
+        size: 76_619_538,
+        sha256: "9267bfd6eaa3b3c0fd8278f28cca98b8f63c8593b1ab02b309aad26043445288",
+    };
+    let root = cached("conda", package.sha256, |root| conda::fetch("SeaweedFS", &[package], &["weed"], root))?;
+    Ok(root.join("usr/bin/weed"))
+}
+
+/// A directory that `fill` makes, once for each `key`.
+fn cached(source: &str, key: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let cache = user_cache()?.join("berth").join(source);
+    let root = cache.join(digest(key, 16));
     fs::create_dir_all(&cache)?;
     let _turn = lock(&cache.join("lock"))?;
     if !root.exists() {
-        let (draft, mut unpack) = (tempfile::tempdir_in(&cache)?, Command::new("mmdebstrap"));
-        unpack.args(["--variant=extract", "--mode=chrootless", "--architectures=amd64"]);
-        unpack.arg(format!("--include={packages}")).arg(SUITE).arg(draft.path().join("root"));
-        unpack.run().with_context(|| format!("cannot fetch {packages} from Debian"))?;
+        let draft = tempfile::tempdir_in(&cache)?;
+        fill(&draft.path().join("root"))?;
         fs::rename(draft.path().join("root"), &root)?;
     }
     Ok(root)

@@ -11,23 +11,22 @@ use serde_json::{Value, json};
 use super::figure::{Figure, Target};
 use super::{Options, bare_pod};
 
-/// Runs on the management machine, with the Service's address as its argument and the credentials on stdin.
+/// Runs on the management machine, with the Service's address and a path as its arguments and the credentials on stdin.
 const POLL: &str = "cat >/run/bench.pem
     until curl --silent --fail --max-time 1 --output /dev/null --cacert /run/bench.pem --cert /run/bench.pem \
-        --resolve \"kubernetes:6443:$1\" https://kubernetes:6443/api/v1/namespaces/default/serviceaccounts/default
+        --resolve \"kubernetes:6443:$1\" \"https://kubernetes:6443$2\"
     do sleep 0.1; done";
+pub const USABLE: &str = "/api/v1/namespaces/default/serviceaccounts/default";
 
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
     let (mut berth, mut baseline) = (Vec::new(), Vec::new());
     Space::test("bench-create", |space| {
         // The first of each pulls images and is not counted. They take turns, so that both meet the same conditions.
         for round in 0..=u16::from(options.samples) * 3 {
-            let (bare, tenant) = (format!("bare{round}"), format!("tenant{round}"));
-            let of_bare = time(space, &bare, &bare_pod::prepare(space, &bare)?)?;
-            space.kubectl.run(&format!("delete pod {bare}"))?;
+            let (of_bare, tenant) = (time_bare_pod(space, USABLE)?, format!("tenant{round}"));
             let resource =
                 json!({ "apiVersion": "berth.dev/v1alpha1", "kind": "TenantCluster", "metadata": { "name": tenant } });
-            let of_tenant = time(space, &tenant, &resource)?.context("a container of the tenant restarted")?;
+            let of_tenant = time(space, &tenant, &resource, USABLE)?.context("a container of the tenant restarted")?;
             space.berth("delete").arg(&tenant).run()?;
             // A restart in the bare pod would flatter the tenant.
             if let Some(of_bare) = of_bare.filter(|_| round > 0) {
@@ -44,14 +43,20 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
     Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod", baseline, target }])
 }
 
-/// `None` if a container restarted.
-fn time(space: &Space, name: &str, resource: &Value) -> Result<Option<f64>> {
+pub fn time_bare_pod(space: &Space, path: &str) -> Result<Option<f64>> {
+    let name = format!("bare{}", jiff::Timestamp::now().as_millisecond());
+    let took = time(space, &name, &bare_pod::prepare(space, &name)?, path)?;
+    space.kubectl.run(&format!("delete pod {name}")).map(|_| took)
+}
+
+/// Until `path` is answered. `None` if a container restarted.
+fn time(space: &Space, name: &str, resource: &Value, path: &str) -> Result<Option<f64>> {
     let began = Instant::now();
     space.kubectl.apply(resource)?;
     let found = eventually(|| space.kubectl.list(&format!("service/{name}-api secret/{name}-kubeconfig")))?;
     let credentials = ["tls.crt", "tls.key", "ca.crt"].map(|file| secret::read(&found[1], file).unwrap_or_default());
     let mut poll = space.lab.bare_berth("sandbox exec management -- sh -c");
-    poll.args([POLL, "poll", text(&found[0]["spec"]["clusterIP"])]).run_with(&credentials.concat())?;
+    poll.args([POLL, "poll", text(&found[0]["spec"]["clusterIP"]), path]).run_with(&credentials.concat())?;
     let took = began.elapsed().as_secs_f64();
 
     let pods = space.kubectl.list("pods")?;

@@ -1,9 +1,12 @@
 //! `cargo xtask bench`: each figure beside a baseline from the same run, with a release build in a sandbox of its own.
 
+mod backup;
 mod bare_pod;
 mod create;
 mod figure;
+mod host;
 mod tunnel;
+mod wait;
 
 use std::process::Command;
 
@@ -16,7 +19,14 @@ use crate::programs::{self, run as execute, step};
 
 type Benchmark = fn(&Options) -> Result<Vec<Figure>>;
 
-const BENCHMARKS: &[(&str, Benchmark)] = &[("create", create::run), ("tunnel", tunnel::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("create", create::run),
+    ("wake", wait::wake),
+    ("claim", wait::claim),
+    ("backup", backup::run),
+    ("tunnel", tunnel::run),
+    ("host", host::run),
+];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_e2e::databases::{Database, PASSWORD, PASSWORD_IN_URL};
-use berth_e2e::{Kubectl, Run, Space, Tenant, Writer, eventually, refusal};
+use berth_e2e::{Run, Space, Tenant, Writer, eventually, refusal};
 use berth_plan::objects::{name, text};
 use berth_plan::render::secret::{self, Files};
 use serde_json::json;
@@ -28,7 +28,7 @@ impl<'a> Store<'a> {
     }
 
     fn set_secret(&self, files: &Files) -> Result<()> {
-        put_secret(&self.space.kubectl.within("berth-system"), self.space.name(), files)
+        self.space.kubectl.within("berth-system").put_secret(self.space.name(), files)
     }
 
     /// The account's name, and its credentials.
@@ -91,12 +91,6 @@ impl<'a> Store<'a> {
     }
 }
 
-fn put_secret(kubectl: &Kubectl, name: &str, files: &Files) -> Result<()> {
-    kubectl.apply(
-        &json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": name }, "data": secret::data(files) }),
-    )
-}
-
 #[test]
 fn tenants_share_an_etcd() -> Result<()> {
     Space::test("shared-etcd", |space| {
@@ -152,7 +146,7 @@ fn tenants_share_a_postgresql() -> Result<()> {
 }
 
 #[test]
-fn tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
+fn soak_tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
     Space::test("shared-mariadb", |space| {
         let store = Store::start(space, Driver::MySQL)?;
         let (tenant, writer) = store.keeps_two_tenants_apart("SELECT command denied")?;
@@ -169,7 +163,7 @@ fn tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> {
         store.database.as_root(&grant)?;
         let mut files = store.database.admin_files();
         files.insert("url".into(), format!("mysql://me:{PASSWORD_IN_URL}@{}/mine", store.database.address));
-        put_secret(&space.kubectl, "mine", &files)?;
+        space.kubectl.put_secret("mine", &files)?;
         let own = space.tenant("own")?;
         own.kubectl.run("create configmap heirloom --from-literal=word=swordfish")?;
         own.kubectl.run("create secret generic hidden --from-literal=word=swordfish")?;

@@ -178,13 +178,8 @@ fn unsafe_storage_is_refused() -> Result<()> {
             refusal(space.apply("TenantCluster", "bad", &spec), cause);
         }
         space.apply("TenantCluster", "fixed", &json!({ "paused": true }))?;
-        for storage in [
-            json!({ "dataStore": "d" }),
-            json!({ "connectionSecret": "s" }),
-            json!({ "etcd": { "volume": host_path } }),
-        ] {
-            refusal(space.kubectl.patch("tc fixed", &json!({ "spec": { "storage": storage } })), "the kind of storage");
-        }
+        let change = json!({ "spec": etcd(&json!({ "volume": host_path })) });
+        refusal(space.kubectl.patch("tc fixed", &change), "the kind of volume");
         Ok(())
     })
 }

@@ -2,8 +2,10 @@
 
 mod access;
 mod apps;
+mod backups;
 mod causes;
 mod certificates;
+mod claims;
 mod data_stores;
 mod etcd;
 mod hosts;
@@ -11,10 +13,12 @@ mod installation;
 mod lifecycle;
 mod main_job;
 mod monitoring;
+mod moves;
 mod operations;
 mod policy;
 mod pools;
 mod registries;
 mod sandbox;
+mod sleep;
 mod validation;
 mod workers;

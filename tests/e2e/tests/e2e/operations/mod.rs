@@ -60,6 +60,7 @@ fn bad_operations_are_refused(space: &Space) -> Result<()> {
     }
     refusal(space.berth("operation create bad --management --reboot").run(), "only one in berth-system");
     refusal(space.kubectl.patch("operation bad", &json!({ "spec": { "cluster": "demo" } })), "cannot be changed");
+    space.kubectl.run("delete operation bad")?;
     refusal(
         space.berth("operation create early --cluster demo --upgrade 1.34.3").run(),
         "newer than the control plane",

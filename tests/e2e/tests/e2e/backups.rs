@@ -1,0 +1,238 @@
+//! Backups to files and to S3, restores in place and elsewhere, and forks.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use berth_backup::archive::Reader;
+use berth_backup::keys::Keys;
+use berth_e2e::{BUSYBOX, Bucket, Contents, Kubectl, Lab, Run, Space, Tenant, eventually, refusal, step};
+use berth_sandbox::Version;
+use serde_json::json;
+
+fn restore(space: &Space, name: &str, file: &Path, key: Option<&Path>) -> Result<String> {
+    let mut command = space.berth(&format!("restore {name} --from"));
+    command.arg(file).args(key.into_iter().flat_map(|key| [Path::new("--key"), key])).run()
+}
+
+#[test]
+fn a_tenant_is_restored_in_place_and_forked() -> Result<()> {
+    Space::test("backups", |space| {
+        let spec = json!({ "controlPlane": { "apiServer": { "extraArgs": ["--event-ttl=1m"] } } });
+        let (tenant, key, file) = (space.create("demo", &spec, 1)?, space.path("key"), space.path("demo.age"));
+        let kubectl = &tenant.kubectl;
+        kubectl.furnish(120)?;
+        tenant.serve_web("web", 1)?;
+        let (before, workers) = (Contents::of(kubectl)?, tenant.pods("worker")?);
+        let event = json!({ "apiVersion": "v1", "kind": "Event", "metadata": { "name": "fleeting" } });
+        kubectl.apply(&event)?;
+
+        refusal(space.berth("backup demo").run(), "--no-encrypt");
+        space.berth("backup demo --to").arg(&file).arg("--key").arg(&key).run()?;
+        space.kubectl.wait_until_gone("backups")?;
+        kubectl.run("delete boat/dinghy secret/hidden configmap/small-7")?;
+        kubectl.run("label configmap small-8 changed=yes")?;
+        tenant.serve_web("late", 1)?;
+
+        step("bad files are refused", || bad_files_are_refused(&tenant, &file, &key))?;
+        step("a restore in place", || {
+            restore(space, "demo", &file, Some(&key))?;
+            Contents::of(kubectl)?.must_equal(&before)
+        })?;
+        step("the worker follows", || {
+            eventually(|| {
+                let running = kubectl.run(&format!("get --raw /api/v1/nodes/{}/proxy/pods", nodes(kubectl)?))?;
+                ensure!(running.contains("\"web-") && !running.contains("\"late-"), "{running:.300}");
+                Ok(())
+            })?;
+            tenant.serve_web("next", 1)?;
+            eventually(|| kubectl.shell("deploy/web", "wget -qO- -T5 http://next.default.svc.cluster.local"))?;
+            let containers =
+                |pods: &[serde_json::Value]| pods[0]["status"]["containerStatuses"][0]["containerID"].clone();
+            assert_eq!(containers(&tenant.pods("worker")?), containers(&workers));
+            Ok(())
+        })?;
+        step("a fork", || fork(&tenant))?;
+        // It was in the file, as `bad_files_are_refused` has seen.
+        kubectl.wait_until_gone("event fleeting")
+    })
+}
+
+fn nodes(kubectl: &Kubectl) -> Result<String> {
+    kubectl.run("get nodes --output=jsonpath={.items[*].metadata.name}")
+}
+
+fn bad_files_are_refused(tenant: &Tenant, file: &Path, key: &Path) -> Result<()> {
+    let (space, sealed, mut plain) = (tenant.space, fs::read(file)?, Vec::new());
+    Keys::parse(&fs::read_to_string(key)?)?.open(&sealed[..])?.read_to_end(&mut plain)?;
+    let (mut reader, _) = Reader::open(&plain[..])?;
+    let entries = std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<Vec<_>>>()?;
+    assert!(entries.iter().any(|it| it.key == b"events/default/fleeting" && it.ttl > 0));
+
+    let changed = |bytes: &[u8], place: usize, to: u8| [&bytes[..place], &[to], &bytes[place + 1..]].concat();
+    let (wrong, middle) = (space.file("wrong", &Keys::generate().to_file())?, sealed.len() / 2);
+    let resource = space.kubectl.get(&tenant.resource())?;
+    for (bytes, key, cause) in [
+        (sealed[..sealed.len() - 1].to_vec(), Some(key), "cut short"),
+        (changed(&sealed, middle, !sealed[middle]), Some(key), "damaged"),
+        (sealed.clone(), Some(&wrong), "the wrong key"),
+        (sealed.clone(), None, "is encrypted"),
+        (plain[..plain.len() - 1].to_vec(), None, "cut short"),
+        (changed(&plain, plain.len() - 5, !plain[plain.len() - 5]), None, "damaged"),
+        (changed(&plain, 16, 2), None, "has format 2"),
+        (Vec::new(), None, "cut short"),
+    ] {
+        fs::write(space.path("bad"), bytes)?;
+        for name in ["demo", "new"] {
+            refusal(restore(space, name, &space.path("bad"), key), cause);
+        }
+    }
+    assert_eq!(
+        space.kubectl.list("tc")?.iter().map(|it| &it["metadata"]["annotations"]).collect::<Vec<_>>(),
+        [&resource["metadata"]["annotations"]]
+    );
+    Ok(())
+}
+
+fn fork(original: &Tenant) -> Result<()> {
+    let (space, kubectl) = (original.space, &original.kubectl);
+    kubectl.run(&format!("run lone --image={BUSYBOX} -- sleep 1d"))?;
+    kubectl.wait_until("pod lone", &["Ready"])?;
+    // Pods are made anew, and each tenant publishes its own CA and address.
+    let is_shared = |key: &str| {
+        !key.starts_with("Pod/")
+            && !key.ends_with("/kube-root-ca.crt")
+            && (key.contains("/default/") || key.contains("Role/"))
+    };
+    let before = Contents::of(kubectl)?.only(is_shared);
+    space.berth("fork demo copy").run()?;
+    refusal(space.berth("fork demo copy").run(), "tenant copy exists");
+    let copy = space.tenant("copy")?;
+    Contents::of(&copy.kubectl)?.only(is_shared).must_equal(&before)?;
+    assert!(nodes(&copy.kubectl)?.split(' ').all(|node| node.starts_with("copy-")));
+    copy.kubectl.wait_until("pod lone", &["Ready"])?;
+    eventually(|| copy.kubectl.shell("deploy/web", "wget -qO- -T5 http://next.default.svc.cluster.local"))?;
+
+    for (from, to) in [(original, &copy), (&copy, original)] {
+        let read = |it: &Tenant| it.kubectl.run("config view --raw --output=json");
+        let (own, mut crossed): (serde_json::Value, serde_json::Value) =
+            (serde_json::from_str(&read(from)?)?, serde_json::from_str(&read(to)?)?);
+        let token = json!({ "token": from.kubectl.run("create token default")? });
+        for user in [&own["users"][0]["user"], &token] {
+            crossed["users"][0]["user"] = user.clone();
+            let stranger = to.kubectl.with_kubeconfig(space.file("crossed", &crossed.to_string())?);
+            refusal(stranger.run("get --raw /api"), "must be logged in");
+        }
+    }
+    Ok(())
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+/// Of a tenant that was furnished, and of a format that every release must open. Never make these files anew.
+fn restore_fixture(space: &Space) -> Result<Tenant<'_>> {
+    restore(space, "demo", &fixture("format-1.berth.age"), Some(&fixture("format-1.key")))?;
+    let (tenant, expected) = (space.tenant("demo")?, fs::read(fixture("format-1.json"))?);
+    let expected: Contents = serde_json::from_slice(&expected)?;
+    Contents::of(&tenant.kubectl)?.only(|key| expected.0.contains_key(key)).must_equal(&expected).map(|()| tenant)
+}
+
+#[test]
+fn a_backup_of_the_first_format_restores() -> Result<()> {
+    Space::test("first-format", |space| restore_fixture(space).map(drop))
+}
+
+#[test]
+fn soak_backups_go_to_s3_and_come_back() -> Result<()> {
+    Space::test("s3", |space| {
+        let (tenant, bucket, keys) = (restore_fixture(space)?, Bucket::start(space)?, Keys::generate());
+        let (key, encryption) = (space.file("key", &keys.to_file())?, json!({ "recipients": keys.recipients() }));
+        let target = json!({ "url": "s3://backups/all", "secret": "s3" });
+        tenant.edit(
+            &json!({ "backup": { "schedule": "* * * * *", "keep": 1, "target": target, "encryption": encryption } }),
+        )?;
+        let scheduled =
+            || Ok::<Vec<_>, anyhow::Error>(bucket.files()?.into_iter().filter(|it| it.contains("scheduled")).collect());
+
+        step("wrong credentials", || {
+            let mut wrong = bucket.variables();
+            wrong.insert("AWS_SECRET_ACCESS_KEY".into(), "wrong".into());
+            space.kubectl.put_secret("wrong", &wrong)?;
+            refusal(space.berth("backup demo --to s3://backups/all --secret wrong").run(), "SignatureDoesNotMatch");
+            Ok(())
+        })?;
+        // More than one part of an upload, even when it is compressed.
+        for number in 0..7 {
+            let mut noise = vec![0; 900_000];
+            aws_lc_rs::rand::fill(&mut noise).map_err(|_| anyhow::anyhow!("no random numbers"))?;
+            fs::write(space.path("noise"), noise)?;
+            tenant
+                .kubectl
+                .command(&format!("create secret generic noise-{number} --from-file"))
+                .arg(space.path("noise"))
+                .run()?;
+        }
+        let (before, url) = (Contents::of(&tenant.kubectl)?, space.berth("backup demo").run()?);
+        step("the schedule keeps one file", || {
+            let first = eventually(|| scheduled()?.pop().ok_or_else(|| anyhow::anyhow!("none is made")))?;
+            eventually(|| {
+                let files = scheduled()?;
+                ensure!(files.len() == 1 && files[0] > first, "{files:?}");
+                Ok(())
+            })?;
+            assert!(bucket.files()?.iter().any(|file| url.ends_with(file)), "{url} is gone");
+            tenant.wait_until(&["BackedUp"]).map(drop)
+        })?;
+        step("to and from the bucket on this computer", || {
+            tenant.edit(&json!({ "backup": { "schedule": null } }))?;
+            bucket.forwarded(|variables| {
+                space.berth("backup demo --to s3://backups/direct").envs(&variables).run()?;
+                refusal(space.berth("restore demo --from s3://backups/direct").envs(&variables).run(), "is encrypted");
+                Ok(())
+            })
+        })?;
+        step("a deleted tenant comes back", || {
+            space.berth("delete demo").run()?;
+            space.berth("restore demo --from s3://backups/all --secret s3 --key").arg(&key).run()?;
+            Contents::of(&tenant.kubectl)?.must_equal(&before)
+        })
+    })
+}
+
+#[test]
+fn soak_a_tenant_outlives_its_management_cluster() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let (file, key) = (directory.path().join("demo.age"), directory.path().join("key"));
+    let (mut before, mut user) = (None, serde_json::Value::Null);
+    let view = |kubectl: &Kubectl| {
+        anyhow::Ok(serde_json::from_str::<serde_json::Value>(&kubectl.run("config view --raw -ojson")?)?)
+    };
+    // The workers are new, and so are the pods on them.
+    let lasts =
+        |key: &str| ["/default/", "Role/", "Definition/"].iter().any(|it| key.contains(it)) && !key.starts_with("Pod/");
+    Lab::apart(Version::V1_34, |lab| {
+        Space::test_in(lab, "team", |space| {
+            let tenant = space.create("demo", &json!({}), 1)?;
+            tenant.kubectl.furnish(120)?;
+            tenant.serve_web("web", 1)?;
+            (before, user) = (Some(Contents::of(&tenant.kubectl)?.only(lasts)), view(&tenant.kubectl)?);
+            space.berth("backup demo --to").arg(&file).arg("--key").arg(&key).run().map(drop)
+        })
+    })?;
+    Lab::apart(Version::V1_34, |lab| {
+        Space::test_in(lab, "team", |space| {
+            restore(space, "demo", &file, Some(&key))?;
+            // Only the port on this computer is another.
+            let tenant = space.tenant("demo")?;
+            user["clusters"][0]["cluster"]["server"] =
+                view(&tenant.kubectl)?["clusters"][0]["cluster"]["server"].take();
+            let old = tenant.kubectl.with_kubeconfig(space.file("old", &user.to_string())?);
+            Contents::of(&old)?.only(lasts).must_equal(&before.take().unwrap())?;
+            eventually(|| old.shell("deploy/web", "wget -qO- -T5 http://web.default.svc.cluster.local"))?;
+            assert_eq!(old.list("nodes")?.len(), 1);
+            Ok(())
+        })
+    })
+}

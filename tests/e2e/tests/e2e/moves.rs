@@ -1,0 +1,136 @@
+//! A live tenant's data goes from store to store.
+
+use anyhow::Result;
+use berth_api::data_store::Driver;
+use berth_e2e::databases::Database;
+use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, step};
+use serde_json::{Value, json};
+
+/// Kills the first process with such a variable. A courier is too short-lived to be found through the API.
+const KILL: &str =
+    r#"until kill -KILL $(grep -ls "$1" /proc/[0-9]*/environ | cut -d/ -f3) 2>/dev/null; do sleep 0.02; done"#;
+
+struct Journey<'a> {
+    tenant: Tenant<'a>,
+    writer: Writer,
+    contents: Contents,
+}
+
+fn contents(tenant: &Tenant) -> Result<Contents> {
+    // The writer checks its own.
+    Ok(Contents::of(&tenant.kubectl)?.only(|key| !key.starts_with("ConfigMap/default/w")))
+}
+
+impl<'a> Journey<'a> {
+    fn start(space: &'a Space, workers: u32) -> Result<Self> {
+        let tenant = space.create(space.name(), &json!({}), workers)?;
+        tenant.kubectl.furnish(120)?;
+        if workers > 0 {
+            tenant.serve_web("web", 1)?;
+        }
+        Ok(Self { contents: contents(&tenant)?, writer: Writer::start(&tenant.kubectl)?, tenant })
+    }
+
+    /// Starts a server, and returns it with the `storage` that leads there.
+    fn store(&self, driver: Driver) -> Result<(Database<'a>, Value)> {
+        let (space, database) = (self.tenant.space, Database::start(self.tenant.space, driver)?);
+        if driver == Driver::Etcd {
+            database.enable_access_control()?;
+        }
+        let name = format!("{}-{}", space.name(), database.name);
+        space.kubectl.within("berth-system").put_secret(&name, &database.admin_files())?;
+        space.apply("DataStore", &name, &json!({ "driver": driver, "connectionSecret": name }))?;
+        space.kubectl.wait_until(&format!("datastore {name}"), &["Ready"])?;
+        Ok((database, json!({ "storage": { "dataStore": name } })))
+    }
+
+    fn arrive(&self, place: &str, storage: &Value) -> Result<()> {
+        step(place, || {
+            let revision = || -> Result<u64> {
+                let list: Value = serde_json::from_str(&self.tenant.kubectl.run("get --raw /api/v1/namespaces")?)?;
+                Ok(list["metadata"]["resourceVersion"].as_str().unwrap_or_default().parse()?)
+            };
+            let before = eventually(revision)?;
+            self.tenant.change(storage)?;
+            assert!(eventually(revision)? > before, "clients that watch would miss changes");
+            self.is_whole(place)
+        })
+    }
+
+    fn is_whole(&self, place: &str) -> Result<()> {
+        self.writer.check(place)?;
+        contents(&self.tenant)?.must_equal(&self.contents)
+    }
+
+    fn end(self, databases: &[&Database]) -> Result<()> {
+        let space = self.tenant.space;
+        for database in databases {
+            assert!(!database.contents()?.contains("berth_"), "{} keeps data", database.name);
+            let name = format!("{}-{}", space.name(), database.name);
+            space.kubectl.run(&format!("delete datastore {name} --timeout=2m"))?;
+            space.kubectl.within("berth-system").run(&format!("delete secret {name}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn own_etcd() -> Value {
+    json!({ "storage": { "dataStore": null } })
+}
+
+#[test]
+fn a_round_trip_through_postgresql_and_mariadb_loses_nothing() -> Result<()> {
+    Space::test("moves", |space| {
+        let journey = Journey::start(space, 0)?;
+        let ((postgres, to_postgres), (mariadb, to_mariadb)) =
+            (journey.store(Driver::PostgreSQL)?, journey.store(Driver::MySQL)?);
+
+        journey.tenant.edit(&to_postgres)?;
+        journey.tenant.wait_for_fault("UpToDate", "Moving")?;
+        journey.arrive("PostgreSQL", &to_postgres)?;
+        space.kubectl.wait_until_gone("pvc,statefulsets")?;
+        step("a name that MariaDB cannot hold", || {
+            journey.tenant.kubectl.run("create role é --verb=get --resource=pods")?;
+            journey.tenant.edit(&to_mariadb)?;
+            assert!(journey.tenant.wait_for_fault("UpToDate", "MoveFailed")?.contains("cannot write roles/default/é"));
+            journey.tenant.kubectl.run("delete role é")?;
+            journey.tenant.change(&to_postgres).map(drop)
+        })?;
+        journey.arrive("MariaDB", &to_mariadb)?;
+        journey.arrive("its own etcd", &own_etcd())?;
+        journey.end(&[&postgres, &mariadb])
+    })
+}
+
+#[test]
+fn soak_a_move_that_fails_or_is_killed_leaves_the_tenant_on_its_store() -> Result<()> {
+    Space::test("broken-moves", |space| {
+        let journey = Journey::start(space, 1)?;
+        let (tenant, (etcd, to_etcd), (postgres, to_postgres)) =
+            (&journey.tenant, journey.store(Driver::Etcd)?, journey.store(Driver::PostgreSQL)?);
+
+        // Only the first of the two couriers leaves a margin.
+        for (stage, margin) in [("Filling", "[0-9]"), ("Sealing", "null")] {
+            step(&format!("the courier dies while {stage}"), || {
+                let mut killer = space.lab.bare_berth("sandbox exec management -- timeout 5m sh -c");
+                let killer =
+                    killer.args([KILL, "kill", &format!(r#""broken-moves-etcd:.*"margin":{margin}"#)]).start()?;
+                tenant.edit(&to_etcd)?;
+                killer.finish()?;
+                tenant.wait_for_fault("UpToDate", "MoveFailed")?;
+                assert_eq!(tenant.wait_until(&["Ready"])?["status"]["record"]["storage"]["backend"], "Claim");
+                journey.is_whole(stage)?;
+                tenant.change(&own_etcd()).map(drop)
+            })?;
+        }
+        tenant.edit(&to_etcd)?;
+        tenant.wait_for_status("/record/transfer/stage", "Pausing")?;
+        space.lab.kill_operator()?;
+        journey.arrive("a shared etcd, with the operator killed in the pause", &to_etcd)?;
+        journey.arrive("PostgreSQL", &to_postgres)?;
+        journey.arrive("the shared etcd", &to_etcd)?;
+        journey.arrive("its own etcd", &own_etcd())?;
+        tenant.serve_web("next", 1)?;
+        journey.end(&[&etcd, &postgres])
+    })
+}

@@ -1,0 +1,69 @@
+//! The most memory that a backup takes, of a large tenant and of a small one.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use berth_backup::archive::{Reader, Writer};
+use berth_e2e::{Run, Space};
+use berth_store::data::Entry;
+use serde_json::json;
+
+use super::Options;
+use super::figure::{Figure, Target, mebibytes};
+
+pub fn run(options: &Options) -> Result<Vec<Figure>> {
+    let (mut baseline, mut berth) = (Vec::new(), Vec::new());
+    Space::test("bench-backup", |space| {
+        space.create("demo", &json!({}), 0)?;
+        space.berth("backup demo --no-encrypt --to").arg(space.path("empty")).run()?;
+        for (objects, samples) in [(10_000, &mut baseline), (100_000, &mut berth)] {
+            space.berth("delete demo").run()?;
+            restore_with(space, objects)?;
+            *samples = (0..options.samples).map(|_| peak(space)).collect::<Result<_>>()?;
+        }
+        Ok(())
+    })?;
+    let (name, target) = ("Memory to back up 100,000 objects", Target::AtMost(1.5));
+    Ok(vec![Figure { name, unit: "MiB", berth, baseline_name: "10,000 objects", baseline, target }])
+}
+
+/// Much faster than through the API.
+fn restore_with(space: &Space, objects: u32) -> Result<()> {
+    let (mut reader, manifest) = Reader::open(File::open(space.path("empty"))?)?;
+    let mut writer = Writer::start(File::create(space.path("full"))?, &manifest)?;
+    while let Some(entry) = reader.next_entry()? {
+        writer.add(&entry)?;
+    }
+    for name in (0..objects).map(|number| format!("filler-{number}")) {
+        let text: String = (0..16).map(|part| berth_api::names::digest(&format!("{name} {part}"), 32)).collect();
+        let metadata = json!({ "name": name, "namespace": "default" });
+        let value = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "text": text } });
+        writer.add(&Entry {
+            key: format!("configmaps/default/{name}").into(),
+            value: value.to_string().into(),
+            ttl: 0,
+        })?;
+    }
+    writer.finish()?;
+    space.berth("restore demo --from").arg(space.path("full")).run().map(drop)
+}
+
+/// The sum of the peaks of the command and the courier. The sandbox's processes show in this computer's `/proc`.
+fn peak(space: &Space) -> Result<f64> {
+    let mut command = space.berth("backup demo --key");
+    command.arg(space.path("key")).arg("--to").arg(space.path("measured"));
+    let (backup, mut peaks) = (std::thread::spawn(move || command.run()), HashMap::new());
+    while !backup.is_finished() {
+        for process in fs::read_dir("/proc")?.flatten().map(|entry| entry.path()) {
+            let read = |file| fs::read_to_string(process.join(file)).unwrap_or_default();
+            let role = ["\0serve\0courier\0", "\0backup\0demo\0"].iter().position(|it| read("cmdline").contains(it));
+            peaks.extend(role.and_then(|role| Some((role, mebibytes(&read("status"), "VmHWM")?))));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    backup.join().map_err(|_| anyhow!("the backup panicked"))??;
+    ensure!(peaks.len() == 2, "the command or the courier was not seen");
+    Ok(peaks.values().sum())
+}

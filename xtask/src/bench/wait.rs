@@ -1,0 +1,73 @@
+//! How long a user waits for a tenant that sleeps, and for one from a pool.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use berth_e2e::{Run, Space};
+use serde_json::json;
+
+use super::Options;
+use super::create::{USABLE, time_bare_pod};
+use super::figure::{Figure, Target};
+
+/// Takes turns with the bare pod, after a round that is not counted.
+fn compare(
+    options: &Options,
+    space: &Space,
+    path: &str,
+    own: impl Fn() -> Result<f64>,
+) -> Result<(Vec<f64>, Vec<f64>)> {
+    let (mut berth, mut baseline) = (Vec::new(), Vec::new());
+    for round in 0..=u16::from(options.samples) * 3 {
+        if let (Some(of_bare), of_berth, 1..) = (time_bare_pod(space, path)?, own()?, round) {
+            baseline.push(of_bare);
+            berth.push(of_berth);
+        }
+        if berth.len() == usize::from(options.samples) {
+            break;
+        }
+    }
+    ensure!(berth.len() == usize::from(options.samples), "the bare pod restarted in most rounds");
+    Ok((berth, baseline))
+}
+
+fn seconds(work: impl FnOnce() -> Result<String>) -> Result<f64> {
+    let began = Instant::now();
+    work().map(|_| began.elapsed().as_secs_f64())
+}
+
+pub fn wake(options: &Options) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    Space::test("bench-wake", |space| {
+        let tenant = space.create("demo", &json!({}), 0)?;
+        space.berth("sleep demo").run()?;
+        let (berth, baseline) = compare(options, space, "/readyz", || {
+            let took = seconds(|| tenant.kubectl.run("get pods"))?;
+            tenant.wait_until(&["Ready"])?;
+            space.berth("sleep demo").run().map(|_| took)
+        })?;
+        let (name, target) = ("Wake to first answer", Target::AtMost(1.5));
+        figures.push(Figure { name, unit: "s", berth, baseline_name: "bare pod's /readyz", baseline, target });
+        Ok(())
+    })
+    .map(|()| figures)
+}
+
+pub fn claim(options: &Options) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    Space::test("bench-claim", |space| {
+        let (berth, baseline) = compare(options, space, USABLE, || {
+            space.apply("TenantPool", "ci", &json!({}))?;
+            space.kubectl.wait_until("tenantpool ci", &["Ready"])?;
+            let took = seconds(|| {
+                space.berth("claim ci --save-kubeconfig").arg(space.path("config")).run()?;
+                space.kubectl.with_kubeconfig(space.path("config")).run(&format!("get --raw {USABLE}"))
+            })?;
+            space.kubectl.run("delete tenantpools,tc --all --timeout=4m").map(|_| took)
+        })?;
+        let (name, target) = ("Claim to first answer", Target::AtMost(0.1));
+        figures.push(Figure { name, unit: "s", berth, baseline_name: "bare pod, usable", baseline, target });
+        Ok(())
+    })
+    .map(|()| figures)
+}
