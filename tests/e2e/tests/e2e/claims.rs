@@ -16,7 +16,7 @@ fn a_claimed_tenant_has_its_worker_is_replaced_and_ends() -> Result<()> {
     Space::test("claim", |space| {
         refusal(space.berth("claim ci").run(), "there is no");
         space.apply("TenantPool", "ci", &json!({ "template": { "workers": { "replicas": 1 } } }))?;
-        let name = space.berth("claim ci --ttl 20s --save-kubeconfig").arg(space.path("config")).run()?;
+        let name = space.berth("claim ci --ttl 40s --save-kubeconfig").arg(space.path("config")).run()?;
         let nodes = space.kubectl.with_kubeconfig(space.path("config")).list("nodes")?;
         assert_eq!(condition(&nodes[0], "Ready").unwrap()["status"], "True");
 

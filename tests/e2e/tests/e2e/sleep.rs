@@ -39,7 +39,8 @@ fn a_tenant_sleeps_until_somebody_connects() -> Result<()> {
             tenant.edit(&json!({ "sleep": { "afterIdle": "15s" } }))?;
             sleep(Duration::from_secs(25));
             assert_eq!(space.kubectl.get("tc demo")?["status"]["sleep"]["since"], since);
-            kubectl.run("create service loadbalancer outside --tcp=80").map(drop)
+            kubectl.run("create service loadbalancer outside --tcp=80")?;
+            tenant.wait_until(&["LoadBalancersReady"]).map(drop)
         })?;
         step("so do a LoadBalancer and a machine", || {
             tenant.wait_for_status("/sleep/keptAwake", "LoadBalancer")?;
