@@ -37,8 +37,8 @@ pub fn check(wanted: Version, legs: &[Leg], site: &Site) -> Verdict {
         return refuse(format!("the kubelet of {node} ({has}) would be too old for {wanted}: upgrade it first"));
     }
     let has_workers = site.nodes.iter().any(|node| !node.is_control_plane() && moved.contains(&node.name));
-    let lags = |node: &Candidate, has: Version| has.minor < wanted.minor && !moved.contains(&node.name);
-    match find(&|node, has| has_workers && node.is_control_plane() && lags(node, has)) {
+    let trails = |node: &Candidate, has: Version| has.minor < wanted.minor && !moved.contains(&node.name);
+    match find(&|node, has| has_workers && node.is_control_plane() && trails(node, has)) {
         Some((node, has)) => refuse(format!("workers would be newer than the control plane on {node} ({has})")),
         None => Ok(()),
     }
