@@ -18,6 +18,8 @@ fn hosts_are_upgraded_rebooted_and_steered() -> Result<()> {
         space.apply("TenantCluster", "demo", &json!({ "version": "v1.33.4" }))?;
         let pool = json!({ "cluster": "demo", "replicas": 2, "hosts": { "version": "v1.33.4" } });
         space.apply("WorkerPool", "demo", &pool)?;
+        // Hosts enrol only with an operator that leads, which a new one does not at once.
+        space.kubectl.wait_until("tc demo", &["CredentialsReady"])?;
         let line = space.berth("host enroll-command --approve --uses 2").run()?;
         let enrol = |name| Machine::add(space.lab, name, "--version 1.33").and_then(|it| it.shell(&line).map(|_| it));
         let machines = [enrol(HOSTS[0])?, enrol(HOSTS[1])?];
