@@ -14,8 +14,8 @@ const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
-/// Modules that run before the others, batch by batch, since the first of each kills the operator or removes Berth.
-const APART: [&[&str]; 3] = [&["installation::"], &["hosts::", "moves::"], &["operations::", "data_stores::"]];
+/// Modules that run before the others, batch by batch, since their tests kill the operator or remove Berth.
+const APART: [&[&str]; 3] = [&["installation::"], &["hosts::", "moves::"], &["operations::"]];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -80,7 +80,7 @@ fn upgrade(tenant: &Tenant) -> Result<()> {
 }
 
 #[test]
-fn a_brought_ca_signs_leaves_that_renew_and_keys_that_rotate() -> Result<()> {
+fn soak_a_brought_ca_signs_leaves_that_renew_and_keys_that_rotate() -> Result<()> {
     Space::test("renewal", |space| {
         let chain = bring_intermediate(space)?;
         let tenant = space.create("demo", &json!({ "certificates": { "ca": "own", "lifetime": "5m" } }), 0)?;

@@ -126,7 +126,7 @@ fn fill_and_free(tenant: &Tenant) -> Result<()> {
 }
 
 #[test]
-fn an_empty_dir_outlives_an_update_and_a_host_path_its_tenant() -> Result<()> {
+fn soak_an_empty_dir_outlives_an_update_and_a_host_path_its_tenant() -> Result<()> {
     Space::test("volumes", |space| {
         let tenant = space.create("brief", &etcd(&json!({ "volume": { "emptyDir": {} } })), 0)?;
         let (writer, old) = (Writer::start(&tenant.kubectl)?, tenant.pods("etcd")?);

@@ -49,7 +49,7 @@ fn bind_change_and_unbind(space: &Space) -> Result<()> {
     assert_eq!(tenant.pods("etcd")?[0]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"], "1Mi");
     assert_eq!(
         kubectl.list("networkpolicies")?.iter().map(name).collect::<Vec<_>>(),
-        ["demo-api", "demo-etcd", "demo-workers"]
+        ["demo-api", "demo-couriers", "demo-etcd", "demo-workers"]
     );
 
     what_is_forbidden_does_not_start(space)?;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const HOSTS: [&str; 2] = ["rack-1", "rack-2"];
 
 #[test]
-fn hosts_are_upgraded_rebooted_and_steered() -> Result<()> {
+fn soak_hosts_are_upgraded_rebooted_and_steered() -> Result<()> {
     Space::test("operations", |space| {
         let forget = || space.kubectl.command("delete hosts --ignore-not-found --timeout=5m").args(HOSTS).run();
         forget()?;
