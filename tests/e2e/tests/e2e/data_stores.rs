@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_e2e::databases::{Database, PASSWORD, PASSWORD_IN_URL};
-use berth_e2e::{Run, Space, Tenant, Writer, eventually, refusal};
+use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, refusal};
 use berth_plan::objects::{name, text};
 use berth_plan::render::secret::{self, Files};
 use serde_json::json;
@@ -173,4 +173,30 @@ fn soak_tenants_share_a_mariadb_and_one_brings_its_own_database() -> Result<()> 
         assert!(plain.ends_with("/configmaps/default/heirloom") && plain.lines().count() == 1, "{plain}");
         Ok(())
     })
+}
+
+#[test]
+fn soak_a_tenant_is_backed_up_and_restored_in_each_kind_of_store() -> Result<()> {
+    for (name, driver) in
+        [("redo-postgresql", Driver::PostgreSQL), ("redo-mariadb", Driver::MySQL), ("redo-etcd", Driver::Etcd)]
+    {
+        Space::test(name, |space| {
+            let (store, file) = (Store::start(space, driver)?, space.path("backup"));
+            if driver == Driver::Etcd {
+                store.database.enable_access_control()?;
+            }
+            space.kubectl.run(&format!("label namespace {name} store={name}"))?;
+            let tenant = space.create("demo", &json!({ "storage": { "dataStore": name } }), 0)?;
+            tenant.kubectl.furnish(120)?;
+            let before = Contents::of(&tenant.kubectl)?;
+            space.berth("backup demo --no-encrypt --to").arg(&file).run()?;
+            tenant.kubectl.run("delete secret/hidden configmap/small-7")?;
+            tenant.kubectl.run("create configmap late")?;
+            space.berth("restore demo --from").arg(&file).run()?;
+            tenant.wait_until(&["Ready", "UpToDate"])?;
+            Contents::of(&tenant.kubectl)?.must_equal(&before)?;
+            store.goes_only_after(&tenant)
+        })?;
+    }
+    Ok(())
 }
