@@ -7,6 +7,7 @@ mod identity;
 mod inventory;
 mod join;
 mod ledger;
+mod pages;
 mod update;
 
 use std::convert::Infallible;
@@ -92,6 +93,7 @@ async fn obey(caller: &Caller, ledger: &Ledger, mut orders: watch::Receiver<Orde
         match done.inspect_err(|error| ledger.fail(error)).and(outcome) {
             Ok(()) => {
                 retry = Retry::default();
+                pages::shed();
                 let _ = orders.changed().await;
             }
             Err(error) => {
