@@ -21,8 +21,9 @@ impl fmt::Debug for KeyPair {
 pub struct SigningKey(pub(crate) rcgen::KeyPair, String);
 
 impl SigningKey {
+    /// P-256, which Go signs and verifies with many times faster than with any other curve.
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self(rcgen::KeyPair::generate()?, "PRIVATE KEY".into()))
+        Ok(Self(rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, "PRIVATE KEY".into()))
     }
 
     /// Takes PKCS#1, SEC1 and PKCS#8, and passes over other blocks, such as OpenSSL's curve parameters.

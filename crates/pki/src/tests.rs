@@ -1,5 +1,5 @@
 use aws_lc_rs::encoding::{AsDer, EcPrivateKeyRfc5915Der};
-use aws_lc_rs::signature::{ECDSA_P384_SHA384_ASN1_SIGNING, EcdsaKeyPair};
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::*;
@@ -96,7 +96,7 @@ fn every_group_is_signed_and_read_back() {
 #[test]
 fn a_key_is_written_back_in_the_form_that_its_label_names() {
     let pkcs8 = pem::parse(SigningKey::generate().unwrap().private_pem()).unwrap();
-    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_ASN1_SIGNING, pkcs8.contents()).unwrap();
+    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, pkcs8.contents()).unwrap();
     let der: EcPrivateKeyRfc5915Der = key.private_key().as_der().unwrap();
     let sec1 = certificate::encode("EC PRIVATE KEY", der.as_ref());
     assert_eq!(SigningKey::parse(&sec1).unwrap().private_pem(), sec1);
