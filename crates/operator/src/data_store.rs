@@ -71,12 +71,9 @@ async fn users(store: &DataStore, operator: &Operator) -> Result<Vec<TenantClust
     let (mut tenants, mut granted) = (Vec::new(), BTreeSet::new());
     let naming = |tenant: serde_json::Value| {
         let record = &tenant["status"]["record"];
-        let places = [
-            &tenant["spec"]["storage"]["dataStore"],
-            &record["storage"]["place"],
-            &record["transfer"]["other"]["place"],
-        ];
-        if places.into_iter().any(|place| *place == store.name_any()) {
+        let recorded = [&record["storage"], &record["transfer"]["other"]].into_iter();
+        let recorded = recorded.filter(|storage| storage["backend"] == "DataStore").map(|storage| &storage["place"]);
+        if recorded.chain([&tenant["spec"]["storage"]["dataStore"]]).any(|place| *place == store.name_any()) {
             tenants.extend(serde_json::from_value::<TenantCluster>(tenant));
         }
     };
