@@ -4,6 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   labels:
     app.kubernetes.io/managed-by: berth
+    clusterctl.cluster.x-k8s.io: ""
   name: workerpools.berth.dev
 spec:
   group: berth.dev

@@ -45,6 +45,11 @@ pub const HEALTHY: &str = "Healthy";
 /// A host has joined its pool's tenant, or is clean and has no pool.
 pub const SETTLED: &str = "Settled";
 
+/// What Cluster API calls a control plane that is ready.
+pub const AVAILABLE: &str = "Available";
+/// `clusterctl move` would keep a tenant's data.
+pub const MOVABLE: &str = "Movable";
+
 /// The reason for which a tenant that sleeps, and its pools, are not ready.
 pub const ASLEEP: &str = "Asleep";
 
@@ -89,5 +94,8 @@ conditioned!(
     crate::Host,
     crate::Operation,
     crate::Backup,
-    crate::TenantPool
+    crate::TenantPool,
+    crate::cluster_api::BerthCluster,
+    crate::cluster_api::BerthControlPlane,
+    crate::cluster_api::BerthMachine
 );

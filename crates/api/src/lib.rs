@@ -8,6 +8,7 @@ mod schema;
 pub mod account;
 pub mod address;
 pub mod backup;
+pub mod cluster_api;
 pub mod condition;
 pub mod connection;
 pub mod courier;

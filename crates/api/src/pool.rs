@@ -87,6 +87,13 @@ pub struct HostWorkers {
     pub upgrade: Option<Pace>,
 }
 
+impl HostWorkers {
+    /// The one Host that the selector names, if it does.
+    pub fn only(&self) -> Option<&str> {
+        self.selector.match_labels.as_ref()?.get(crate::host::NAME_LABEL).map(String::as_str)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Repair {

@@ -1,8 +1,15 @@
 //! The CustomResourceDefinitions, and the rules that several kinds share.
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, CustomResourceDefinitionSpec,
+};
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
+use crate::cluster_api::{
+    BerthCluster, BerthClusterTemplate, BerthControlPlane, BerthControlPlaneTemplate, BerthMachine,
+    BerthMachineTemplate, CONTRACT,
+};
 use crate::names::{BERTH, MANAGED_BY_LABEL};
 use crate::{Backup, DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, TenantPool, WorkerPool};
 
@@ -94,29 +101,47 @@ pub fn crds() -> Vec<Value> {
         Operation::crd(),
         Backup::crd(),
         TenantPool::crd(),
+        BerthControlPlane::crd(),
+        BerthControlPlaneTemplate::crd(),
+        BerthMachine::crd(),
+        BerthMachineTemplate::crd(),
+        BerthCluster::crd(),
+        BerthClusterTemplate::crd(),
     ]
     .into_iter()
-    .map(|crd| {
-        let mut crd = json!(crd);
-        crd["metadata"]["labels"] = json!({ MANAGED_BY_LABEL: BERTH });
-        let is_tenant = crd["spec"]["names"]["kind"] == "TenantCluster";
-        let has_template = crd["spec"]["names"]["kind"] == "TenantPool";
-        let needs_a_choice = crd["spec"]["names"]["kind"] == "Operation";
-        let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-        tidy(root, false);
-        if has_template {
-            allow_changes(root);
-        }
-        if is_tenant {
-            root["x-kubernetes-validations"] = crate::version::upgrade_rules();
-        }
-        if root["properties"]["spec"].get("required").is_none() && !needs_a_choice {
-            root["properties"]["spec"]["default"] = json!({});
-            root.as_object_mut().map(|root| root.remove("required"));
-        }
-        crd
-    })
+    .map(finish)
     .collect()
+}
+
+fn finish(definition: CustomResourceDefinition) -> Value {
+    let (mut crd, CustomResourceDefinitionSpec { names, scope, .. }) = (json!(definition), definition.spec);
+    let (kind, labels) = (names.kind.as_str(), &mut crd["metadata"]["labels"]);
+    *labels = json!({ MANAGED_BY_LABEL: BERTH });
+    if scope == "Namespaced" {
+        // `clusterctl move` sees only the kinds that have it.
+        labels["clusterctl.cluster.x-k8s.io"] = "".into();
+    }
+    if names.categories.iter().flatten().any(|it| it == "cluster-api") {
+        labels[format!("cluster.x-k8s.io/{CONTRACT}")] = "v1alpha1".into();
+    }
+    let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    tidy(root, false);
+    match kind {
+        "TenantCluster" | "BerthControlPlane" => root["x-kubernetes-validations"] = crate::version::upgrade_rules(),
+        "TenantPool" => allow_changes(root),
+        "BerthControlPlaneTemplate" => {
+            allow_changes(root);
+            let fields = &mut root["properties"]["spec"]["properties"]["template"]["properties"]["spec"]["properties"];
+            fields.as_object_mut().map(|fields| fields.remove("version"));
+        }
+        _ => {}
+    }
+    // An Operation requires no one field, but a choice among several.
+    if root["properties"]["spec"].get("required").is_none() && kind != "Operation" {
+        root["properties"]["spec"]["default"] = json!({});
+        root.as_object_mut().map(|root| root.remove("required"));
+    }
+    crd
 }
 
 /// What a tenant may not change, a template of tenants may.

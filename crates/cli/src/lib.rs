@@ -14,8 +14,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    backup, claim, connect, create, delete, describe, host, image, install, join_command, kubeconfig, list, operation,
-    rotate, scale, sleep, uninstall, upgrade,
+    backup, claim, cluster_api, connect, create, delete, describe, host, image, install, join_command, kubeconfig,
+    list, operation, rotate, scale, sleep, uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -36,6 +36,8 @@ enum Command {
     /// Run a management cluster on this computer
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Write Berth's providers as repositories for clusterctl, and print the configuration that names them
+    ClusterApi(cluster_api::Options),
     /// Print a script that completes Berth's commands in a shell
     Completion { shell: clap_complete::Shell },
     /// Run one of Berth's servers, as its pods do
@@ -111,6 +113,7 @@ fn run(Arguments { command, global }: Arguments) -> Result<ExitCode> {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     match command {
         Command::Sandbox(command) => return sandbox::run(command),
+        Command::ClusterApi(options) => options.run()?,
         Command::Serve { role } => serve::run(role)?,
         Command::Completion { shell } => {
             let mut script = Vec::new();

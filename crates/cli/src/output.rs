@@ -57,9 +57,13 @@ impl Data {
     pub fn print_documents(self, documents: Vec<Value>) -> Result<()> {
         match self {
             Self::Json => print(&format!("{:#}", list(documents))),
-            Self::Yaml => print(&documents.iter().map(yaml).collect::<Vec<_>>().join("---\n")),
+            Self::Yaml => print(&self::documents(&documents)),
         }
     }
+}
+
+pub fn documents(objects: &[Value]) -> String {
+    objects.iter().map(yaml).collect::<Vec<_>>().join("---\n")
 }
 
 pub fn list(items: Vec<Value>) -> Value {

@@ -118,3 +118,9 @@ impl Target {
         Ok(())
     }
 }
+
+/// For a command that changes a tenant's spec or deletes it, which its BerthControlPlane would take back.
+pub fn require_unmanaged(tenant: &TenantCluster) -> Result<()> {
+    let Some(owner) = berth_plan::cluster_api::owner(tenant, kind::BERTH_CONTROL_PLANE) else { return Ok(()) };
+    bail!("Cluster API keeps this tenant, through {owner}: change or delete its Cluster instead")
+}

@@ -20,8 +20,9 @@ use berth_plan::verdict::Cause;
 use futures::StreamExt;
 use http_body_util::Limited;
 use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
 use kube::client::ClientBuilder;
-use kube::runtime::watcher;
+use kube::runtime::watcher::{self, Event};
 use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -54,6 +55,11 @@ pub struct Connection {
 /// Stands for the Nodes of a tenant and their volumes, for resources that follow them.
 pub fn nodes_of(tenant: &Key) -> Key {
     Key { kind: kind::NODE, ..tenant.clone() }
+}
+
+/// Stands for one of those Nodes.
+pub fn node_of(tenant: &Key, node: &str) -> Key {
+    Key { name: format!("{}/{node}", tenant.name), ..nodes_of(tenant) }
 }
 
 impl Connections {
@@ -97,6 +103,11 @@ impl Connections {
                 async move {
                     let mut paid_until = Instant::now();
                     while let Some(batch) = events.next().await {
+                        for event in batch.iter().flatten().filter(|_| kind == kind::NODE) {
+                            if let Event::Apply(node) | Event::InitApply(node) | Event::Delete(node) = event {
+                                triggers.changed(&node_of(&tenant, &node.name_any()));
+                            }
+                        }
                         if batch.iter().any(Result::is_ok) {
                             if [kind::NODE, kind::CLAIM, kind::VOLUME].contains(&kind) {
                                 triggers.changed(&nodes_of(&tenant));

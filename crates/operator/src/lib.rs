@@ -9,6 +9,7 @@
 
 mod backup;
 pub mod client;
+mod cluster_api;
 mod connections;
 mod data_store;
 mod error;
@@ -119,6 +120,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
                 control::<Operation>(operator.clone()),
                 control::<Backup>(operator.clone()),
                 control::<TenantPool>(operator.clone()),
+                cluster_api::serve(operator.clone()),
                 visits::serve(visits, operator.clone()),
                 host::door::keep_open(operator.clone()),
                 operator.triggers.watch(&operator.management),

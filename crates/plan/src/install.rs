@@ -7,6 +7,7 @@ use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, 
 use berth_api::{GROUP, crds};
 use serde_json::{Value, json};
 
+use crate::cluster_api::{self, MOVED_ANNOTATION, providers};
 use crate::objects::{Key, Kind, Object, Set, kind, merged, name};
 use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
@@ -68,6 +69,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     let reviews = json!({ "selector": labels("operator"), "ports": [named("review", port::REVIEW)] });
     objects.push(Object::new(kind::SERVICE, namespace, OPERATOR, json!({ "spec": reviews })));
     objects.extend(deletion_protection());
+    objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects
 }
 
@@ -82,6 +84,9 @@ fn operator_rules() -> Vec<Value> {
         "operations",
         "backups",
         "tenantpools",
+        "berthclusters",
+        "berthcontrolplanes",
+        "berthmachines",
     ];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
     vec![
@@ -102,6 +107,12 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["events"], &["list"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list"]),
         rule("monitoring.coreos.com", &["podmonitors"], &["get", "create", "patch", "delete"]),
+        merged(
+            rule(kind::CRD.group(), &[&kind::CRD.plural], READ),
+            json!({ "resourceNames": [cluster_api::sign().name] }),
+        ),
+        rule(kind::CLUSTER.group(), &["clusters", "machines"], READ),
+        rule(kind::CLUSTER.group(), &["clusters"], &["patch"]),
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
@@ -180,10 +191,13 @@ fn deletion_protection() -> [Object; 2] {
         "resources": ["tenantclusters"],
         "operations": ["DELETE"],
     });
+    let is_moved = format!(
+        "oldObject.spec.?paused.orValue(false) && oldObject.metadata.?annotations[?'{MOVED_ANNOTATION}'].hasValue()"
+    );
     let policy = json!({
         "matchConstraints": { "resourceRules": [deletions] },
         "validations": [{
-            "expression": "!oldObject.?spec.?deletion.?protected.orValue(false)",
+            "expression": format!("!oldObject.?spec.?deletion.?protected.orValue(false) || ({is_moved})"),
             "message": "this tenant is protected: set spec.deletion.protected to false first",
             "reason": "Forbidden",
         }],

@@ -17,6 +17,7 @@ pub mod render;
 pub mod backup;
 pub mod bootstrap_token;
 pub mod calendar;
+pub mod cluster_api;
 pub mod courier;
 pub mod data_store;
 pub mod diagnosis;

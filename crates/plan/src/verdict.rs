@@ -56,6 +56,20 @@ impl Conditions {
         }
     }
 
+    /// Repeats what another resource says, once it has said anything.
+    pub fn mirror(&mut self, kind: &str, other: Option<&Condition>) {
+        match other {
+            Some(other) if other.status == "True" => self.set(kind, Ok(())),
+            Some(other) => self.put(kind, false, &other.reason, &other.message),
+            None => self.put(kind, false, "Starting", "Berth has only just begun"),
+        }
+    }
+
+    /// For a condition that says what is going on, and needs no cause when it is false.
+    pub fn flag(&mut self, kind: &str, holds: bool) {
+        self.put(kind, holds, &format!("{}{kind}", if holds { "" } else { "Not" }), "");
+    }
+
     /// Sets `kind` to the first of `parts` that is false, or to true if all are.
     pub fn sum_up(&mut self, kind: &str, parts: &[&str]) {
         let first_fault = parts.iter().find_map(|part| match condition::find(&self.list, part) {

@@ -5,6 +5,7 @@
 //! ```
 
 mod bucket;
+mod cluster_api;
 mod contents;
 pub mod databases;
 mod konnectivity;
@@ -21,6 +22,7 @@ mod wait;
 mod writer;
 
 pub use bucket::Bucket;
+pub use cluster_api::Clusterctl;
 pub use contents::Contents;
 pub use kubectl::Kubectl;
 pub use lab::{Lab, berth_executable};

@@ -109,6 +109,11 @@ impl Space {
     /// Waits for the tenants, whose pods would slow the next test, but not for the namespace.
     fn clear(&self) -> Result<()> {
         self.kubectl.run("delete tenantpools --all --timeout=4m")?;
+        // This fails where Cluster API is not installed.
+        for cluster in self.kubectl.run("get clusters.cluster.x-k8s.io --output=name").unwrap_or_default().lines() {
+            self.kubectl.patch(cluster, &json!({ "spec": { "paused": false } }))?;
+            self.kubectl.run(&format!("delete {cluster} --timeout=4m"))?;
+        }
         for tenant in self.kubectl.run("get tc --output=name")?.lines() {
             self.kubectl.patch(tenant, &json!({ "spec": { "paused": false, "deletion": null } }))?;
         }

@@ -9,6 +9,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
+use berth_plan::objects::text;
 use berth_sandbox::conda;
 
 use crate::Run;
@@ -35,12 +36,31 @@ pub const KONNECTIVITY_SERVER: Tool =
 pub const KONNECTIVITY_AGENT: Tool =
     Tool { name: "proxy-agent", module: "konnectivity", package: "sigs.k8s.io/apiserver-network-proxy/cmd/agent" };
 
-pub const GO_TOOLS: [Tool; 4] = [ETCD, KINE, KONNECTIVITY_SERVER, KONNECTIVITY_AGENT];
+pub const CLUSTER_API: Tool = Tool { name: "core", module: "cluster-api", package: "sigs.k8s.io/cluster-api/core" };
+pub const KUBEADM_BOOTSTRAP: Tool =
+    Tool { name: "bootstrap", module: "cluster-api", package: "sigs.k8s.io/cluster-api/bootstrap/kubeadm" };
+pub const CLUSTERCTL: Tool =
+    Tool { name: "clusterctl", module: "cluster-api", package: "sigs.k8s.io/cluster-api/cmd/clusterctl" };
+
+pub const GO_TOOLS: [Tool; 7] =
+    [ETCD, KINE, KONNECTIVITY_SERVER, KONNECTIVITY_AGENT, CLUSTER_API, KUBEADM_BOOTSTRAP, CLUSTERCTL];
+
+fn modules() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tools")
+}
 
 impl Tool {
     /// The path of the statically linked program. Blocks for minutes if the user's cache does not have it yet.
     pub fn path(self) -> Result<PathBuf> {
-        self.path_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tools"), &user_cache()?.join("berth/tools"))
+        self.path_in(&modules(), &user_cache()?.join("berth/tools"))
+    }
+
+    /// The pinned version of one of the Go modules that it is built from, and the directory of that module's files.
+    pub fn source(self, module: &str) -> Result<(String, PathBuf)> {
+        let mut go = Command::new("go");
+        go.current_dir(modules().join(self.module)).env("GOWORK", "off").args(["mod", "download", "-json", module]);
+        let found: serde_json::Value = serde_json::from_str(&go.run()?)?;
+        Ok((text(&found["Version"]).to_owned(), text(&found["Dir"]).into()))
     }
 
     fn path_in(self, modules: &Path, cache: &Path) -> Result<PathBuf> {

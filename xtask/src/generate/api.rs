@@ -22,9 +22,22 @@ pub fn reference(crds: &[Value]) -> String {
             short.unwrap_or_default()
         ));
         lines.push(header(&["Field", "Type", "Meaning"]));
-        describe("", schema, &mut lines);
+        describe("", &without_tenant_fields(schema, crds), &mut lines);
     }
     lines.join("\n") + "\n"
+}
+
+/// Several kinds hold a tenant's whole spec, which is listed only once.
+fn without_tenant_fields(schema: &Value, crds: &[Value]) -> Value {
+    let (tenant, mut schema) = (&crds[0]["spec"]["versions"][0]["schema"]["openAPIV3Schema"], schema.clone());
+    let is_tenant = schema == *tenant;
+    for place in ["/properties/spec/properties", "/properties/spec/properties/template/properties/spec/properties"] {
+        let fields = schema.pointer_mut(place).and_then(Value::as_object_mut);
+        if let Some(fields) = fields.filter(|fields| !is_tenant && fields.contains_key("controlPlane")) {
+            fields.retain(|name, _| tenant["properties"]["spec"]["properties"].get(name).is_none());
+        }
+    }
+    schema
 }
 
 fn describe(prefix: &str, schema: &Value, lines: &mut Vec<String>) {

@@ -12,6 +12,10 @@ use crate::pod::ObjectName;
 
 /// The prefix of the labels that Berth derives from a host's inventory.
 pub const LABEL_PREFIX: &str = "host.berth.dev/";
+/// Holds the Host's own name, so that a selector can name one host.
+pub const NAME_LABEL: &str = "host.berth.dev/name";
+/// Holds the namespace of a paused Machine that has the host. It is not cleaned when its pool vanishes in a move.
+pub const HELD_LABEL: &str = "berth.dev/held-for";
 
 /// Who the machine is, who may have it, and who has.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -10,7 +10,7 @@ use berth_plan::objects::kind;
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::target::Global;
+use crate::target::{Global, require_unmanaged};
 use crate::wait::Check;
 
 #[derive(clap::Args)]
@@ -28,6 +28,7 @@ impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let (target, name) = (global.target().await?, &self.name);
         let (tenant, key) = (target.tenant(name).await?, target.key(kind::TENANT_CLUSTER, name));
+        require_unmanaged(&tenant)?;
         ensure!(
             !tenant.spec.deletion.protected,
             "tenant {name} is protected: set spec.deletion.protected to false first"

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod claim;
+pub mod cluster_api;
 pub mod connect;
 pub mod create;
 pub mod delete;

@@ -3,12 +3,13 @@
 use anyhow::{Result, bail};
 use berth_api::condition::{READY, UP_TO_DATE};
 use berth_api::{TenantCluster, WorkerPool};
+use berth_plan::cluster_api;
 use berth_plan::objects::{Key, kind};
 use kube::ResourceExt;
 use serde_json::json;
 
 use super::create;
-use crate::target::{Global, Target};
+use crate::target::{Global, Target, require_unmanaged};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("count").required(true).multiple(true))]
@@ -31,7 +32,8 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        target.awake_tenant(&self.name).await?;
+        let tenant = target.awake_tenant(&self.name).await?;
+        self.replicas.map_or(Ok(()), |_| require_unmanaged(&tenant))?;
         let pool = match self.workers {
             Some(workers) => Some(self.scale_pool(&target, workers).await?),
             None => None,
@@ -51,7 +53,8 @@ impl Options {
 
     async fn scale_pool(&self, target: &Target, workers: u16) -> Result<Key> {
         let (name, pools) = (&self.name, target.pools_of(&self.name).await?);
-        let pools: Vec<_> = pools.iter().map(ResourceExt::name_any).collect();
+        let is_own = |pool: &&WorkerPool| cluster_api::owner(*pool, kind::BERTH_MACHINE).is_none();
+        let pools: Vec<_> = pools.iter().filter(is_own).map(ResourceExt::name_any).collect();
         let chosen = match (&self.pool, &pools[..]) {
             (Some(pool), _) if pools.contains(pool) => pool,
             (Some(pool), _) => bail!("tenant {name} has no pool {pool}; `berth describe {name}` lists its pools"),

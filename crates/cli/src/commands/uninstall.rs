@@ -29,7 +29,9 @@ pub async fn run(global: &Global) -> Result<()> {
     };
     target.wait_for("the removal of policies and Operations", release_policies).await?;
     // With no tenant these have made nothing, and once the operator is gone nobody would release them.
-    for kind in [kind::TENANT_POOL, kind::BACKUP, kind::WORKER_POOL, kind::JOIN_TOKEN, kind::DATA_STORE, kind::HOST] {
+    let adapters = [kind::BERTH_CLUSTER, kind::BERTH_CONTROL_PLANE, kind::BERTH_MACHINE];
+    let own = [kind::TENANT_POOL, kind::BACKUP, kind::WORKER_POOL, kind::JOIN_TOKEN, kind::DATA_STORE, kind::HOST];
+    for kind in adapters.into_iter().chain(own) {
         for (key, found) in everywhere(&target, kind).await? {
             target.cluster.delete(&key, &found).await?;
             let released = target.cluster.patch(&key, &json!({ "metadata": { "finalizers": null } })).await;

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::create::create;
 use super::operation::Handle;
 use crate::output::harmless;
-use crate::target::{Global, Target};
+use crate::target::{Global, Target, require_unmanaged};
 use crate::wait::Check;
 
 #[derive(clap::Args)]
@@ -34,7 +34,9 @@ pub struct Options {
 impl Options {
     pub async fn run(mut self, global: &Global) -> Result<()> {
         let (target, name) = (global.target().await?, &self.name);
-        let reached = target.awake_tenant(name).await?.status.and_then(|status| status.version?.parse().ok());
+        let tenant = target.awake_tenant(name).await?;
+        require_unmanaged(&tenant)?;
+        let reached = tenant.status.and_then(|status| status.version?.parse().ok());
         let reached: Version =
             reached.with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
         self.via.push(DEFAULT_VERSION);

@@ -60,7 +60,7 @@ async fn describe(host: &Host, sighting: &Sighting, operator: &Operator, report:
     let inventory = &sighting.report.inventory;
     report.status.checks = health::checks(&host.name_any(), inventory, sighting.skew);
     report.status.inventory = Some(inventory.clone());
-    let labels = health::labels(inventory);
+    let labels = health::labels(&host.name_any(), inventory);
     if labels.iter().any(|(label, value)| host.labels().get(label).map(String::as_str) != value.as_str()) {
         operator.management.patch(&host.key(), &json!({ "metadata": { "labels": labels } })).await?;
     }
@@ -79,7 +79,8 @@ async fn direct(host: &Host, sighting: Option<&Sighting>, operator: &Operator, r
     // Looked at again when it would have been silent for too long.
     let settled =
         sighting.map_or(Outcome::SETTLED, |it| Outcome::Settled(report.now + SILENCE.saturating_sub(it.at.elapsed())));
-    if tenant.as_ref().is_some_and(|tenant| tenant.spec.paused) && !plan::is_recalled(host) {
+    let is_paused = plan::is_held(host) || tenant.as_ref().is_some_and(|tenant| tenant.spec.paused);
+    if is_paused && !plan::is_recalled(host) {
         operator.hub.order(&name, None);
         return Ok(settled);
     }

@@ -31,8 +31,19 @@ pub struct Stock {
     pub own: Vec<Host>,
 }
 
+/// The host of a pool that names one and has one, as that of every Machine does. No other host concerns it.
+pub fn only(pool: &WorkerPool) -> Option<&str> {
+    let has_one = pool.status.as_ref()?.replicas == Some(1) && pool.is(READY);
+    pool.spec.hosts.as_ref()?.only().filter(|_| has_one)
+}
+
 impl Stock {
     pub async fn observe(pool: &WorkerPool, management: &Cluster) -> Result<Self> {
+        if let Some(name) = only(pool)
+            && let Some(host) = management.get_as(&plan::key(name)).await?.filter(|it| claims::is_member(it, pool))
+        {
+            return Ok(Self { all: vec![host.clone()], own: vec![host] });
+        }
         let mut all = Vec::new();
         let keep = |mut host: Value| {
             host["metadata"]["managedFields"].take();

@@ -20,7 +20,7 @@ use kube::Resource;
 use self::hosts::Stock;
 use self::round::keep;
 use crate::client::Keeper;
-use crate::connections::nodes_of;
+use crate::connections::{node_of, nodes_of};
 use crate::policy::Rules;
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::runtime::triggers::every;
@@ -37,9 +37,11 @@ impl Controlled for WorkerPool {
     async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
         let pool = Pool::of(self);
         let tenant_key = Key::new(kind::TENANT_CLUSTER, &pool.namespace, &*self.spec.cluster);
-        let supply =
-            if self.spec.hosts.is_some() { every(kind::HOST) } else { gateway_service_key(&operator.settings) };
-        let followed = vec![nodes_of(&tenant_key), tenant_key.clone(), supply];
+        let followed = match (&self.spec.hosts, hosts::only(self)) {
+            (_, Some(host)) => vec![tenant_key.clone(), node_of(&tenant_key, host), berth_plan::host::key(host)],
+            (Some(_), _) => vec![tenant_key.clone(), nodes_of(&tenant_key), every(kind::HOST)],
+            (None, _) => vec![tenant_key.clone(), nodes_of(&tenant_key), gateway_service_key(&operator.settings)],
+        };
         operator.triggers.follow(&self.key(), [followed, Rules::sources(&pool.namespace).into()].concat());
         let tenant = operator.management.get_as::<TenantCluster>(&tenant_key).await?;
         let is_paused = tenant.as_ref().is_some_and(|tenant| tenant.spec.paused);

@@ -234,10 +234,8 @@ fn news(before: &[Condition], after: &[Condition]) -> Vec<Event> {
         "Draining",
         "Deleting",
         "NoLeader",
-        "WaitingForTenant",
         "Signing",
         "Running",
-        "Waiting",
         "OnHold",
         "Cancelled",
         ASLEEP,
@@ -251,7 +249,7 @@ fn news(before: &[Condition], after: &[Condition]) -> Vec<Event> {
         it.type_ == READY || (it.type_ == UP_TO_DATE && it.status != "True" && condition::is_true(after, READY))
     };
     let of = |it: &Condition| {
-        let is_normal = it.status == "True" || PROGRESS.contains(&&*it.reason);
+        let is_normal = it.status == "True" || PROGRESS.contains(&&*it.reason) || it.reason.starts_with("Waiting");
         event(if is_normal { EventType::Normal } else { EventType::Warning }, &it.reason, &it.message)
     };
     after.iter().filter(matters).filter(is_new).map(of).collect()

@@ -2,7 +2,8 @@
 //!
 //! An object that Berth made names its owner. For any other object, a resource says that it follows it.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_api::names::{BERTH, MANAGED_BY_LABEL, OWNER_ANNOTATION, SET_LABEL};
@@ -12,6 +13,7 @@ use futures::future::join_all;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use kube::core::{ApiResource, DynamicObject, PartialObjectMeta};
+use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 
@@ -41,7 +43,10 @@ pub struct Triggers(Mutex<State>);
 #[derive(Default)]
 struct State {
     controllers: Vec<(Kind, UnboundedSender<Key>)>,
+    /// By resource.
     followed: HashMap<Key, Vec<Key>>,
+    /// The same by object, so that a change costs no more in a large cluster.
+    followers: HashMap<Key, HashSet<Key>>,
 }
 
 impl Triggers {
@@ -53,23 +58,25 @@ impl Triggers {
 
     /// Replaces all that `resource` followed before.
     pub fn follow(&self, resource: &Key, objects: Vec<Key>) {
-        let followed = &mut self.lock().followed;
-        if objects.is_empty() {
-            followed.remove(resource);
-        } else {
-            followed.insert(resource.clone(), objects);
+        let state = &mut *self.lock();
+        for object in state.followed.remove(resource).into_iter().flatten() {
+            if let Entry::Occupied(mut followers) = state.followers.entry(object) {
+                followers.get_mut().remove(resource);
+                if followers.get().is_empty() {
+                    followers.remove();
+                }
+            }
         }
+        for object in &objects {
+            state.followers.entry(object.clone()).or_default().insert(resource.clone());
+        }
+        state.followed.extend((!objects.is_empty()).then(|| (resource.clone(), objects)));
     }
 
     pub fn changed(&self, object: &Key) {
-        let state = self.lock();
-        state
-            .followed
-            .iter()
-            .filter(|(_, objects)| {
-                objects.iter().any(|it| it == object || (it.name.is_empty() && it.kind == object.kind))
-            })
-            .for_each(|(resource, _)| state.wake(resource));
+        let (state, all) = (self.lock(), every(object.kind.clone()));
+        let followers = [object, &all].into_iter().filter_map(|key| state.followers.get(key));
+        followers.flatten().for_each(|resource| state.wake(resource));
     }
 
     pub fn wake(&self, resource: &Key) {
@@ -88,6 +95,24 @@ impl Triggers {
             })
         }))
         .await;
+    }
+
+    /// For a kind whose status changes often and tells Berth nothing. Does not return.
+    pub async fn watch_specs(&self, management: &Cluster, kind: Kind) {
+        let kind = &kind;
+        let (mut events, mut generations) = (stubs(management, kind, watcher::Config::default()), HashMap::new());
+        while let Some(event) = events.next().await {
+            let (key, generation) = match event {
+                Ok(Event::Apply(it) | Event::InitApply(it)) => (key_of(kind, &it), Some(it.metadata.generation)),
+                Ok(Event::Delete(it)) => (key_of(kind, &it), None),
+                _ => continue,
+            };
+            let before = generations.remove(&key);
+            if before != generation {
+                self.changed(&key);
+            }
+            generations.extend(generation.map(|generation| (key, generation)));
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -118,7 +143,7 @@ pub fn stubs(
     cluster: &Cluster,
     kind: &Kind,
     config: watcher::Config,
-) -> BoxStream<'static, watcher::Result<watcher::Event<Stub>>> {
+) -> BoxStream<'static, watcher::Result<Event<Stub>>> {
     let (api, plural) = (Api::<Stub>::all_with(cluster.client.clone(), &api_resource(kind)), kind.plural.clone());
     let slim = |stub: &mut Stub| {
         stub.metadata.managed_fields = None;

@@ -30,9 +30,10 @@ pub fn healthy(checks: &[Check]) -> Verdict {
 }
 
 /// A value that cannot be a label's is null, which removes the label.
-pub fn labels(inventory: &Inventory) -> Map<String, Value> {
+pub fn labels(name: &str, inventory: &Inventory) -> Map<String, Value> {
     let has_ssd = inventory.disks.iter().any(|disk| !disk.rotational);
     let derived = [
+        ("name", name.to_owned()),
         ("arch", inventory.architecture.clone()),
         ("os", inventory.os.clone()),
         ("os-version", inventory.os_version.clone()),

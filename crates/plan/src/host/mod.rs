@@ -16,14 +16,14 @@ mod simulation;
 pub mod upgrade;
 
 use berth_api::host::protocol::Standing;
-use berth_api::host::{Binding, BindingState, Phase};
+use berth_api::host::{Binding, BindingState, HELD_LABEL, Phase};
 use berth_api::names::digest;
 use berth_api::{Host, WorkerPool};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::objects::{Key, kind};
+use crate::objects::{Key, kind, merged};
 
 pub const ROLE: &str = "host";
 /// A tenant that does not let go keeps a host for no longer than this, whatever its pool's `drainTimeout`.
@@ -57,7 +57,21 @@ pub fn advance(host: &Host, state: BindingState, now: Timestamp) -> Value {
 }
 
 pub fn free(host: &Host) -> Value {
-    swap(host, &Value::Null)
+    merged(swap(host, &Value::Null), json!({ "metadata": { "labels": { HELD_LABEL: null } } }))
+}
+
+/// Whether it is to stay as it is while its Machine moves to another management cluster.
+pub fn is_held(host: &Host) -> bool {
+    host.spec.binding.as_ref().is_some_and(|binding| {
+        binding.state == BindingState::Bound && host.labels().get(HELD_LABEL) == Some(&binding.namespace)
+    })
+}
+
+/// The patch that makes a bound host held or not, unless it is so.
+pub fn hold(host: &Host, is_wanted: bool) -> Option<Value> {
+    let label = host.spec.binding.as_ref().map(|binding| &binding.namespace).filter(|_| is_wanted);
+    let metadata = json!({ "labels": { HELD_LABEL: label }, "resourceVersion": host.resource_version() });
+    (host.labels().get(HELD_LABEL) != label).then(|| json!({ "metadata": metadata }))
 }
 
 /// Whether the platform's admin has taken the host from the namespace that has it.

@@ -4,7 +4,7 @@ use berth_api::condition::{CONNECTED, HEALTHY, READY};
 use berth_api::host::protocol::Standing;
 use berth_api::host::{BindingState, HostStatus};
 use berth_api::pool::Repair;
-use berth_api::{Host, WorkerPool};
+use berth_api::{Host, WorkerPool, without_empty_fields};
 use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -71,7 +71,7 @@ impl Machine {
         if version.is_string() && version.as_str() != self.host.metadata.resource_version.as_deref() {
             return;
         }
-        self.host = serde_json::from_value(merged(json!(self.host), patch)).unwrap();
+        self.host = serde_json::from_value(without_empty_fields(merged(json!(self.host), patch))).unwrap();
         let generation = self.host.metadata.generation.insert(self.host.metadata.generation.unwrap() + 1);
         self.host.metadata.resource_version = Some(generation.to_string());
         match (old, &self.host.spec.binding) {

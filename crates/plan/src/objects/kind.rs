@@ -45,6 +45,7 @@ impl Kind {
 
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const BERTH: &str = "berth.dev/v1alpha1";
+const CLUSTER_API: &str = "cluster.x-k8s.io/v1beta2";
 const NETWORKING: &str = "networking.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
@@ -53,7 +54,11 @@ pub const ADMISSION_BINDING: Kind =
     Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub const ADMISSION_POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
 pub const BACKUP: Kind = Kind::namespaced(BERTH, "Backup", "backups");
+pub const BERTH_CLUSTER: Kind = Kind::namespaced(BERTH, "BerthCluster", "berthclusters");
+pub const BERTH_CONTROL_PLANE: Kind = Kind::namespaced(BERTH, "BerthControlPlane", "berthcontrolplanes");
+pub const BERTH_MACHINE: Kind = Kind::namespaced(BERTH, "BerthMachine", "berthmachines");
 pub const CLAIM: Kind = Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const CLUSTER: Kind = Kind::namespaced(CLUSTER_API, "Cluster", "clusters");
 pub const CLUSTER_ROLE: Kind = Kind::global(RBAC, "ClusterRole", "clusterroles");
 pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", "clusterrolebindings");
 pub const CONFIG_MAP: Kind = Kind::namespaced("v1", "ConfigMap", "configmaps");
@@ -69,6 +74,7 @@ pub const HOST: Kind = Kind::global(BERTH, "Host", "hosts");
 pub const JOIN_TOKEN: Kind = Kind::namespaced(BERTH, "JoinToken", "jointokens");
 pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
 pub const LIMIT_RANGE: Kind = Kind::namespaced("v1", "LimitRange", "limitranges");
+pub const MACHINE: Kind = Kind::namespaced(CLUSTER_API, "Machine", "machines");
 pub const NAMESPACE: Kind = Kind::global("v1", "Namespace", "namespaces");
 pub const NETWORK_POLICY: Kind = Kind::namespaced(NETWORKING, "NetworkPolicy", "networkpolicies");
 pub const NODE: Kind = Kind::global("v1", "Node", "nodes");

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::TenantCluster;
+use berth_api::cluster_api::CLUSTER_NAME_LABEL;
 use berth_pki::{Authority, KeyPair, der_blocks};
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -195,7 +196,7 @@ fn accept(purpose: Purpose, name: &str, found: Option<&Value>, now: Timestamp) -
 pub(crate) fn cluster_api_secret(home: &Home, suffix: &str, data: &Value) -> Object {
     let name = home.name.as_str();
     let label = if name.len() <= 63 { name.to_owned() } else { home.name.short() };
-    let metadata = json!({ "labels": { "cluster.x-k8s.io/cluster-name": label } });
+    let metadata = json!({ "labels": { CLUSTER_NAME_LABEL: label } });
     let key = home.key(kind::SECRET, home.name.data(suffix));
     Object::verbatim(key, json!({ "metadata": metadata, "type": CLUSTER_API_TYPE, "data": data }))
 }

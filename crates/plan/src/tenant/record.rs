@@ -1,6 +1,7 @@
 //! What is settled when a tenant is created, and where its data is.
 
 use berth_api::TenantCluster;
+use berth_api::names::Name;
 use berth_api::settings::Settings;
 use berth_api::tenant::{Cidr, RESTORE_ANNOTATION, Record};
 use ipnet::IpNet;
@@ -36,8 +37,12 @@ const SERVICE_RANGES: [&str; 8] = [
     "fd62:6572:7468:2::/112",
 ];
 
+pub fn name(tenant: &Name) -> String {
+    tenant.data("record")
+}
+
 pub fn key(home: &Home) -> Key {
-    home.key(kind::CONFIG_MAP, home.name.data("record"))
+    home.key(kind::CONFIG_MAP, name(&home.name))
 }
 
 pub fn object(home: &Home, record: &Record) -> Object {

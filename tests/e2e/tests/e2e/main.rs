@@ -6,6 +6,7 @@ mod backups;
 mod causes;
 mod certificates;
 mod claims;
+mod cluster_api;
 mod data_stores;
 mod etcd;
 mod hosts;

@@ -1,0 +1,103 @@
+//! The TenantCluster of a BerthControlPlane, and what Cluster API is told of it.
+
+use std::collections::BTreeMap;
+
+use berth_api::TenantCluster;
+use berth_api::address::HostPort;
+use berth_api::cluster_api::{
+    ApiEndpoint, BerthControlPlane, BerthControlPlaneStatus, VOLUMES_FOLLOW_ANNOTATION, VersionCount,
+};
+use berth_api::condition::{Conditioned, UP_TO_DATE};
+use berth_api::names::Name;
+use berth_api::tenant::Network;
+use berth_api::version::Version;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::objects::{Key, Kind, Object, Set, is_ready, is_terminating, items, kind, merged, name, text};
+use crate::verdict::{Cause, Conditions, Verdict};
+
+const KINDS: &[Kind] = &[kind::TENANT_CLUSTER];
+/// A tenant's keys have no owner that could take them along, so `clusterctl move` must be told of them.
+const MOVE_LABEL: &str = "clusterctl.cluster.x-k8s.io/move";
+
+pub fn set(resource: &BerthControlPlane) -> Set {
+    Set::new("control-plane", &Name::new(resource.name_any()), KINDS).owned_by(resource)
+}
+
+/// `spec` is the resource's as the API has it, without the empty parts that Berth's own types would add.
+pub fn tenant(resource: &BerthControlPlane, mut spec: Value, cluster: &Value, may_move: bool) -> Object {
+    let (own, given) = (&resource.spec.tenant.network, &cluster["spec"]["clusterNetwork"]);
+    let inherited = [
+        ("podCIDRs", own.pod_cidrs.is_empty(), &given["pods"]["cidrBlocks"]),
+        ("serviceCIDRs", own.service_cidrs.is_empty(), &given["services"]["cidrBlocks"]),
+        ("domain", own.domain == Network::default().domain, &given["serviceDomain"]),
+    ];
+    for (field, _, value) in inherited.into_iter().filter(|(_, is_open, value)| *is_open && !value.is_null()) {
+        spec["network"][field] = value.clone();
+    }
+    spec.as_object_mut().map(|fields| fields.remove("controlPlaneEndpoint"));
+    let is_paused = super::is_paused(resource, cluster);
+    let paused = resource.spec.tenant.paused || is_paused;
+    let spec = merged(spec, json!({ "paused": paused, "commonMetadata": { "labels": { MOVE_LABEL: "" } } }));
+    let metadata = berth_api::without_empty_fields(super::metadata(name(cluster), is_paused && may_move));
+    let key = Key::new(kind::TENANT_CLUSTER, &resource.namespace().unwrap_or_default(), name(cluster));
+    Object::verbatim(key, json!({ "metadata": metadata, "spec": spec }))
+}
+
+/// `clusterctl move` copies objects, and no volume.
+pub fn movable(resource: &BerthControlPlane, tenant: Option<&TenantCluster>) -> Verdict {
+    let record = tenant.and_then(|tenant| tenant.status.as_ref()?.record.as_ref());
+    if record.is_some_and(|record| record.transfer.is_some()) {
+        return Err(Cause::new("Moving", "its data is being moved or restored"));
+    }
+    let backend = record.map_or(resource.spec.tenant.storage.backend(), |record| record.storage.backend);
+    if backend.is_managed_etcd() && !resource.annotations().contains_key(VOLUMES_FOLLOW_ANNOTATION) {
+        let advice = format!("set storage.dataStore, or bring the volumes and annotate it {VOLUMES_FOLLOW_ANNOTATION}");
+        return Err(Cause::new("DataOnVolumes", format!("`clusterctl move` would leave its data behind: {advice}")));
+    }
+    Ok(())
+}
+
+/// That of nodes, since kubeadm sends no other server name than the host that it dials.
+pub fn endpoint(tenant: &TenantCluster) -> Option<ApiEndpoint> {
+    let address: HostPort = tenant.status.as_ref()?.nodes.as_ref()?.address.parse().ok()?;
+    Some(ApiEndpoint { host: address.host(), port: address.port() })
+}
+
+/// Cluster API takes a missing counter for a change that is under way, so each is set even when it is zero.
+pub fn count(tenant: &TenantCluster, pods: &[Value], status: &mut BerthControlPlaneStatus) {
+    let pods: Vec<_> = pods.iter().filter(|pod| !is_terminating(pod)).collect();
+    let reached = tenant.status.as_ref().and_then(|status| status.version.as_deref()).and_then(Version::reported);
+    // The version reached stays listed until the tenant says that its rollout is over.
+    let mut versions: BTreeMap<_, i32> = reached.map(|version| (version, 0)).into_iter().collect();
+    for version in pods.iter().filter_map(|pod| reached.map(|reached| version_of(pod).unwrap_or(reached))) {
+        *versions.entry(version).or_default() += 1;
+    }
+    let (all, ready) = (pods.len().try_into().ok(), pods.iter().filter(|pod| is_ready(pod)).count().try_into().ok());
+    let coming = Version::reported(&tenant.spec.version).filter(|wanted| Some(*wanted) != reached);
+    let upgraded = coming.and_then(|version| versions.get(&version).copied());
+
+    (status.replicas, status.ready_replicas, status.available_replicas) = (all, ready, ready);
+    status.up_to_date_replicas = if tenant.is(UP_TO_DATE) { all } else { upgraded.or(Some(0)) };
+    status.version = reached.map(|version| version.to_string());
+    status.versions = Vec::from_iter(versions.into_iter().map(|(version, pods)| VersionCount {
+        version: version.to_string(),
+        replicas: Some(pods).filter(|pods| *pods > 0),
+    }));
+}
+
+/// By the tag of its API server's image, which a user may have replaced with any other.
+fn version_of(pod: &Value) -> Option<Version> {
+    let api_server = items(&pod["spec"]["initContainers"]).iter().find(|it| it["name"] == "kube-apiserver")?;
+    Version::reported(text(&api_server["image"]).rsplit(':').next()?)
+}
+
+/// The conditions that Cluster API sums up over all of a Cluster's parts.
+pub fn describe_change(resource: &BerthControlPlane, status: &BerthControlPlaneStatus, conditions: &mut Conditions) {
+    let (wanted, present) = (resource.spec.tenant.replicas, status.replicas.unwrap_or_default());
+    let is_rolling_out = status.version.is_some() && status.up_to_date_replicas < status.replicas;
+    conditions.flag("RollingOut", is_rolling_out);
+    conditions.flag("ScalingUp", present < wanted);
+    conditions.flag("ScalingDown", present > wanted);
+}
