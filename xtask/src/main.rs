@@ -1,7 +1,9 @@
 //! `cargo xtask`: the project's checks, tests, benchmarks and generated files.
 
 mod bench;
+mod fuzz;
 mod generate;
+mod installs;
 mod programs;
 mod test;
 mod vm;
@@ -19,26 +21,42 @@ enum Task {
     Soak(test::Selection),
     /// Measure Berth against its baselines
     Bench(bench::Options),
-    /// Write the CRDs and the references of the API and the command line
+    /// Feed the parsers with libFuzzer
+    Fuzz(fuzz::Options),
+    /// Install Berth from git and from its packages, and do the main job with each
+    Installs(installs::Options),
+    /// Write the Helm chart, and the references of the API and the command line
     Generate,
     /// What `test --vm` runs inside its virtual machine
     #[command(hide = true)]
     Guest,
+    /// What `bench gateway` runs in the management cluster's network
+    #[command(hide = true)]
+    Load(bench::load::Options),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Task::parse() {
-        Task::Test(options) => test::run(&options),
-        Task::Soak(selection) => test::soak(&selection),
-        Task::Bench(options) => bench::run(&options),
-        Task::Generate => generate::run(),
-        Task::Guest => vm::guest::run(),
-    };
-    match outcome {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    if std::env::var_os(fuzz::WRAPPER_VARIABLE).is_some() {
+        return Err(fuzz::compile());
+    }
+    match Task::parse() {
+        Task::Test(options) => test::run(&options),
+        Task::Soak(selection) => test::soak(&selection),
+        Task::Bench(options) => bench::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
+        Task::Installs(options) => installs::run(&options),
+        Task::Generate => generate::run(),
+        Task::Guest => vm::guest::run(),
+        Task::Load(options) => bench::load::run(&options),
     }
 }

@@ -12,6 +12,7 @@ use crate::programs::{self, Need, cargo, run as execute, step};
 /// What checks and tests run on the computer itself.
 const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
+const WORKFLOW: &str = ".github/workflows/release.yaml";
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
 /// Modules that run before the others, batch by batch, since their tests kill the operator or remove Berth.
@@ -70,6 +71,13 @@ pub fn soak(selection: &Selection) -> Result<()> {
 fn lint() -> Result<()> {
     step("Formatting", || execute(&mut cargo(["fmt", "--all", "--check"])))?;
     step("shellcheck", || execute(Command::new("shellcheck").arg(programs::root().join(".ci/run"))))?;
+    step("actionlint", || {
+        execute(Command::new(tools::ACTIONLINT.path()?).current_dir(programs::root()).arg(WORKFLOW))
+    })?;
+    step("cargo-deny", || {
+        let mut deny = Command::new(tools::CARGO_DENY.path()?);
+        execute(deny.current_dir(programs::root()).args(["--workspace", "check", "licenses", "bans", "sources"]))
+    })?;
     step("clippy", || execute(&mut cargo(["clippy", "--workspace", "--all-targets", "--", "--deny=warnings"])))
 }
 

@@ -114,17 +114,6 @@ pub struct Review {
     pub path: String,
 }
 
-/// `berth serve gateway`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GatewayConfig {
-    /// Berth's own.
-    pub namespace: String,
-    /// The server names that lead to the operator.
-    pub names_for_hosts: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub review: Option<Review>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TunnelServerConfig {

@@ -167,6 +167,11 @@ fn tidy(schema: &mut Value, is_upstream: bool) {
     if fields.get("format").and_then(Value::as_str).is_some_and(|format| format.starts_with("uint")) {
         fields.insert("format".into(), "int32".into());
     }
+    // As the API server and Helm write them, so that copies compare equal.
+    for bound in ["minimum", "maximum"] {
+        let whole = fields.get(bound).and_then(|it| it.as_f64()?.to_string().parse::<i64>().ok());
+        fields.extend(whole.map(|whole| (bound.to_owned(), whole.into())));
+    }
     if let Some(Value::String(description)) = fields.get_mut("description") {
         *description = description.replace("\n\n", "\0").replace('\n', " ").replace('\0', "\n\n");
         // In full, they make a definition too large for `kubectl apply`.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::address::HostPort;
@@ -21,30 +22,46 @@ pub const GATEWAY: &str = "berth-gateway";
 pub const UPSTREAM_REGISTRY: &str = "registry.k8s.io";
 pub const UPSTREAM_RELEASES: &str = "https://dl.k8s.io/release";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// These are also the values of the Helm chart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Settings {
+    /// Where Berth runs.
     pub namespace: String,
-    /// Berth's own image. The node image is named after it.
+    /// Berth's own image. That of virtual workers is named after it.
+    #[schemars(length(min = 1))]
     pub image: String,
-    /// Used in place of [`UPSTREAM_REGISTRY`].
+    /// A mirror to use in place of registry.k8s.io.
     pub registry: String,
+    /// When to pull images: Always, IfNotPresent or Never.
     pub pull_policy: PullPolicy,
-    /// Looked for in the namespace of each pod.
+    /// Secrets to pull images with, which each pod's namespace must have.
     pub pull_secrets: Vec<String>,
-    /// The tag for new tenants. Each keeps the one that it was created with.
+    /// The tag of etcd's image for new tenants. Each keeps the one that it was created with.
     pub etcd_version: String,
+    /// The tag of CoreDNS's image.
     pub core_dns_version: String,
-    /// Of the operator and of the gateway.
+    /// How many pods the operator and the gateway each have.
+    #[schemars(range(min = 1, max = 100))]
     pub replicas: i32,
+    /// How many tenants and pools may restart at once for a new Berth or new settings.
+    #[schemars(range(min = 1))]
+    pub rollouts_at_once: u16,
+    /// The one port that all tenants share.
     pub gateway: GatewaySettings,
     /// Whether a scrape of the operator or the gateway needs a token.
     pub metrics_need_token: bool,
-    /// Where hosts get kubeadm and the kubelet, laid out as [`UPSTREAM_RELEASES`] is.
+    /// Where hosts get kubeadm and the kubelet, laid out as the default is.
     pub releases: String,
 }
 
 impl Settings {
+    /// The JSON Schema, in one piece.
+    pub fn schema() -> serde_json::Value {
+        let inline = schemars::generate::SchemaSettings::draft07().with(|it| it.inline_subschemas = true);
+        inline.into_generator().into_root_schema_for::<Self>().to_value()
+    }
+
     /// `path` says whose metrics are asked for.
     pub fn review(&self, path: String) -> Review {
         Review { address: HostPort::from_name(format!("{OPERATOR}.{}.svc", self.namespace), port::REVIEW), path }
@@ -62,6 +79,7 @@ impl Default for Settings {
             etcd_version: "3.6.5-0".into(),
             core_dns_version: "v1.12.1".into(),
             replicas: 2,
+            rollouts_at_once: 1,
             gateway: GatewaySettings::default(),
             metrics_need_token: false,
             releases: UPSTREAM_RELEASES.into(),
@@ -69,18 +87,24 @@ impl Default for Settings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GatewaySettings {
+    /// The type of its Service: LoadBalancer, NodePort or ClusterIP.
     pub service_type: ServiceType,
-    /// The Service's port, which is also its node port for [`ServiceType::NodePort`]. Nodes dial this port.
+    /// The Service's port, which nodes dial. For NodePort it is also the node port, such as 30443.
+    #[schemars(range(min = 1))]
     pub port: u16,
+    /// Annotations of the Service.
     pub annotations: BTreeMap<String, String>,
     /// A domain whose wildcard record leads to the gateway.
+    #[schemars(length(max = 189), regex(pattern = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub domain: Option<String>,
-    /// Where users reach the gateway, in place of the domain's names or the Service's address.
+    /// HOST:PORT, where users reach the gateway, in place of the domain's names or the Service's address.
+    #[schemars(with = "Option<String>", regex(pattern = "^([a-z0-9][-a-z0-9.]*|\\[[0-9a-f:]+\\]):[0-9]{1,5}$"))]
     pub address: Option<HostPort>,
-    /// Where machines reach the gateway, for their `/etc/hosts`, in place of the Service's address.
+    /// The IP address that machines put in /etc/hosts, in place of the Service's.
+    #[schemars(with = "Option<String>", regex(pattern = "^[0-9a-f.:]+$"))]
     pub node_address: Option<std::net::IpAddr>,
 }
 
@@ -108,7 +132,7 @@ impl GatewaySettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ServiceType {
     LoadBalancer,
     NodePort,

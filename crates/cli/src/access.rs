@@ -49,12 +49,13 @@ pub async fn of_admin(target: &Target, tenant: &TenantCluster) -> Result<UserAcc
     })
 }
 
+pub async fn client(access: &UserAccess) -> Result<kube::Client> {
+    let kubeconfig = Kubeconfig::from_yaml(&access.to_kubeconfig())?;
+    Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?.try_into()?)
+}
+
 pub async fn is_in_reach(access: &UserAccess) -> bool {
-    let ask = async {
-        let kubeconfig = Kubeconfig::from_yaml(&access.to_kubeconfig())?;
-        let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-        anyhow::Ok(kube::Client::try_from(config)?.apiserver_version().await?)
-    };
+    let ask = async { anyhow::Ok(client(access).await?.apiserver_version().await?) };
     matches!(timeout(REACH_DEADLINE, ask).await, Ok(Ok(_)))
 }
 

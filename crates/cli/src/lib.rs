@@ -14,8 +14,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    backup, claim, cluster_api, connect, create, delete, describe, host, image, install, join_command, kubeconfig,
-    list, operation, rotate, scale, sleep, uninstall, upgrade,
+    backup, claim, cluster_api, connect, create, delete, describe, doctor, host, image, install, join_command,
+    kubeconfig, list, operation, rotate, scale, sleep, uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -84,6 +84,8 @@ enum ClusterCommand {
     /// Upgrade, renew and reboot the nodes of a tenant or of the management cluster
     #[command(subcommand)]
     Operation(operation::Command),
+    /// Check the management cluster, and a tenant, and say how to mend what is wrong
+    Doctor(doctor::Options),
     /// Install or upgrade Berth in the management cluster
     Install(Box<install::Options>),
     /// Remove Berth from a management cluster that has no tenants
@@ -151,6 +153,7 @@ impl ClusterCommand {
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Host(command) => command.run(global).await?,
             Self::Operation(command) => command.run(global).await?,
+            Self::Doctor(options) => Box::pin(options.run(global)).await?,
             Self::Install(options) => options.run(global).await?,
             Self::Uninstall => uninstall::run(global).await?,
             Self::Image(command) => command.run(global).await?,

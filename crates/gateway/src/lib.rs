@@ -15,10 +15,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_api::names::{BERTH, MANAGED_BY_LABEL};
-use berth_api::roles::{GatewayConfig, Review, port};
+use berth_api::names::SET_LABEL;
+use berth_api::roles::{Review, port};
+use berth_api::settings::Settings;
 use berth_net::gateway::Gateway;
 use berth_net::health::Health;
+use berth_net::holdings::Holdings;
 use berth_net::socket::{self, any_address};
 use futures::StreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
@@ -39,21 +41,23 @@ const MOST_FOR_ONE_NAME: usize = 16_384;
 const READ_DEADLINE: Duration = Duration::from_mins(6);
 
 /// Serves until SIGTERM.
-pub fn run(config: GatewayConfig) -> anyhow::Result<()> {
+pub fn run(settings: Settings) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
     // The kernel moves the bytes, so one thread goes far. More load is met with more replicas.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(config));
+    let result = runtime.block_on(serve(settings));
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
+async fn serve(settings: Settings) -> anyhow::Result<()> {
     let client = client().await.context("cannot make a client for the management cluster")?;
-    let (table, mut registry) = (SharedTable::new(config.clone()), Registry::default());
+    let (table, mut registry) = (SharedTable::new(&settings), Registry::default());
     let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
+    registry.register_collector(Box::new(Holdings));
     let health = Health::new(registry);
-    if let Some(Review { address, path }) = config.review {
+    if settings.metrics_need_token {
+        let Review { address, path } = settings.review("/".into());
         health.guard_metrics(address.host(), address.port(), path);
     }
     health.set_started();
@@ -78,7 +82,7 @@ async fn serve(config: GatewayConfig) -> anyhow::Result<()> {
         gateway.serve(listener, stop, DRAIN).await;
     };
     let everything = watcher::Config::default().page_size(100);
-    let ours = everything.clone().labels(&format!("{MANAGED_BY_LABEL}={BERTH}"));
+    let ours = everything.clone().labels(SET_LABEL);
     tokio::select! {
         () = traffic => Ok(()),
         never = table.report_visits() => match never {},

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use berth_api::gateway::visit;
-use berth_api::roles::{GatewayConfig, port};
+use berth_api::roles::port;
+use berth_api::settings::Settings;
 use berth_net::gateway::Router;
 use berth_net::web::Place;
 use futures::future::join_all;
@@ -21,11 +22,18 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 const REPORTS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
-pub struct SharedTable(Arc<Mutex<Table>>, Arc<GatewayConfig>);
+pub struct SharedTable(Arc<Mutex<Table>>, Arc<Operators>);
+
+/// Where the operator runs, and the server names that lead to it.
+struct Operators {
+    namespace: String,
+    names_for_hosts: Vec<String>,
+}
 
 impl SharedTable {
-    pub fn new(config: GatewayConfig) -> Self {
-        Self(Arc::default(), config.into())
+    pub fn new(settings: &Settings) -> Self {
+        let (namespace, names_for_hosts) = (settings.namespace.clone(), settings.gateway.names_for_hosts());
+        Self(Arc::default(), Operators { namespace, names_for_hosts }.into())
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Table> {

@@ -72,6 +72,15 @@ impl Executable {
         Image { user: Some("65532:65532".into()), ..self.on_top_of(Vec::new()) }
     }
 
+    /// Writes the files of [`Self::image`] below `directory`.
+    pub fn unpack(&self, directory: &Path) -> Result<(), Error> {
+        let mut bytes = Vec::new();
+        self.layer.files.pack(&mut bytes)?;
+        let mut archive = tar::Archive::new(bytes.as_slice());
+        archive.set_preserve_permissions(true);
+        archive.unpack(directory).map_err(|source| Error::Write { path: directory.to_owned(), source })
+    }
+
     /// An image that has `layers` below Berth, and runs Berth as root.
     pub fn on_top_of(&self, mut layers: Vec<Layer>) -> Image {
         layers.push(self.layer.clone());
@@ -159,9 +168,8 @@ mod tests {
     #[test]
     fn the_entry_point_runs_from_the_layer_alone() {
         let executable = Executable::current().unwrap();
-        let (root, mut bytes) = (tempfile::tempdir().unwrap(), Vec::new());
-        executable.layer.files.pack(&mut bytes).unwrap();
-        tar::Archive::new(bytes.as_slice()).unpack(root.path()).unwrap();
+        let root = tempfile::tempdir().unwrap();
+        executable.unpack(root.path()).unwrap();
         let rooted = |word: &String| word.strip_prefix('/').map_or(word.into(), |path| root.path().join(path));
         let words: Vec<PathBuf> = executable.entrypoint.iter().map(rooted).collect();
         let output = Command::new(&words[0]).args(&words[1..]).arg("--list").output().unwrap();

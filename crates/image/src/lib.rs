@@ -29,6 +29,8 @@ pub use registry::{PushOptions, Registry};
 pub enum Error {
     #[error("cannot read {}", path.display())]
     Read { path: PathBuf, source: std::io::Error },
+    #[error("cannot write in {}", path.display())]
+    Write { path: PathBuf, source: std::io::Error },
     #[error("cannot pack {} into an image", path.display())]
     Pack { path: PathBuf, source: std::io::Error },
     #[error("{} is no path for a file in an image: it must be absolute and free of `..`", .0.display())]

@@ -42,25 +42,14 @@ pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Cl
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use futures::executor::block_on;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
     use super::*;
 
     fn hello_for(name: &str, record_size: usize) -> Vec<u8> {
-        let builder = ClientConfig::builder_with_provider(crate::tls::provider()).with_safe_default_protocol_versions();
-        let mut config = builder.unwrap().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
-        config.max_fragment_size = Some(record_size);
-        let mut client = ClientConnection::new(Arc::new(config), name.to_owned().try_into().unwrap()).unwrap();
-        let mut bytes = Vec::new();
-        while client.wants_write() {
-            client.write_tls(&mut bytes).unwrap();
-        }
-        bytes
+        crate::fuzzing::hello_for(name, record_size).unwrap()
     }
 
     proptest! {

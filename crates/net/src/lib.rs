@@ -9,9 +9,12 @@
 pub mod calls;
 mod copy;
 pub mod dial;
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod gateway;
 pub mod health;
 mod hello;
+pub mod holdings;
 mod http_head;
 mod lobby;
 mod quota;

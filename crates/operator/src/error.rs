@@ -16,6 +16,9 @@ pub enum Error {
         "{0} exists and was not made by Berth for this purpose: delete it, or turn off or rename what needs its name"
     )]
     Foreign(Box<Key>),
+    /// No fault, but it ends the round as one does.
+    #[error("a change to Berth needs its pods replaced, and it waits for its turn")]
+    Queued,
     #[error(transparent)]
     Plan(#[from] Cause),
 }
@@ -39,6 +42,7 @@ impl Error {
             Self::Refused { .. } => "RequestRefused",
             Self::Unanswered { .. } => "NoAnswer",
             Self::Foreign(_) => "NameInUse",
+            Self::Queued => "WaitingForTurn",
             Self::Plan(cause) => return cause.clone(),
         };
         Cause::new(reason, self.to_string())

@@ -33,6 +33,7 @@ use berth_api::roles::{POD_NAME_VARIABLE, port};
 use berth_api::settings::Settings;
 use berth_api::{Backup, DataStore, Host, JoinToken, Operation, TenantCluster, TenantPolicy, TenantPool, WorkerPool};
 use berth_net::health::Health;
+use berth_net::holdings::Holdings;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
@@ -46,6 +47,7 @@ use crate::management::Network;
 use crate::runtime::controller::control;
 use crate::runtime::leader::Candidate;
 use crate::runtime::metrics::Metrics;
+use crate::runtime::rollouts::Rollouts;
 use crate::runtime::triggers::Triggers;
 use crate::visits::Visitors;
 
@@ -62,6 +64,7 @@ struct Operator {
     visitors: Visitors,
     triggers: Arc<Triggers>,
     turns: Semaphore,
+    rollouts: Rollouts,
     /// Held while an Operation claims a control-plane node of the management cluster.
     claiming: Mutex<()>,
     metrics: Metrics,
@@ -83,6 +86,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     let (management, triggers, mut registry) = (Cluster::new(client.clone()), Arc::default(), Registry::default());
     let candidate = Candidate::new(management.clone(), &settings.namespace, name.clone());
     let operator = Arc::new(Operator {
+        rollouts: Rollouts::new(settings.clone()),
         settings,
         management,
         network: Network::default(),
@@ -95,6 +99,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         metrics: Metrics::new(&mut registry),
         recorder: Recorder::new(client, Reporter { controller: "berth.dev/operator".into(), instance: Some(name) }),
     });
+    registry.register_collector(Box::new(Holdings));
     let health = Health::new(registry);
     if operator.settings.metrics_need_token {
         health.guard_metrics("127.0.0.1".into(), port::REVIEW, "/".into());

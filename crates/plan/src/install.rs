@@ -2,7 +2,7 @@
 
 use berth_api::names::{COMPONENT_LABEL, Name};
 use berth_api::pod::{Container, PodSettings};
-use berth_api::roles::{GatewayConfig, port};
+use berth_api::roles::port;
 use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
 use berth_api::{GROUP, crds};
 use serde_json::{Value, json};
@@ -62,14 +62,15 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.push(Object::new(kind::CONFIG_MAP, namespace, SETTINGS_CONFIG_MAP, data));
     objects.push(gateway_service(settings));
     objects.extend(server(settings, OPERATOR, "operator", &json!(settings)));
-    let review = settings.metrics_need_token.then(|| settings.review("/".into()));
-    let config =
-        GatewayConfig { namespace: namespace.clone(), names_for_hosts: settings.gateway.names_for_hosts(), review };
-    objects.extend(server(settings, GATEWAY, "gateway", &json!(config)));
+    // Only the settings that it reads, so that a change of any other does not restart it.
+    let domain = json!({ "domain": settings.gateway.domain });
+    let config = json!({ "namespace": namespace, "gateway": domain, "metricsNeedToken": settings.metrics_need_token });
+    objects.extend(server(settings, GATEWAY, "gateway", &config));
     let reviews = json!({ "selector": labels("operator"), "ports": [named("review", port::REVIEW)] });
     objects.push(Object::new(kind::SERVICE, namespace, OPERATOR, json!({ "spec": reviews })));
     objects.extend(deletion_protection());
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
+    objects.extend(providers::bootstrap_rights());
     objects
 }
 
@@ -132,7 +133,7 @@ fn labels(role: &str) -> Value {
     json!({ NAME_LABEL: "berth", COMPONENT_LABEL: role })
 }
 
-fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> Vec<Object> {
+fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> [Object; 3] {
     let images = ImageSource::new(settings);
     let own = json!({
         "resources": pod::requests("20m", "32Mi"),
@@ -159,12 +160,11 @@ fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> Vec<Ob
         "template": pod::template(metadata, spec, &PodSettings::default(), &images),
     });
     let object = |kind, body| Object::new(kind, &settings.namespace, name, body);
-    let mut objects =
-        vec![object(kind::SERVICE_ACCOUNT, json!({})), object(kind::DEPLOYMENT, json!({ "spec": deployment }))];
-    if settings.replicas > 1 {
-        objects.push(object(kind::DISRUPTION_BUDGET, json!({ "spec": { "maxUnavailable": 1, "selector": selector } })));
-    }
-    objects
+    [
+        object(kind::SERVICE_ACCOUNT, json!({})),
+        object(kind::DEPLOYMENT, json!({ "spec": deployment })),
+        object(kind::DISRUPTION_BUDGET, json!({ "spec": { "maxUnavailable": 1, "selector": selector } })),
+    ]
 }
 
 fn gateway_service(settings: &Settings) -> Object {

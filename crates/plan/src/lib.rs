@@ -30,6 +30,7 @@ pub mod objects;
 pub mod operation;
 pub mod policy;
 pub mod pool;
+pub mod rollout;
 pub mod tenant;
 pub mod tenant_pool;
 pub mod verdict;

@@ -22,7 +22,7 @@ impl<'a> Bucket<'a> {
     pub fn start(space: &'a Space) -> Result<Self> {
         let container = json!({
             "name": "s3",
-            "image": push("seaweedfs:1", [(tools::seaweed()?, "/usr/local/bin/weed".into())])?,
+            "image": push("seaweedfs:1", [(tools::SEAWEED.path()?, "/usr/local/bin/weed".into())])?,
             "command": SERVE.split(' ').collect::<Vec<_>>(),
             "env": CREDENTIALS.map(|(name, value)| json!({ "name": name, "value": value })),
             "volumeMounts": [{ "name": "data", "mountPath": "/data" }, { "name": "data", "mountPath": "/tmp" }],

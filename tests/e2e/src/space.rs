@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -31,7 +31,14 @@ impl Space {
         Self::enter(Lab::get()?, name, (Some(COMPANY.read().unwrap_or_else(PoisonError::into_inner)), None), test)
     }
 
-    /// The same while no other such test runs, for a test that changes or stops Berth itself.
+    /// The same for work that has a result.
+    pub fn measure<T>(name: &str, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let mut result = None;
+        Self::test(name, |space| work(space).map(|value| result = Some(value)))?;
+        result.context("the work did not run")
+    }
+
+    /// As [`Self::test`] while no other such test runs, for a test that changes or stops Berth itself.
     pub fn test_alone(name: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         Self::enter(Lab::get()?, name, (None, Some(COMPANY.write().unwrap_or_else(PoisonError::into_inner))), test)
     }

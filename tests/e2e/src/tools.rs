@@ -10,7 +10,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
 use berth_plan::objects::text;
-use berth_sandbox::conda;
+use berth_sandbox::conda::{self, Package};
 
 use crate::Run;
 
@@ -117,15 +117,51 @@ pub fn debian(packages: &str) -> Result<PathBuf> {
     })
 }
 
-/// The path of SeaweedFS, from conda-forge.
-pub fn seaweed() -> Result<PathBuf> {
-    let package = conda::Package {
+/// A program from conda-forge.
+pub struct Packaged {
+    program: &'static str,
+    package: Package,
+}
+
+pub const SEAWEED: Packaged = Packaged {
+    program: "weed",
+    package: Package {
         file: "seaweedfs-4.18-hfc2019e_0.conda",
         size: 76_619_538,
         sha256: "9267bfd6eaa3b3c0fd8278f28cca98b8f63c8593b1ab02b309aad26043445288",
-    };
-    let root = cached("conda", package.sha256, |root| conda::fetch("SeaweedFS", &[package], &["weed"], root))?;
-    Ok(root.join("usr/bin/weed"))
+    },
+};
+pub const HELM: Packaged = Packaged {
+    program: "helm",
+    package: Package {
+        file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
+        size: 14_583_884,
+        sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+    },
+};
+pub const ACTIONLINT: Packaged = Packaged {
+    program: "actionlint",
+    package: Package {
+        file: "actionlint-1.7.12-h8bc977c_0.conda",
+        size: 2_131_192,
+        sha256: "1fff5ee0d83045ef90104ca83f52b4c44feb4ab2036fc7903fe9733f50721209",
+    },
+};
+pub const CARGO_DENY: Packaged = Packaged {
+    program: "cargo-deny",
+    package: Package {
+        file: "cargo-deny-0.19.0-hb17b654_0.conda",
+        size: 7_254_141,
+        sha256: "2fde7b941f0dbffabd1bbf73bd28bc7f68b122b3aa096fb8da26feca76000ce8",
+    },
+};
+
+impl Packaged {
+    pub fn path(self) -> Result<PathBuf> {
+        let Self { program, package } = self;
+        let root = cached("conda", package.sha256, |root| conda::fetch(program, &[package], &[program], root))?;
+        Ok(root.join("usr/bin").join(program))
+    }
 }
 
 /// A directory that `fill` makes, once for each `key`.

@@ -2,68 +2,89 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use berth_e2e::{Run, Space, eventually};
-use berth_plan::objects::{items, text};
+use berth_plan::objects::{items, name, text};
 use berth_plan::render::secret;
 use serde_json::{Value, json};
 
 use super::figure::{Figure, Target};
 use super::{Options, bare_pod};
 
-/// Runs on the management machine, with the Service's address and a path as its arguments and the credentials on stdin.
-const POLL: &str = "cat >/run/bench.pem
-    until curl --silent --fail --max-time 1 --output /dev/null --cacert /run/bench.pem --cert /run/bench.pem \
-        --resolve \"kubernetes:6443:$1\" \"https://kubernetes:6443$2\"
-    do sleep 0.1; done";
+const POLL: &str = r#"until api --max-time 1 --output /dev/null "https://kubernetes:6443$1"; do sleep 0.1; done"#;
+const CROWD: usize = 10;
 pub const USABLE: &str = "/api/v1/namespaces/default/serviceaccounts/default";
 
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
-    let (mut berth, mut baseline) = (Vec::new(), Vec::new());
-    Space::test("bench-create", |space| {
-        // The first of each pulls images and is not counted. They take turns, so that both meet the same conditions.
-        for round in 0..=u16::from(options.samples) * 3 {
-            let (of_bare, tenant) = (time_bare_pod(space, USABLE)?, format!("tenant{round}"));
-            let resource =
-                json!({ "apiVersion": "berth.dev/v1alpha1", "kind": "TenantCluster", "metadata": { "name": tenant } });
-            let of_tenant = time(space, &tenant, &resource, USABLE)?.context("a container of the tenant restarted")?;
-            space.berth("delete").arg(&tenant).run()?;
-            // A restart in the bare pod would flatter the tenant.
-            if let Some(of_bare) = of_bare.filter(|_| round > 0) {
-                baseline.push(of_bare);
-                berth.push(of_tenant);
-            }
-            if berth.len() == usize::from(options.samples) {
-                return Ok(());
-            }
+    Space::measure("bench-create", |space| {
+        let (berth, baseline) = super::wait::compare(options, space, USABLE, || time_tenant(space))?;
+        let (name, target) = ("Create to usable", Target::AtMost(0.8));
+        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod", baseline, target }])
+    })
+}
+
+/// The bare pods restart under this load, and are counted all the same.
+pub fn crowd(options: &Options) -> Result<Vec<Figure>> {
+    Space::measure("bench-crowd", |space| {
+        let (mut berth, mut baseline) = (Vec::new(), Vec::new());
+        for round in 0..options.samples {
+            let names = |kind| (0..CROWD).map(move |number| format!("{kind}{round}-{number}"));
+            let pods = names("bare").map(|name| bare_pod::prepare(space, &name)).collect::<Result<Vec<_>>>()?;
+            baseline.push(time(space, &pods, USABLE)?.0);
+            space.kubectl.run("delete pods,services,secrets --all")?;
+            let (took, has_restarted) =
+                time(space, &names("tenant").map(|name| tenant(&name)).collect::<Vec<_>>(), USABLE)?;
+            ensure!(!has_restarted, "a container of a tenant restarted");
+            berth.push(took);
+            space.kubectl.run("delete tc --all --timeout=4m")?;
         }
-        anyhow::bail!("the bare pod restarted in most rounds: is this computer busy?")
-    })?;
-    let (name, target) = ("Create to usable", Target::AtMost(1.25));
-    Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod", baseline, target }])
+        let (name, target) = ("Ten created at once, with no restart", Target::AtMost(0.9));
+        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "ten bare pods", baseline, target }])
+    })
 }
 
+pub fn tenant(name: &str) -> Value {
+    json!({ "apiVersion": "berth.dev/v1alpha1", "kind": "TenantCluster", "metadata": { "name": name } })
+}
+
+fn unique(kind: &str) -> String {
+    format!("{kind}{}", jiff::Timestamp::now().as_millisecond())
+}
+
+pub fn time_tenant(space: &Space) -> Result<f64> {
+    let name = unique("tenant");
+    let (took, has_restarted) = time(space, &[tenant(&name)], USABLE)?;
+    ensure!(!has_restarted, "a container of the tenant restarted");
+    space.berth("delete").arg(&name).run().map(|_| took)
+}
+
+/// `None` if a container restarted, which would flatter the tenant.
 pub fn time_bare_pod(space: &Space, path: &str) -> Result<Option<f64>> {
-    let name = format!("bare{}", jiff::Timestamp::now().as_millisecond());
-    let took = time(space, &name, &bare_pod::prepare(space, &name)?, path)?;
-    space.kubectl.run(&format!("delete pod {name}")).map(|_| took)
+    let name = unique("bare");
+    let (took, has_restarted) = time(space, &[bare_pod::prepare(space, &name)?], path)?;
+    space.kubectl.run(&format!("delete pod {name}")).map(|_| (!has_restarted).then_some(took))
 }
 
-/// Until `path` is answered. `None` if a container restarted.
-fn time(space: &Space, name: &str, resource: &Value, path: &str) -> Result<Option<f64>> {
+/// Until all have answered `path`, and whether a container in the namespace has restarted.
+pub fn time(space: &Space, resources: &[Value], path: &str) -> Result<(f64, bool)> {
     let began = Instant::now();
-    space.kubectl.apply(resource)?;
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": resources });
+    space.kubectl.command("create --validate=false --filename=-").run_with(&list.to_string())?;
+    for resource in resources {
+        ask(space, name(resource), POLL, path)?;
+    }
+    let (took, pods) = (began.elapsed().as_secs_f64(), space.kubectl.list("pods")?);
+    let lists = pods.iter().flat_map(|pod| ["initContainerStatuses", "containerStatuses"].map(|it| &pod["status"][it]));
+    Ok((took, lists.flat_map(items).any(|status| status["restartCount"] != 0)))
+}
+
+/// Runs `script` on the management machine, with a function `api` that is curl aimed at a tenant or a bare pod.
+pub fn ask(space: &Space, name: &str, script: &str, argument: &str) -> Result<String> {
+    const API: &str = r#"cat >/run/bench.pem; address=$1; shift
+        api() { curl --silent --fail --cacert /run/bench.pem --cert /run/bench.pem --resolve "kubernetes:6443:$address" "$@"; }"#;
     let found = eventually(|| space.kubectl.list(&format!("service/{name}-api secret/{name}-kubeconfig")))?;
     let credentials = ["tls.crt", "tls.key", "ca.crt"].map(|file| secret::read(&found[1], file).unwrap_or_default());
-    let mut poll = space.lab.bare_berth("sandbox exec management -- sh -c");
-    poll.args([POLL, "poll", text(&found[0]["spec"]["clusterIP"]), path]).run_with(&credentials.concat())?;
-    let took = began.elapsed().as_secs_f64();
-
-    let pods = space.kubectl.list("pods")?;
-    ensure!(!pods.is_empty(), "the pods of {name} are gone");
-    let mut statuses = pods
-        .iter()
-        .flat_map(|pod| ["initContainerStatuses", "containerStatuses"].map(|it| items(&pod["status"][it])))
-        .flatten();
-    Ok(statuses.all(|status| status["restartCount"] == 0).then_some(took))
+    let mut shell = space.lab.bare_berth("sandbox exec management -- sh -c");
+    shell.args([&[API, script].join("\n"), "ask", text(&found[0]["spec"]["clusterIP"]), argument]);
+    shell.run_with(&credentials.concat())
 }

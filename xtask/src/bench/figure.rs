@@ -20,6 +20,16 @@ pub struct Figure {
 }
 
 impl Figure {
+    /// With no samples yet.
+    pub fn new(baseline_name: &'static str, (name, unit, target): (&'static str, &'static str, Target)) -> Self {
+        Self { name, unit, berth: Vec::new(), baseline_name, baseline: Vec::new(), target }
+    }
+
+    pub fn add(&mut self, berth: f64, baseline: f64) {
+        self.berth.push(berth);
+        self.baseline.push(baseline);
+    }
+
     fn ratio(&self) -> f64 {
         median(&self.berth) / median(&self.baseline)
     }
@@ -74,7 +84,7 @@ pub fn json(figures: &[Figure]) -> String {
     format!("{:#}", figures.collect::<Value>())
 }
 
-fn median(samples: &[f64]) -> f64 {
+pub fn median(samples: &[f64]) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     let middle = [sorted.len().saturating_sub(1) / 2, sorted.len() / 2];

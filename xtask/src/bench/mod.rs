@@ -4,7 +4,12 @@ mod backup;
 mod bare_pod;
 mod create;
 mod figure;
+mod fleet;
+mod gateway;
 mod host;
+mod idle;
+pub mod load;
+mod processes;
 mod tunnel;
 mod wait;
 
@@ -21,11 +26,15 @@ type Benchmark = fn(&Options) -> Result<Vec<Figure>>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("create", create::run),
+    ("crowd", create::crowd),
+    ("idle", idle::run),
     ("wake", wait::wake),
     ("claim", wait::claim),
     ("backup", backup::run),
     ("tunnel", tunnel::run),
+    ("gateway", gateway::run),
     ("host", host::run),
+    ("fleet", fleet::run),
 ];
 
 #[derive(clap::Args)]
@@ -54,7 +63,9 @@ pub fn run(options: &Options) -> Result<()> {
         step("Sandbox", || Lab::get_with(berth.clone()))?;
         let chosen =
             BENCHMARKS.iter().filter(|(name, _)| options.names.is_empty() || options.names.iter().any(|it| it == name));
-        chosen.map(|(name, benchmark)| step(name, || benchmark(options))).collect::<Result<Vec<_>>>()
+        // Each is shown at once too, so that a later failure loses nothing.
+        let shown = |figures: &Vec<Figure>| eprintln!("{}", figure::table(figures));
+        chosen.map(|(name, benchmark)| step(name, || benchmark(options).inspect(shown))).collect::<Result<Vec<_>>>()
     };
     let figures = measure().map(|figures| figures.concat());
     if let Ok(figures) = &figures {

@@ -27,15 +27,7 @@ const FIGURES: [(&str, &str, Target); 6] = [
 ];
 
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
-    let figure = |(name, unit, target)| Figure {
-        name,
-        unit,
-        berth: Vec::new(),
-        baseline_name: "Konnectivity",
-        baseline: Vec::new(),
-        target,
-    };
-    let mut figures = FIGURES.map(figure);
+    let mut figures = FIGURES.map(|it| Figure::new("Konnectivity", it));
     Space::test("bench-tunnel", |space| {
         space.lab.push_konnectivity()?;
         let builtin = Tunnel::start(space, "Builtin", "berth-agent", "sidecar")?;
@@ -44,8 +36,7 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         for round in 0..=options.samples {
             let samples = builtin.sample()?.into_iter().zip(upstream.sample()?);
             for (figure, (berth, baseline)) in figures.iter_mut().zip(samples).filter(|_| round > 0) {
-                figure.berth.push(berth);
-                figure.baseline.push(baseline);
+                figure.add(berth, baseline);
             }
         }
         Ok(())

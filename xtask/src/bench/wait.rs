@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use berth_e2e::{Run, Space};
+use berth_e2e::{Run, Space, Tenant};
 use serde_json::json;
 
 use super::Options;
@@ -11,7 +11,7 @@ use super::create::{USABLE, time_bare_pod};
 use super::figure::{Figure, Target};
 
 /// Takes turns with the bare pod, after a round that is not counted.
-fn compare(
+pub fn compare(
     options: &Options,
     space: &Space,
     path: &str,
@@ -36,26 +36,25 @@ fn seconds(work: impl FnOnce() -> Result<String>) -> Result<f64> {
     work().map(|_| began.elapsed().as_secs_f64())
 }
 
+/// Of a tenant that sleeps, and does so again afterwards.
+pub fn time_wake(tenant: &Tenant) -> Result<f64> {
+    let took = seconds(|| tenant.kubectl.run("get pods"))?;
+    tenant.wait_until(&["Ready"])?;
+    tenant.space.berth("sleep").arg(&tenant.name).run().map(|_| took)
+}
+
 pub fn wake(options: &Options) -> Result<Vec<Figure>> {
-    let mut figures = Vec::new();
-    Space::test("bench-wake", |space| {
+    Space::measure("bench-wake", |space| {
         let tenant = space.create("demo", &json!({}), 0)?;
         space.berth("sleep demo").run()?;
-        let (berth, baseline) = compare(options, space, "/readyz", || {
-            let took = seconds(|| tenant.kubectl.run("get pods"))?;
-            tenant.wait_until(&["Ready"])?;
-            space.berth("sleep demo").run().map(|_| took)
-        })?;
+        let (berth, baseline) = compare(options, space, "/readyz", || time_wake(&tenant))?;
         let (name, target) = ("Wake to first answer", Target::AtMost(1.5));
-        figures.push(Figure { name, unit: "s", berth, baseline_name: "bare pod's /readyz", baseline, target });
-        Ok(())
+        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod's /readyz", baseline, target }])
     })
-    .map(|()| figures)
 }
 
 pub fn claim(options: &Options) -> Result<Vec<Figure>> {
-    let mut figures = Vec::new();
-    Space::test("bench-claim", |space| {
+    Space::measure("bench-claim", |space| {
         let (berth, baseline) = compare(options, space, USABLE, || {
             space.apply("TenantPool", "ci", &json!({}))?;
             space.kubectl.wait_until("tenantpool ci", &["Ready"])?;
@@ -66,8 +65,6 @@ pub fn claim(options: &Options) -> Result<Vec<Figure>> {
             space.kubectl.run("delete tenantpools,tc --all --timeout=4m").map(|_| took)
         })?;
         let (name, target) = ("Claim to first answer", Target::AtMost(0.1));
-        figures.push(Figure { name, unit: "s", berth, baseline_name: "bare pod, usable", baseline, target });
-        Ok(())
+        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod, usable", baseline, target }])
     })
-    .map(|()| figures)
 }

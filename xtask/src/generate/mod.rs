@@ -1,11 +1,10 @@
 //! `cargo xtask generate`: the files that follow from the types.
 
 mod api;
+mod chart;
 mod cli;
 
 use anyhow::{Context, Result};
-use berth_plan::objects::name;
-use berth_plan::render::kubeconfig::yaml;
 
 use crate::programs::root;
 
@@ -27,7 +26,7 @@ fn files() -> Vec<(String, String)> {
         ("docs/reference/api.md".to_owned(), page(api::reference(&crds))),
         ("docs/reference/cli.md".to_owned(), page(cli::reference(berth_cli::definition()))),
     ];
-    files.extend(crds.iter().map(|crd| (format!("crds/{}.yaml", name(crd)), format!("# {NOTICE}\n{}", yaml(crd)))));
+    files.extend(chart::files(NOTICE).into_iter().map(|(path, text)| (format!("charts/berth/{path}"), text)));
     files
 }
 

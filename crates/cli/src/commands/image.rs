@@ -41,6 +41,8 @@ pub enum Command {
         #[arg(long)]
         plain_http: bool,
     },
+    /// Write the files of Berth's image to a directory, as the Dockerfile does
+    Export { directory: std::path::PathBuf },
 }
 
 impl Command {
@@ -63,6 +65,7 @@ impl Command {
                     version.into_iter().flat_map(|version| images::all(&settings, version)).collect();
                 output::print(&Vec::from_iter(all).join("\n"))
             }
+            Self::Export { directory } => Ok(Executable::current()?.unpack(&directory)?),
             Self::Push { registry, version, no_node, plain_http } => {
                 let options = PushOptions {
                     credentials: Credentials::from_docker_config(&registry)?,

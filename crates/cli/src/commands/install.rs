@@ -9,8 +9,9 @@ use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, 
 use berth_operator::client::{Keeper, Query};
 use berth_plan::diagnosis::Evidence;
 use berth_plan::install;
-use berth_plan::objects::{Key, count, kind, text};
-use berth_plan::tenant::health::rolled_out;
+use berth_plan::objects::{Key, annotation, count, kind, text};
+use berth_plan::tenant::health;
+use berth_plan::verdict::Verdict;
 use serde::de::DeserializeOwned;
 
 use crate::output::Data;
@@ -44,6 +45,9 @@ pub struct Options {
     /// How many pods the operator and the gateway each have [default: 2]
     #[arg(long, value_parser = clap::value_parser!(i32).range(1..=100))]
     replicas: Option<i32>,
+    /// How many tenants and pools may restart at once for a new Berth or new settings [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    rollouts_at_once: Option<u16>,
     /// The type of the gateway's Service: LoadBalancer, NodePort or ClusterIP [default: LoadBalancer]
     #[arg(long, value_name = "TYPE", value_parser = by_name::<ServiceType>)]
     gateway_type: Option<ServiceType>,
@@ -89,6 +93,7 @@ impl Options {
             return self.output.unwrap_or_default().print_documents(objects.map(|it| set.stamp(it).body).collect());
         }
         let target = global.bare_target().await?;
+        refuse_under_helm(&target, "upgrade").await?;
         let settings = self.laid_over(starting_point(&target, fresh).await?)?;
         if let Some(asked) = global.namespace.as_ref().filter(|asked| **asked != settings.namespace) {
             bail!("Berth is installed in namespace {}, and cannot also be in {asked}", settings.namespace);
@@ -123,6 +128,7 @@ impl Options {
         set(&mut settings.core_dns_version, self.coredns_version.as_ref());
         set(&mut settings.releases, self.releases.as_ref());
         set(&mut settings.replicas, self.replicas.as_ref());
+        set(&mut settings.rollouts_at_once, self.rollouts_at_once.as_ref());
         set(&mut settings.metrics_need_token, self.metrics_need_token.as_ref());
 
         let gateway = &mut settings.gateway;
@@ -175,6 +181,13 @@ pub async fn installed(target: &Target) -> Result<Option<Settings>> {
     serde_json::from_str(text(&found["data"][SETTINGS_KEY])).with_context(|| format!("{key} is damaged: delete it"))
 }
 
+/// Helm would not learn of the change, and would take it back. `verb` is Helm's own command for it.
+pub async fn refuse_under_helm(target: &Target, verb: &str) -> Result<()> {
+    let binding = target.cluster.get(&Key::new(kind::CLUSTER_ROLE_BINDING, "", OPERATOR)).await?.unwrap_or_default();
+    let Some(release) = annotation(&binding, "meta.helm.sh/release-name") else { return Ok(()) };
+    bail!("Berth was installed by Helm, as release {release}: use `helm {verb}`")
+}
+
 /// In the sandbox, all that differs from a real cluster is where images come from and where the gateway is.
 async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings> {
     let installed = installed(target).await?;
@@ -217,22 +230,21 @@ async fn apply(target: &Target, settings: &Settings) -> Result<()> {
     keeper.apply(is_missing.then_some(namespace).into_iter().chain(install::objects(settings))).await?;
     keeper.prune(|key| [kind::NAMESPACE, kind::CRD].contains(&key.kind)).await?;
 
-    let place = Query::within(&settings.namespace);
     for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
         let check = async || {
-            let workload = cluster.get(&Key::new(kind::DEPLOYMENT, &settings.namespace, name)).await?;
-            let pods = cluster.list(&kind::POD, place.labels(&install::selector(role))).await?;
-            let what = format!("the {role}");
-            let evidence = Evidence {
-                what: &what,
-                workload: workload.as_ref(),
-                pods: pods.iter().collect(),
-                claims: Vec::new(),
-                events: &[],
-            };
-            Ok(rolled_out(&evidence).map_or_else(|cause| Check::NotYet(cause.message), Check::Done))
+            let verdict = rolled_out(target, settings, name, role).await?;
+            Ok(verdict.map_or_else(|cause| Check::NotYet(cause.message), Check::Done))
         };
         target.wait_for("Berth", check).await?;
     }
     Ok(())
+}
+
+/// Of the operator or the gateway.
+pub async fn rolled_out(target: &Target, settings: &Settings, name: &str, role: &str) -> Result<Verdict> {
+    let (cluster, what, selector) = (&target.cluster, format!("the {role}"), install::selector(role));
+    let workload = cluster.get(&Key::new(kind::DEPLOYMENT, &settings.namespace, name)).await?;
+    let pods = cluster.list(&kind::POD, Query::within(&settings.namespace).labels(&selector)).await?;
+    let (workload, pods) = (workload.as_ref(), pods.iter().collect());
+    Ok(health::rolled_out(&Evidence { what: &what, workload, pods, claims: Vec::new(), events: &[] }))
 }

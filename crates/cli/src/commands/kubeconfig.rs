@@ -9,10 +9,12 @@ use anyhow::{Context, Result, ensure};
 use berth_pki::Leaf;
 use berth_plan::objects::{items, text};
 use berth_plan::render::kubeconfig::yaml;
+use berth_plan::render::secret;
 use berth_plan::tenant::authorities::{self, Signer};
+use berth_plan::tenant::credentials::UserAccess;
 use clap::builder::NonEmptyStringValueParser;
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::target::{Global, parse_duration};
 use crate::{access, output};
@@ -23,6 +25,9 @@ pub struct Options {
     /// Add it to your kubeconfig file as a context, and print nothing
     #[arg(long)]
     merge: bool,
+    /// Print a Secret that adds the tenant to Argo CD, to apply in Argo CD's namespace
+    #[arg(long, conflicts_with = "merge")]
+    argocd: bool,
     /// Issue a short-lived certificate for this user, who has only the rights that the tenant's RBAC gives
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     user: Option<String>,
@@ -48,6 +53,9 @@ impl Options {
             );
             (access.pair, access.user) = (signer.authority.issue(&leaf, ttl.try_into()?, now)?, user);
         }
+        if self.argocd {
+            return output::print(&yaml(&argo_cd_secret(&access)?));
+        }
         let kubeconfig = access.to_kubeconfig();
         if !self.merge {
             return output::print(&kubeconfig);
@@ -59,6 +67,25 @@ impl Options {
         eprintln!("Added context {context} to {}. Switch with `kubectl config use-context {context}`.", path.display());
         Ok(())
     }
+}
+
+fn argo_cd_secret(access: &UserAccess) -> Result<Value> {
+    let (home, mut server) = (&access.home, access.server.clone());
+    let name = format!("{}.{}", home.name.short(), home.namespace);
+    // Argo CD knows a cluster by its URL, which tenants behind the gateway share. Its client drops the query.
+    if access.server_name.is_some() {
+        server = url::Url::parse_with_params(&server, [("tenant", &name)])?.into();
+    }
+    let [ca, certificate, key] =
+        [&access.bundle, &access.pair.public, &access.pair.private].map(|it| secret::encode(it));
+    let tls = json!({ "serverName": access.server_name, "caData": ca, "certData": certificate, "keyData": key });
+    let config = berth_api::without_empty_fields(json!({ "tlsClientConfig": tls })).to_string();
+    Ok(json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": { "name": format!("berth-{name}"), "labels": { "argocd.argoproj.io/secret-type": "cluster" } },
+        "stringData": { "name": name, "server": server, "config": config },
+    }))
 }
 
 /// The file that kubectl would write.
@@ -103,8 +130,6 @@ fn merged(mut config: Value, addition: &Value) -> Result<Value> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -7,6 +7,7 @@ pub mod connect;
 pub mod create;
 pub mod delete;
 pub mod describe;
+pub mod doctor;
 pub mod host;
 pub mod image;
 pub mod install;

@@ -83,7 +83,7 @@ fn encode(ids: &Replicas) -> String {
 }
 
 /// `line` keeps what is not yet a whole line.
-fn decode(line: &mut Vec<u8>, bytes: &[u8], mut learn: impl FnMut(Replicas)) -> io::Result<()> {
+pub fn decode(line: &mut Vec<u8>, bytes: &[u8], mut learn: impl FnMut(Replicas)) -> io::Result<()> {
     for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
         line.extend(piece);
         if line.len() > LONGEST_LINE {

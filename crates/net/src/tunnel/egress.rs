@@ -59,7 +59,7 @@ impl<D: Directory> Server<D> {
     }
 }
 
-fn parse_target(head: &[u8]) -> io::Result<Authority> {
+pub fn parse_target(head: &[u8]) -> io::Result<Authority> {
     let mut headers = [httparse::EMPTY_HEADER; http_head::MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     http_head::check(request.parse(head), head)?;

@@ -8,13 +8,13 @@
 //! The agent dials and the server asks, so the agent is the TLS client and the HTTP/2 server.
 
 mod agent;
-mod control;
-mod egress;
+pub(crate) mod control;
+pub(crate) mod egress;
 mod server;
 mod session;
 mod sessions;
 mod stream;
-mod wire;
+pub(crate) mod wire;
 
 pub use agent::Agent;
 pub use server::{Directory, Route, Server};

@@ -22,6 +22,7 @@ use super::{Report, remove};
 use crate::client::{Cluster, Keeper, Query};
 use crate::connections::Reach;
 use crate::runtime::controller::{Controlled, Outcome};
+use crate::runtime::rollouts::Rollouts;
 use crate::{Operator, Result};
 
 /// On the StatefulSet: how many workers it had when the tenant fell asleep.
@@ -43,7 +44,7 @@ pub async fn keep(
         return Ok(Outcome::WATCHING);
     };
     let tenant = Tenant::new(resource, &operator.settings, record)?;
-    let mut outside = Outside::observe(pool, resource, management).await?;
+    let mut outside = Outside::observe(pool, resource, operator).await?;
     let is_deleted = pool.resource.is_deleted();
     report.status.replicas = i32::try_from(outside.pods.len()).ok();
 
@@ -170,6 +171,7 @@ async fn serve(
 /// The pool's part of the management cluster.
 struct Outside<'a> {
     pool: &'a Pool<'a>,
+    rollouts: &'a Rollouts,
     keeper: Keeper,
     /// The claims for volumes, also those of the tenant's other pools.
     volumes: Keeper,
@@ -179,7 +181,8 @@ struct Outside<'a> {
 }
 
 impl<'a> Outside<'a> {
-    async fn observe(pool: &'a Pool<'a>, tenant: &TenantCluster, management: &Cluster) -> Result<Self> {
+    async fn observe(pool: &'a Pool<'a>, tenant: &TenantCluster, operator: &'a Operator) -> Result<Self> {
+        let Operator { management, rollouts, .. } = operator;
         let (common, selector) = (&tenant.spec.common_metadata, pool.selector());
         let (pod, own_pods) = (&kind::POD, Query::within(&pool.namespace).labels(&selector));
         let (keeper, volumes, mut pods) = tokio::try_join!(
@@ -188,7 +191,7 @@ impl<'a> Outside<'a> {
             management.list(pod, own_pods),
         )?;
         pods.retain(|pod| pool.ordinal(name(pod)).is_some());
-        Ok(Self { pool, keeper, volumes, pods, grown: Ok(()) })
+        Ok(Self { pool, rollouts, keeper, volumes, pods, grown: Ok(()) })
     }
 
     fn stateful_set(&self) -> Option<&Value> {
@@ -205,8 +208,9 @@ impl<'a> Outside<'a> {
                 self.grown = Err(error.cause());
             }
         }
-        let objects = [token.secret(self.pool, &reach.signer.bundle), workers.object(replicas, &self.keeper.inventory)];
-        self.keeper.apply(objects).await
+        let inventory = &self.keeper.inventory;
+        let objects = vec![token.secret(self.pool, &reach.signer.bundle), workers.object(replicas, inventory)];
+        self.keeper.apply(self.rollouts.admit(self.pool.resource, objects, inventory)?).await
     }
 
     /// Deletes the claims of workers that are gone for good, unless they hold volumes that are to be kept.

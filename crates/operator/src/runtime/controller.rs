@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::triggers::{self, Stub};
-use crate::{Operator, Result};
+use crate::{Error, Operator, Result};
 
 /// Repairs what no watch covers.
 const RESYNC: Duration = Duration::from_mins(1);
@@ -129,6 +129,7 @@ fn forget(operator: &Operator, key: &Key) {
     operator.connections.close(key);
     operator.metrics.forget(key);
     operator.visitors.forget(key);
+    operator.rollouts.end(key);
     if key.kind == berth_plan::objects::kind::HOST {
         operator.hub.forget(&key.name);
     }
@@ -174,10 +175,15 @@ async fn reconcile<K: Controlled>(key: &Key, operator: &Operator) -> Result<Outc
     let now = Timestamp::now();
     let conditions = Conditions::new(resource.conditions(), resource.meta().generation, now);
     let mut report = Report { status: resource.status().cloned().unwrap_or_default(), conditions, now };
-    let outcome = resource.converge(operator, &mut report).await;
+    let mut outcome = resource.converge(operator, &mut report).await;
     match &outcome {
         Ok(Outcome::Released) => return set_finalizer(&resource, operator, false).await.and(outcome),
+        Ok(_) if report.conditions.is_true(UP_TO_DATE) => operator.rollouts.end(key),
         Ok(_) => {}
+        Err(Error::Queued) => {
+            report.conditions.set(UP_TO_DATE, Err(Error::Queued.cause()));
+            outcome = Ok(Outcome::WATCHING);
+        }
         // Somebody else wrote first, and the next round will see what.
         Err(error) if error.has_code(409) => return Ok(Outcome::POLLING),
         Err(error) => {

@@ -3,4 +3,5 @@
 pub mod controller;
 pub mod leader;
 pub mod metrics;
+pub mod rollouts;
 pub mod triggers;

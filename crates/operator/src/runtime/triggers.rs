@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use berth_api::names::{BERTH, MANAGED_BY_LABEL, OWNER_ANNOTATION, SET_LABEL};
+use berth_api::names::{OWNER_ANNOTATION, SET_LABEL};
 use berth_plan::objects::{Key, Kind, kind};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::join_all;
@@ -134,8 +134,9 @@ pub fn every(kind: Kind) -> Key {
     Key::new(kind, "", "")
 }
 
+/// Not by `managed-by`, which Helm overwrites on the gateway's Service.
 pub fn made_by_berth() -> watcher::Config {
-    watcher::Config::default().labels(&format!("{MANAGED_BY_LABEL}={BERTH}"))
+    watcher::Config::default().labels(SET_LABEL)
 }
 
 /// Starts again after any failure, with growing pauses.

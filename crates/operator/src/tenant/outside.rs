@@ -111,7 +111,7 @@ pub async fn build<'a>(
     let minor = isolated.and(keeper.apply(claims).await).and(keep_pod_monitor(&tenant, keeper).await);
     let minor = minor.map_err(|error| error.cause());
     let applied = async {
-        keeper.apply(workloads).await?;
+        keeper.apply(operator.rollouts.admit(resource, workloads, &keeper.inventory)?).await?;
         // The old address stays reachable until there is a new one.
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };

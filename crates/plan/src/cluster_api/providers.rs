@@ -8,7 +8,7 @@ use berth_api::{GROUP, crds};
 use serde_json::{Value, json};
 
 use crate::objects::{Object, kind, merged, name, text};
-use crate::render::rbac::rule;
+use crate::render::rbac::{self, rule};
 
 pub struct Provider {
     /// As in the name of its files.
@@ -54,6 +54,13 @@ impl Provider {
         let all = [namespace].into_iter().chain(own).chain([self.aggregated_role()]);
         all.map(|object| merged(object.body, label.clone())).collect()
     }
+}
+
+/// The kubeadm bootstrap provider reads the control plane's version, and has no role that could be aggregated to.
+/// This is in no provider's components, where clusterctl would change the account's namespace.
+pub fn bootstrap_rights() -> [Object; 2] {
+    let account = rbac::service_account("capi-kubeadm-bootstrap-system", "capi-kubeadm-bootstrap-manager");
+    rbac::grant("berth-cluster-api-bootstrap", &[rule(GROUP, &["berthcontrolplanes"], &["get"])], &[account])
 }
 
 /// Tells `clusterctl` which contract this release keeps.

@@ -59,6 +59,7 @@ fn with_a_domain(space: &Space) -> Result<()> {
     assert_eq!(in_lab.run_with(&kubeconfig)?, "node/demo-worker-0");
     space.kubectl.patch("tc demo", &json!({ "spec": { "endpoint": { "address": "127.0.0.1", "port": 1 } } }))?;
     space.kubectl.wait_until("tc demo", &["Ready", "UpToDate"])?;
+    refusal(space.berth("doctor demo").run(), "these checks failed: reachability, API");
     assert_eq!(space.berth("connect demo -- kubectl get nodes --output=name").run()?, "node/demo-worker-0");
 
     let metrics =

@@ -27,6 +27,8 @@ fn two_tenants_run_apart_and_keep_their_data() -> Result<()> {
         nothing_restarted(&demo)?;
         credentials_open_only_their_own_tenant(&demo, &other)?;
         commands_report_on_them(space)?;
+        the_doctor_finds_nothing_but_what_is_broken(&demo)?;
+        argo_cd_can_tell_them_apart(&demo, &other)?;
         data_outlives_every_pod(&demo)?;
 
         space.berth("delete demo").run()?;
@@ -85,6 +87,44 @@ fn commands_report_on_them(space: &Space) -> Result<()> {
     let merged = space.kubectl.with_kubeconfig(own);
     assert_eq!(merged.run("config current-context")?, "work");
     assert_eq!(merged.run("--context main-job/demo get nodes --output=name")?, "node/demo-worker-0");
+    Ok(())
+}
+
+fn the_doctor_finds_nothing_but_what_is_broken(tenant: &Tenant) -> Result<()> {
+    let space = tenant.space;
+    let report: Value = serde_json::from_str(&eventually(|| space.berth("doctor demo -o json").run())?)?;
+    let well: Vec<_> =
+        items(&report["findings"]).iter().filter(|it| it["level"] == "ok").map(|it| text(&it["check"])).collect();
+    let management = ["Kubernetes", "storage class", "Berth", "operator", "gateway", "reachability"];
+    assert_eq!(well, [management, ["tenant", "certificates", "API", "nodes", "kubelets", "tunnel"]].concat());
+
+    tenant.kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "ghost" } }))?;
+    let outcome = space.berth("doctor demo").run();
+    tenant.kubectl.run("delete node ghost")?;
+    refusal(outcome, "not ready: ghost\n                     To mend it, see `kubectl describe node`");
+    Ok(())
+}
+
+/// Argo CD makes a client-go configuration of the Secret's fields, as kubectl does of a kubeconfig's.
+fn argo_cd_can_tell_them_apart(one: &Tenant, other: &Tenant) -> Result<()> {
+    let server = |tenant: &Tenant| {
+        let printed = tenant.space.berth("kubeconfig --argocd").arg(&tenant.name).run()?;
+        tenant.space.kubectl.command("create --dry-run=server --filename=-").run_with(&printed)?;
+        let fields = serde_saphyr::from_str::<Value>(&printed)?["stringData"].take();
+        let tls = serde_json::from_str::<Value>(text(&fields["config"]))?["tlsClientConfig"].take();
+        let cluster = json!({ "server": fields["server"], "tls-server-name": tls["serverName"], "certificate-authority-data": tls["caData"] });
+        let user = json!({ "client-certificate-data": tls["certData"], "client-key-data": tls["keyData"] });
+        let kubeconfig = json!({
+            "clusters": [{ "name": "a", "cluster": cluster }],
+            "users": [{ "name": "a", "user": user }],
+            "contexts": [{ "name": "a", "context": { "cluster": "a", "user": "a" } }],
+            "current-context": "a",
+        });
+        let argo = tenant.kubectl.with_kubeconfig(tenant.space.file("argo", &kubeconfig.to_string())?);
+        assert_eq!(argo.get("namespace default")?, tenant.kubectl.get("namespace default")?);
+        anyhow::Ok(fields["server"].clone())
+    };
+    assert_ne!(server(one)?, server(other)?);
     Ok(())
 }
 

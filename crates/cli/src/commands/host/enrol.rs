@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_api::host::protocol::{AGENT_PATH, INVITATION_VARIABLE, Invitation};
+use berth_api::host::protocol::{AGENT_PATH, Contact, INVITATION_VARIABLE, Invitation};
 use berth_api::settings::Settings;
 use berth_operator::client::Query;
 use berth_pki::BootstrapToken;
@@ -52,10 +52,8 @@ impl Options {
             let late = || Check::NotYet("it does not serve hosts yet; its log says why".into());
             Ok(notice.filter(|notice| notice.image == settings.image).map_or_else(late, Check::Done))
         };
-        let (notice, mut management) = (target.wait_for("the operator", current).await?, Management::default());
-        cluster.each(&kind::NODE, Query::default(), |node| management.add_node(&node)).await?;
-        let gateway = cluster.get(&gateway_service_key(&settings)).await?.unwrap_or_default();
-        let contact = notice.contact(&settings, &gateway, &management)?;
+        let notice = target.wait_for("the operator", current).await?;
+        let contact = contact(target, &settings, &notice).await?;
 
         let (token, labels) = (BootstrapToken::generate()?, self.label.iter().map(|it| it.split_once('=')));
         let terms = Terms {
@@ -94,6 +92,14 @@ impl Options {
     }
 }
 
+/// How a machine reaches the operator.
+pub async fn contact(target: &Target, settings: &Settings, notice: &Notice) -> Result<Contact> {
+    let mut management = Management::default();
+    target.cluster.each(&kind::NODE, Query::default(), |node| management.add_node(&node)).await?;
+    let gateway = target.cluster.get(&gateway_service_key(settings)).await?.unwrap_or_default();
+    Ok(notice.contact(settings, &gateway, &management)?)
+}
+
 async fn remove_expired(target: &Target, settings: &Settings) -> Result<()> {
     let of_type = format!("type={SECRET_TYPE}");
     for found in target.cluster.list(&kind::SECRET, Query::within(&settings.namespace).fields(&of_type)).await? {
@@ -110,7 +116,7 @@ fn line(invitation: &Invitation) -> Result<String> {
     let Invitation { contact, agent, .. } = invitation;
     ensure!(agent.sha256.bytes().all(|byte| byte.is_ascii_hexdigit()), "the operator's notice is damaged");
     let (route, url) = (format!("::{}", contact.address), format!("https://{}{AGENT_PATH}", contact.server_name));
-    let fetch = shlex::try_join(["curl", "-fsSk", "--connect-to", &route, &url])?;
+    let fetch = shlex::try_join(["curl", "-fsSk", "--retry", "6", "--retry-all-errors", "--connect-to", &route, &url])?;
     let word = |word: &String| {
         Ok(format!("{}{}", if word.starts_with('/') { r#""$d""# } else { "" }, shlex::try_quote(word)?))
     };

@@ -63,7 +63,8 @@ fn prepare(home: &Kubectl, away: &Kubectl) -> Result<()> {
             .command("apply --server-side --filename=-")
             .run_with(&object.to_string())
     };
-    for definition in home.list("crds -l clusterctl.cluster.x-k8s.io")? {
+    let inventory = home.get("crd providers.clusterctl.cluster.x-k8s.io")?;
+    for definition in home.list("crds -l clusterctl.cluster.x-k8s.io")?.into_iter().chain([inventory]) {
         copy(definition)?;
     }
     away.run("wait crds --all --for=condition=Established --timeout=5m")?;

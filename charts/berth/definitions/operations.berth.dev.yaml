@@ -76,8 +76,8 @@ spec:
                             How many nodes are worked on at once. Control-plane nodes are always taken one
                             by one.
                           format: int32
-                          maximum: 100.0
-                          minimum: 1.0
+                          maximum: 100
+                          minimum: 1
                           type: integer
                         filter:
                           default: All
@@ -406,8 +406,8 @@ spec:
                       How many nodes are worked on at once. Control-plane nodes are always taken one
                       by one.
                     format: int32
-                    maximum: 100.0
-                    minimum: 1.0
+                    maximum: 100
+                    minimum: 1
                     type: integer
                   pause:
                     description: How long after one node has ended the next may begin.
@@ -529,8 +529,8 @@ spec:
                       How many nodes are worked on at once. Control-plane nodes are always taken one
                       by one.
                     format: int32
-                    maximum: 100.0
-                    minimum: 1.0
+                    maximum: 100
+                    minimum: 1
                     type: integer
                   pause:
                     description: How long after one node has ended the next may begin.
@@ -652,8 +652,8 @@ spec:
                       How many nodes are worked on at once. Control-plane nodes are always taken one
                       by one.
                     format: int32
-                    maximum: 100.0
-                    minimum: 1.0
+                    maximum: 100
+                    minimum: 1
                     type: integer
                   flags:
                     description: More flags for `kubeadm upgrade`, such as --patches=/etc/kubernetes/patches.
@@ -876,13 +876,13 @@ spec:
                       default: 0
                       description: How many nodes it has.
                       format: int32
-                      minimum: 0.0
+                      minimum: 0
                       type: integer
                     skipped:
                       default: 0
                       description: How many were skipped, or had left the cluster.
                       format: int32
-                      minimum: 0.0
+                      minimum: 0
                       type: integer
                     startedAt:
                       description: When its first node began.
@@ -912,7 +912,7 @@ spec:
                       default: 0
                       description: How many of them have come to the end of their steps.
                       format: int32
-                      minimum: 0.0
+                      minimum: 0
                       type: integer
                   type: object
                 type: array
@@ -1025,7 +1025,7 @@ spec:
                     stepNumber:
                       description: The number of that step, from 1.
                       format: int32
-                      minimum: 0.0
+                      minimum: 0
                       type: integer
                     stepStartedAt:
                       description: Since when it is at that step.

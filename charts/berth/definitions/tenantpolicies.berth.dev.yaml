@@ -291,22 +291,22 @@ spec:
                       The most LoadBalancer Services, for tenants' APIs and for their own Services
                       together.
                     format: int32
-                    maximum: 65535.0
-                    minimum: 0.0
+                    maximum: 65535
+                    minimum: 0
                     type: integer
                   tenants:
                     description: >-
                       The most tenants. Those that run keep running, and of the rest the oldest start
                       first.
                     format: int32
-                    maximum: 65535.0
-                    minimum: 0.0
+                    maximum: 65535
+                    minimum: 0
                     type: integer
                   workers:
                     description: The most workers of all pools together. None that runs is removed.
                     format: int32
-                    maximum: 65535.0
-                    minimum: 0.0
+                    maximum: 65535
+                    minimum: 0
                     type: integer
                 type: object
               namespaceSelector:

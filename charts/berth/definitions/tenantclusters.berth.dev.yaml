@@ -172,8 +172,8 @@ spec:
                           Runs this many pods in a Deployment. By default every node has its own, so that
                           DNS also works on nodes that cannot reach each other.
                         format: int32
-                        maximum: 1000.0
-                        minimum: 1.0
+                        maximum: 1000
+                        minimum: 1
                         type: integer
                       resources:
                         description: Replaces the default requests.
@@ -423,14 +423,14 @@ spec:
                           The pods' MTU. By default it is that of the node's interface, less VXLAN's
                           header.
                         format: int32
-                        maximum: 9000.0
-                        minimum: 576.0
+                        maximum: 9000
+                        minimum: 576
                         type: integer
                       port:
                         description: The UDP port on which nodes reach each other, if not 8473.
                         format: int32
-                        maximum: 65535.0
-                        minimum: 1.0
+                        maximum: 65535
+                        minimum: 1
                         type: integer
                     type: object
                 type: object
@@ -467,8 +467,8 @@ spec:
                       How many scheduled backups stay. Older files are deleted after a new one is
                       stored.
                     format: int32
-                    maximum: 1000.0
-                    minimum: 1.0
+                    maximum: 1000
+                    minimum: 1
                     type: integer
                   schedule:
                     description: When to make a Backup, such as "0 3 * * *".
@@ -2101,14 +2101,14 @@ spec:
                   port:
                     description: "The API's port: the node port for NodePort (any free one by default), the Service's port for LoadBalancer and ClusterIP (6443 by default), and for Gateway the port at which address leads to the gateway."
                     format: int32
-                    maximum: 65535.0
-                    minimum: 1.0
+                    maximum: 65535
+                    minimum: 1
                     type: integer
                   tunnelPort:
                     description: The tunnel's port, likewise (8132 by default).
                     format: int32
-                    maximum: 65535.0
-                    minimum: 1.0
+                    maximum: 65535
+                    minimum: 1
                     type: integer
                   type:
                     default: Gateway
@@ -2289,8 +2289,8 @@ spec:
                 default: 1
                 description: How many control-plane pods run.
                 format: int32
-                maximum: 15.0
-                minimum: 1.0
+                maximum: 15
+                minimum: 1
                 type: integer
               sleep:
                 description: >-
@@ -2478,8 +2478,8 @@ spec:
                         default: 1
                         description: "How many members it has: 1, 3 or 5. It can be changed at any time."
                         format: int32
-                        maximum: 255.0
-                        minimum: 0.0
+                        maximum: 255
+                        minimum: 0
                         type: integer
                       pod:
                         description: The members' pods.
@@ -4404,8 +4404,8 @@ spec:
                       moves:
                         description: How often the data has moved.
                         format: int32
-                        maximum: 65535.0
-                        minimum: 0.0
+                        maximum: 65535
+                        minimum: 0
                         type: integer
                       place:
                         description: >-
@@ -4415,8 +4415,8 @@ spec:
                       restores:
                         description: How often it has been restored here, each time under a prefix of its own.
                         format: int32
-                        maximum: 65535.0
-                        minimum: 0.0
+                        maximum: 65535
+                        minimum: 0
                         type: integer
                     type: object
                   transfer:
@@ -4445,8 +4445,8 @@ spec:
                           moves:
                             description: How often the data has moved.
                             format: int32
-                            maximum: 65535.0
-                            minimum: 0.0
+                            maximum: 65535
+                            minimum: 0
                             type: integer
                           place:
                             description: >-
@@ -4456,8 +4456,8 @@ spec:
                           restores:
                             description: How often it has been restored here, each time under a prefix of its own.
                             format: int32
-                            maximum: 65535.0
-                            minimum: 0.0
+                            maximum: 65535
+                            minimum: 0
                             type: integer
                         type: object
                       purpose:

@@ -85,8 +85,8 @@ spec:
                           Repair stands down while more than one host, and more than this share of the
                           pool, is not ready.
                         format: int32
-                        maximum: 100.0
-                        minimum: 0.0
+                        maximum: 100
+                        minimum: 0
                         type: integer
                     type: object
                   selector:
@@ -150,8 +150,8 @@ spec:
                           How many nodes are worked on at once. Control-plane nodes are always taken one
                           by one.
                         format: int32
-                        maximum: 100.0
-                        minimum: 1.0
+                        maximum: 100
+                        minimum: 1
                         type: integer
                       pause:
                         description: How long after one node has ended the next may begin.
@@ -289,8 +289,8 @@ spec:
                 default: 1
                 description: How many workers there are.
                 format: int32
-                maximum: 1000.0
-                minimum: 0.0
+                maximum: 1000
+                minimum: 0
                 type: integer
               virtual:
                 description: >-

@@ -79,8 +79,8 @@ spec:
               keep:
                 description: Counts it among the scheduled backups at its target, of which this many stay.
                 format: int32
-                maximum: 1000.0
-                minimum: 1.0
+                maximum: 1000
+                minimum: 1
                 type: integer
               target:
                 description: Where the file goes, if not to the tenant's backup.target.

@@ -159,7 +159,7 @@ spec:
               tenantCount:
                 description: How many tenants use it.
                 format: int32
-                minimum: 0.0
+                minimum: 0
                 type: integer
               tenants:
                 description: The first thousand of them, as NAMESPACE/NAME.

@@ -190,7 +190,7 @@ spec:
                     default: 0
                     description: How many logical processors it has.
                     format: int32
-                    minimum: 0.0
+                    minimum: 0
                     type: integer
                   disks:
                     description: Its disks.
@@ -205,7 +205,7 @@ spec:
                         sizeGiB:
                           description: Its size in GiB.
                           format: int32
-                          minimum: 0.0
+                          minimum: 0
                           type: integer
                       required:
                       - name
@@ -249,7 +249,7 @@ spec:
                     default: 0
                     description: Memory in MiB.
                     format: int32
-                    minimum: 0.0
+                    minimum: 0
                     type: integer
                   os:
                     default: ""
@@ -266,7 +266,7 @@ spec:
                     default: 0
                     description: Swap in use or ready for it, in MiB.
                     format: int32
-                    minimum: 0.0
+                    minimum: 0
                     type: integer
                 type: object
               observedGeneration:

@@ -1,0 +1,125 @@
+//! The checks of the management cluster.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_api::address::HostPort;
+use berth_api::settings::{GATEWAY, OPERATOR, Settings};
+use berth_api::version::{SUPPORTED_MINORS, Version};
+use berth_net::tls::Identity;
+use berth_operator::client::Query;
+use berth_plan::host::door::{Notice, notice_key};
+use berth_plan::objects::{Key, annotation, kind, name};
+
+use super::Finding;
+use crate::commands::host::contact;
+use crate::commands::install::{installed, rolled_out};
+use crate::target::Target;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Fails only if the cluster does not answer.
+pub async fn check(target: &Target) -> Result<Vec<Finding>> {
+    let mut findings = vec![
+        kubernetes(&target.cluster.version().await?),
+        Finding::or_unknown("storage class", storage_class(target).await),
+    ];
+    let settings = match installed(target).await {
+        Ok(Some(settings)) => settings,
+        other => {
+            let missing = Finding::failure("Berth", "it is not installed", "run `berth install`");
+            findings.push(Finding::or_unknown("Berth", other.map(|_| missing)));
+            return Ok(findings);
+        }
+    };
+    findings.push(Finding::or_unknown("Berth", version(target, &settings).await));
+    for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
+        findings.push(Finding::or_unknown(role, server(target, &settings, name, role).await));
+    }
+    findings.push(Finding::or_unknown("reachability", reachability(target, &settings).await));
+    Ok(findings)
+}
+
+fn kubernetes(version: &str) -> Finding {
+    let oldest = *SUPPORTED_MINORS.start();
+    match Version::reported(version) {
+        Some(found) if found.minor >= oldest => Finding::ok("Kubernetes", version),
+        _ => Finding::failure(
+            "Kubernetes",
+            format!("{version} is too old"),
+            format!("upgrade it to 1.{oldest} or newer"),
+        ),
+    }
+}
+
+async fn storage_class(target: &Target) -> Result<Finding> {
+    const MARK: &str = "storageclass.kubernetes.io/is-default-class";
+    let classes = target.cluster.list(&kind::STORAGE_CLASS, Query::default()).await?;
+    Ok(match classes.iter().find(|class| annotation(class, MARK) == Some("true")) {
+        Some(class) => Finding::ok("storage class", format!("the default is {}", name(class))),
+        None => Finding::warning(
+            "storage class",
+            "there is no default, so a tenant that names none, and no DataStore, cannot start",
+            format!("run `kubectl annotate storageclass NAME {MARK}=true`"),
+        ),
+    })
+}
+
+/// By the kinds, since an image's tag can be anything.
+async fn version(target: &Target, settings: &Settings) -> Result<Finding> {
+    for own in berth_api::crds() {
+        let found = target.cluster.get(&Key::new(kind::CRD, "", name(&own))).await?.unwrap_or_default();
+        if found["spec"]["versions"][0]["schema"] != own["spec"]["versions"][0]["schema"] {
+            let message = format!("{} differs from that of this command, {}", name(&own), env!("CARGO_PKG_VERSION"));
+            return Ok(Finding::warning(
+                "Berth",
+                message,
+                "upgrade whichever is older, the command or the installation",
+            ));
+        }
+    }
+    Ok(Finding::ok("Berth", format!("{} matches this command", settings.image)))
+}
+
+async fn server(target: &Target, settings: &Settings, name: &str, role: &'static str) -> Result<Finding> {
+    Ok(match rolled_out(target, settings, name, role).await? {
+        Err(cause) => {
+            let mend =
+                format!("see `kubectl -n {} describe deployment {name}`, and its pods' logs", settings.namespace);
+            Finding::failure(role, cause.message, mend)
+        }
+        Ok(()) if settings.replicas < 2 && target.sandbox.is_none() => {
+            Finding::warning(role, "it runs, but with no standby", "install Berth with two replicas")
+        }
+        Ok(()) => Finding::ok(role, format!("{0} of {0} replicas are ready", settings.replicas)),
+    })
+}
+
+/// A handshake with the operator, by way of the gateway, as a user of this computer would come.
+async fn reachability(target: &Target, settings: &Settings) -> Result<Finding> {
+    const CHECK: &str = "reachability";
+    let notice = target.cluster.get(&notice_key(settings)).await?;
+    let notice =
+        notice.as_ref().and_then(Notice::read).context("the operator has not published its certificate yet")?;
+    let contact = match contact(target, settings, &notice).await {
+        Ok(contact) => contact,
+        Err(error) => {
+            let mend = "give the cluster a load balancer, or install Berth with `--gateway-type NodePort`";
+            return Ok(Finding::failure(CHECK, format!("{error:#}"), mend));
+        }
+    };
+    let address: &HostPort = settings.gateway.address.as_ref().unwrap_or(&contact.address);
+    let handshake = async {
+        let stream = berth_net::socket::connect(&address.host(), address.port(), PATIENCE).await?;
+        Identity::new(&contact.ca, None)?.served(&contact.server_name, stream).await
+    };
+    let outcome = tokio::time::timeout(2 * PATIENCE, handshake).await.unwrap_or_else(|late| Err(late.into()));
+    Ok(match outcome {
+        Ok(_) => Finding::ok(CHECK, format!("the gateway at {address} leads to the operator")),
+        Err(error) => Finding::failure(
+            CHECK,
+            format!("from this computer, {address} does not lead to the operator: {error}"),
+            "check DNS and firewalls, let nothing in between end TLS, or install Berth with another `--gateway-address`",
+        ),
+    })
+}

@@ -1,0 +1,85 @@
+//! `berth doctor`. It only reads, and does not wake a tenant.
+
+mod management;
+mod tenant;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::output::{self, Data, harmless};
+use crate::target::Global;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A tenant to check as well
+    name: Option<String>,
+    /// Print the findings as data
+    #[arg(short, long)]
+    output: Option<Data>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Failure,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    level: Level,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mend: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, message: impl Into<String>) -> Self {
+        Self { check, level: Level::Ok, message: message.into(), mend: None }
+    }
+
+    fn warning(check: &'static str, message: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { level: Level::Warning, mend: Some(mend.into()), ..Self::ok(check, message) }
+    }
+
+    fn failure(check: &'static str, message: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { level: Level::Failure, ..Self::warning(check, message, mend) }
+    }
+
+    /// One check that cannot be made does not hide the others.
+    fn or_unknown(check: &'static str, finding: Result<Self>) -> Self {
+        let mend = "run this again as a user who may read that";
+        finding.unwrap_or_else(|error| Self::warning(check, format!("not checked: {error:#}"), mend))
+    }
+
+    fn lines(&self) -> String {
+        let Self { check, level, message, mend } = self;
+        let level = match level {
+            Level::Ok => "ok",
+            Level::Warning => "warn",
+            Level::Failure => "FAIL",
+        };
+        let mend = mend.as_ref().map(|mend| format!("\n{:21}To mend it, {}.", "", harmless(mend)));
+        format!("{level:6}{check:15}{}{}", harmless(message), mend.unwrap_or_default())
+    }
+}
+
+impl Options {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let target = global.bare_target().await?;
+        let mut findings = management::check(&target).await?;
+        if let Some(name) = &self.name {
+            findings.extend(tenant::check(&target, &target.tenant(name).await?).await);
+        }
+        match self.output {
+            Some(format) => format.print(&json!({ "findings": findings }))?,
+            None => output::print(&findings.iter().map(Finding::lines).collect::<Vec<_>>().join("\n"))?,
+        }
+        let failed: Vec<_> = findings.iter().filter(|it| it.level == Level::Failure).map(|it| it.check).collect();
+        ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Tells the restarts that a new Berth or new settings impose from those that a user has asked for.
+
+use berth_api::names::digest;
+use berth_api::settings::Settings;
+use serde_json::{Value, json};
+
+use crate::objects::{Inventory, Object, annotation, count, merge};
+
+/// On a workload: a digest of Berth's image and settings, a slash, and a digest of the pod template that they gave.
+const ANNOTATION: &str = "berth.dev/rendered";
+
+fn template(workload: &Object) -> Option<&Value> {
+    workload.body["spec"].get("template")
+}
+
+/// Objects that are no workloads pass unchanged.
+pub fn marked(settings: &Settings, mut object: Object) -> Object {
+    let Some(template) = template(&object) else { return object };
+    let mark = [json!(settings), template.clone()].map(|part| digest(&part.to_string(), 12)).join("/");
+    merge(&mut object.body, json!({ "metadata": { "annotations": { ANNOTATION: mark } } }));
+    object
+}
+
+/// Whether applying a [`marked`] workload would replace pods that another Berth, or other settings, have made.
+pub fn is_imposed(workload: &Object, inventory: &Inventory) -> bool {
+    let running = inventory.0.get(&workload.key).filter(|found| count(&found["spec"]["replicas"]) > 0);
+    let (Some(found), Some(new)) = (running, annotation(&workload.body, ANNOTATION)) else { return false };
+    let old = annotation(found, ANNOTATION).unwrap_or("/");
+    count(&workload.body["spec"]["replicas"]) > 0 && old.split('/').zip(new.split('/')).all(|(old, new)| old != new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::kind;
+
+    #[test]
+    fn only_a_new_template_from_a_new_berth_for_running_pods_is_imposed() {
+        let workload = |(berth, template, replicas): (&str, &str, i32)| {
+            let body = json!({ "spec": { "replicas": replicas, "template": template } });
+            marked(
+                &Settings { image: berth.into(), ..Settings::default() },
+                Object::new(kind::DEPLOYMENT, "n", "w", body),
+            )
+        };
+        let imposed = |old, new| {
+            let old = workload(old);
+            is_imposed(&workload(new), &Inventory([(old.key, old.body)].into()))
+        };
+        assert!(imposed(("1", "a", 1), ("2", "b", 1)));
+        for new in [("2", "a", 1), ("1", "b", 1), ("2", "b", 0)] {
+            assert!(!imposed(("1", "a", 1), new), "{new:?}");
+        }
+        assert!(!imposed(("1", "a", 0), ("2", "b", 1)));
+    }
+}

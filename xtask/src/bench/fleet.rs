@@ -1,0 +1,129 @@
+//! The operator with twenty tenants awake, then with Secrets that are not its own, and then with a thousand asleep.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berth_api::version::DEFAULT_VERSION;
+use berth_e2e::{Kubectl, Run, Space, Tenant, eventually_within, step};
+use berth_plan::objects::merged;
+use serde_json::{Value, json};
+
+use super::Options;
+use super::create::{tenant, time_tenant};
+use super::figure::{Figure, Target};
+use super::processes::Processes;
+use super::wait::time_wake;
+
+const AWAKE: usize = 20;
+const SECRETS: usize = 10_000;
+const NAMESPACES: usize = 50;
+const ASLEEP_IN_EACH: usize = 20;
+/// Longer than the operator goes without looking at a tenant that is awake.
+const REST: Duration = Duration::from_secs(75);
+
+/// What it leaves goes with the sandbox, so it comes last.
+pub fn run(options: &Options) -> Result<Vec<Figure>> {
+    Space::measure("bench-fleet", |space| {
+        let (others, sleeper) = (space.kubectl.within("default"), space.create("demo", &json!({}), 0)?);
+        space.berth("sleep demo").run()?;
+        // So that what earlier benchmarks made it hold is not counted.
+        space.lab.kill_operator()?;
+        step("twenty awake", || {
+            send(&others, "create", (0..AWAKE).map(|number| tenant(&format!("awake-{number}"))))?;
+            others.run("wait tc --all --for=condition=UpToDate --for=condition=Ready --timeout=5m").map(drop)
+        })?;
+        let operator = Processes::of_role(space.lab, "operator")?;
+        let (awake, _) = at_rest(options, space, &operator)?;
+        step("Secrets", || send(&others, "create", (0..SECRETS).map(secret)))?;
+        let ((with_secrets, _), alone) = (at_rest(options, space, &operator)?, times(options, &sleeper)?);
+        step("a thousand asleep", || {
+            (0..NAMESPACES).try_for_each(|number| add_sleepers(&others.within(&format!("asleep-{number}"))))
+        })?;
+        let ((asleep, [writes, renewals]), among) = (at_rest(options, space, &operator)?, times(options, &sleeper)?);
+
+        let figure = |(name, unit, most), berth, baseline_name, baseline| Figure {
+            name,
+            unit,
+            berth,
+            baseline_name,
+            baseline,
+            target: Target::AtMost(most),
+        };
+        let ([create, wake], [create_alone, wake_alone]) = (among, alone);
+        Ok(vec![
+            figure(("Operator's memory, 20 tenants awake", "MiB", 1.0), awake.clone(), "budget", vec![25.0]),
+            figure(("The same with 10,000 unrelated Secrets", "MiB", 1.05), with_secrets, "without them", awake),
+            figure(("The same with 1,000 more asleep", "MiB", 1.0), asleep, "budget", vec![64.0]),
+            figure(("Management API writes at rest", "writes", 0.0), vec![writes], "Leases renewed", vec![renewals]),
+            figure(("Create with 1,000 asleep", "s", 1.2), create, "with none", create_alone),
+            figure(("Wake with 1,000 asleep", "s", 1.2), wake, "with none", wake_alone),
+        ])
+    })
+}
+
+fn send(kubectl: &Kubectl, verb: &str, objects: impl Iterator<Item = Value>) -> Result<()> {
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects.collect::<Value>() });
+    kubectl.command(&format!("{verb} --validate=false --filename=-")).run_with(&list.to_string()).map(drop)
+}
+
+fn secret(number: usize) -> Value {
+    let metadata = json!({ "name": format!("unrelated-{number}") });
+    json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": { "text": "x".repeat(1024) } })
+}
+
+/// They have every object of a tenant that sleeps. A status says that they have run, so that none has to.
+fn add_sleepers(kubectl: &Kubectl) -> Result<()> {
+    let all =
+        |part: Value| (0..ASLEEP_IN_EACH).map(move |number| merged(tenant(&format!("asleep-{number}")), part.clone()));
+    let spec = |paused| json!({ "spec": { "paused": paused, "sleep": { "asleep": true } } });
+    kubectl.run(&format!("create namespace {}", kubectl.namespace))?;
+    send(kubectl, "apply --server-side", all(spec(true)))?;
+    send(
+        kubectl,
+        "apply --server-side --subresource=status",
+        all(json!({ "status": { "version": DEFAULT_VERSION.to_string() } })),
+    )?;
+    send(kubectl, "apply --server-side", all(spec(false)))?;
+    eventually_within(Duration::from_mins(5), || {
+        let table = kubectl.run("get tc --no-headers")?;
+        ensure!(table.lines().all(|row| row.contains(" Asleep ")), "{table}");
+        Ok(())
+    })
+}
+
+/// The operator's resident memory, and how many other writes and renewals of Leases the management API took meanwhile.
+fn at_rest(options: &Options, space: &Space, operator: &Processes) -> Result<(Vec<f64>, [f64; 2])> {
+    sleep(REST / 5);
+    let (before, pause) = (writes(space)?, REST / u32::from(options.samples));
+    let sample = |_| {
+        sleep(pause);
+        operator.memory("VmRSS")
+    };
+    let (memory, after) = ((0..options.samples).map(sample).collect::<Result<_>>()?, writes(space)?);
+    Ok((memory, [after[0] - before[0], after[1] - before[1]]))
+}
+
+/// By anybody. Reviews and tokens are asked for with a POST, and store nothing. Only kubelets write a Node's status.
+fn writes(space: &Space) -> Result<[f64; 2]> {
+    let has =
+        |line: &str, label: &str, values: &[&str]| values.iter().any(|it| line.contains(&format!("{label}=\"{it}\"")));
+    let mut sums = [0.0; 2];
+    for line in
+        space.kubectl.run("get --raw /metrics")?.lines().filter(|line| line.starts_with("apiserver_request_total"))
+    {
+        let is_ignored = has(line, ",resource", &["tokenreviews", "subjectaccessreviews", "nodes"])
+            || has(line, "subresource", &["token"]);
+        if has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"]) && !is_ignored {
+            sums[usize::from(has(line, ",resource", &["leases"]))] +=
+                line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?;
+        }
+    }
+    Ok(sums)
+}
+
+/// Of creating a tenant, and of waking one.
+fn times(options: &Options, sleeper: &Tenant) -> Result<[Vec<f64>; 2]> {
+    let samples = |time: &dyn Fn() -> Result<f64>| (0..options.samples).map(|_| time()).collect::<Result<Vec<_>>>();
+    Ok([samples(&|| time_tenant(sleeper.space))?, samples(&|| time_wake(sleeper))?])
+}

@@ -1,0 +1,58 @@
+//! What a tenant with no workers costs at rest, and how fast it answers, beside a bare pod that runs at the same time.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berth_e2e::Space;
+
+use super::create::{USABLE, ask, tenant, time};
+use super::figure::{Figure, Target};
+use super::processes::Processes;
+use super::{Options, bare_pod};
+
+/// Go collects garbage every two minutes at rest, and then gives memory back.
+const SETTLING: Duration = Duration::from_secs(150);
+const INTERVAL: Duration = Duration::from_secs(20);
+const REQUESTS: usize = 500;
+/// Each of the two runs of curl keeps one connection.
+const LOAD: &str = r#"url=https://kubernetes:6443/api/v1/namespaces/default/configmaps
+    timed() { api --output /dev/null --write-out '%{time_total}\n' "$@"; }
+    timed --json '{"metadata": {"generateName": "load-"}, "data": {"a": "b"}}' "$url?n=[1-$1]"
+    timed "$url/kube-root-ca.crt?n=[1-$1]""#;
+
+const FIGURES: [(&str, &str, Target); 3] = [
+    ("Idle tenant's memory", "MiB", Target::AtMost(0.85)),
+    ("Idle tenant's CPU", "ms/s", Target::AtMost(1.25)),
+    ("API latency, 99th percentile", "ms", Target::AtMost(1.1)),
+];
+
+pub fn run(options: &Options) -> Result<Vec<Figure>> {
+    Space::measure("bench-idle", |space| {
+        time(space, &[bare_pod::prepare(space, "bare")?], USABLE)?;
+        time(space, &[tenant("demo")], USABLE)?;
+        sleep(SETTLING);
+        let of = |selector: &str| Processes::of(&space.kubectl.list(&format!("pods -l {selector}"))?);
+        let both = [of("berth.dev/tenant")?, of("bare")?];
+        let [mut memory, mut cpu, mut latency] = FIGURES.map(|it| Figure::new("bare pod", it));
+        for _ in 0..options.samples {
+            let before = both.each_ref().map(Processes::cpu_seconds);
+            sleep(INTERVAL);
+            let [own, bare] = [0, 1].map(|it| 1000.0 * (both[it].cpu_seconds() - before[it]) / INTERVAL.as_secs_f64());
+            cpu.add(own, bare);
+            memory.add(both[0].memory("RssAnon")?, both[1].memory("RssAnon")?);
+        }
+        for _ in 0..options.samples {
+            latency.add(slowest_percent(space, "demo")?, slowest_percent(space, "bare")?);
+        }
+        space.kubectl.run("delete pod bare").map(|_| vec![memory, cpu, latency])
+    })
+}
+
+fn slowest_percent(space: &Space, name: &str) -> Result<f64> {
+    let lines = ask(space, name, &format!("set -e\n{LOAD}"), &REQUESTS.to_string())?;
+    let mut seconds = lines.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    ensure!(seconds.len() == 2 * REQUESTS, "only {} requests were answered", seconds.len());
+    seconds.sort_by(f64::total_cmp);
+    Ok(1000.0 * seconds[seconds.len() * 99 / 100])
+}
