@@ -13,7 +13,7 @@ gateway:
   domain: null
   # The IP address that machines put in /etc/hosts, in place of the Service's.
   nodeAddress: null
-  # The Service's port, which nodes dial. For NodePort it is also the node port, such as 30443.
+  # The Service's port, which nodes dial. For NodePort it is also the node port, and 443 then means 30443.
   port: 443
   # The type of its Service: LoadBalancer, NodePort or ClusterIP.
   serviceType: "LoadBalancer"

@@ -49,7 +49,7 @@ pub fn run(options: &Options) -> Result<()> {
             "-seed=1",
             "-timeout=10",
             "-max_len=20000",
-            "-malloc_limit_mb=64",
+            "-rss_limit_mb=512",
             "-verbosity=0",
             "-print_final_stats=1",
         ]);

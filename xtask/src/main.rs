@@ -25,7 +25,7 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Install Berth from git and from its packages, and do the main job with each
     Installs(installs::Options),
-    /// Write the Helm chart, and the references of the API and the command line
+    /// Write the Helm chart, the references of the API and the command line, and the chart of the figures
     Generate,
     /// What `test --vm` runs inside its virtual machine
     #[command(hide = true)]

@@ -78,6 +78,8 @@ pub struct SidecarConfig {
     /// Served by the tunnel and the relay. Signed by the tenant's CA, for [`GatewayNames::tunnel`].
     pub certificate: PathBuf,
     pub key: PathBuf,
+    /// For the API server in the same pod. May review tokens, read Nodes and keep Leases in its namespace.
+    pub kubeconfig: PathBuf,
     /// Whether to serve [`port::RELAY`].
     pub relay: bool,
     pub tunnel: Option<TunnelServerConfig>,
@@ -120,8 +122,6 @@ pub struct TunnelServerConfig {
     pub names: GatewayNames,
     /// The Unix socket on which the API server sends HTTP CONNECT.
     pub socket: PathBuf,
-    /// For the API server in the same pod. May review tokens, read Nodes and keep Leases in its namespace.
-    pub kubeconfig: PathBuf,
     /// A DNS name for the addresses of all replicas, ready or not. Set where there is no gateway in front, so that a
     /// replica can pass on a connection that is meant for another.
     pub replicas: Option<String>,

@@ -92,7 +92,7 @@ impl Default for Settings {
 pub struct GatewaySettings {
     /// The type of its Service: LoadBalancer, NodePort or ClusterIP.
     pub service_type: ServiceType,
-    /// The Service's port, which nodes dial. For NodePort it is also the node port, such as 30443.
+    /// The Service's port, which nodes dial. For NodePort it is also the node port, and 443 then means 30443.
     #[schemars(range(min = 1))]
     pub port: u16,
     /// Annotations of the Service.

@@ -154,7 +154,7 @@ impl ClusterCommand {
             Self::Host(command) => command.run(global).await?,
             Self::Operation(command) => command.run(global).await?,
             Self::Doctor(options) => Box::pin(options.run(global)).await?,
-            Self::Install(options) => options.run(global).await?,
+            Self::Install(options) => Box::pin(options.run(global)).await?,
             Self::Uninstall => uninstall::run(global).await?,
             Self::Image(command) => command.run(global).await?,
         }

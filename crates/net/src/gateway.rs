@@ -98,11 +98,13 @@ impl<R: Router> Gateway<R> {
                 let _ = client.write_all(&fatal_alert).await;
                 return Err("unknown_name");
             };
-            let mut backend = socket::connect_any(backends, BACKEND_PATIENCE).await.map_err(|error| {
+            let mut backend = socket::connect_untuned(backends, BACKEND_PATIENCE).await.map_err(|error| {
                 tracing::debug!(name, %error, "no backend answered");
                 "no_backend"
             })?;
             backend.write_all(&hello.bytes).await.map_err(|_| "no_backend")?;
+            // Only now, while the server is busy with the hello.
+            socket::tune(&(&backend).into()).map_err(|_| "no_backend")?;
             Ok((backend, share, self.router.attend(name)))
         };
         timeout(ROUTING_DEADLINE, dial).await.unwrap_or(Err("no_backend"))

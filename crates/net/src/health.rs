@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use http::{Response, StatusCode};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
@@ -30,12 +31,29 @@ struct State {
     ready: watch::Sender<bool>,
     also_needed: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     reviewer: OnceLock<Place>,
+    neighbour: OnceLock<Box<Neighbour>>,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Started,
+    Ready,
+}
+
+/// Ends when another container of the pod has reached the stage.
+type Neighbour = dyn Fn(Stage) -> BoxFuture<'static, ()> + Send + Sync;
 
 impl Health {
     pub fn new(registry: Registry) -> Self {
         let [started, ready] = [false; 2].map(watch::Sender::new);
-        Self(Arc::new(State { registry, started, ready, also_needed: OnceLock::new(), reviewer: OnceLock::new() }))
+        Self(Arc::new(State {
+            registry,
+            started,
+            ready,
+            also_needed: OnceLock::new(),
+            reviewer: OnceLock::new(),
+            neighbour: OnceLock::new(),
+        }))
     }
 
     /// From now on, a scrape needs credentials with which this page answers 200.
@@ -55,6 +73,16 @@ impl Health {
     /// From now on, `/readyz` fails while `holds` does not.
     pub fn ready_only_while(&self, holds: impl Fn() -> bool + Send + Sync + 'static) {
         self.0.also_needed.get_or_init(|| Box::new(holds));
+    }
+
+    /// From now on, `/neighbour/startupz` and `/neighbour/readyz` are that container's probes.
+    pub fn watch_over(&self, neighbour: impl Fn(Stage) -> BoxFuture<'static, ()> + Send + Sync + 'static) {
+        self.0.neighbour.get_or_init(|| Box::new(neighbour));
+    }
+
+    async fn neighbour_reaches(&self, stage: Stage) -> bool {
+        let Some(neighbour) = self.0.neighbour.get() else { return false };
+        timeout(STARTUP_POLL, neighbour(stage)).await.is_ok()
     }
 
     /// Returns only if it cannot listen.
@@ -92,6 +120,8 @@ impl Health {
             "/livez" => true,
             "/readyz" => *self.0.ready.borrow() && self.0.also_needed.get().is_none_or(|holds| holds()),
             "/startupz" => timeout(STARTUP_POLL, self.0.started.subscribe().wait_for(|started| *started)).await.is_ok(),
+            "/neighbour/startupz" => self.neighbour_reaches(Stage::Started).await,
+            "/neighbour/readyz" => self.neighbour_reaches(Stage::Ready).await,
             "/metrics" => {
                 return self.refusal(&request).await.unwrap_or_else(|| web::page(OPEN_METRICS, self.metrics()));
             }

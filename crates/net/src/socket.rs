@@ -68,10 +68,19 @@ pub(crate) async fn connect_any(
     addresses: impl IntoIterator<Item = SocketAddr>,
     patience: Duration,
 ) -> io::Result<TcpStream> {
+    let stream = connect_untuned(addresses, patience).await?;
+    tune(&SockRef::from(&stream)).map(|()| stream)
+}
+
+/// The caller must [`tune`] it.
+pub(crate) async fn connect_untuned(
+    addresses: impl IntoIterator<Item = SocketAddr>,
+    patience: Duration,
+) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("there is no address to dial");
     for address in addresses {
         match within(patience, "the connection", TcpStream::connect(address)).await {
-            Ok(stream) => return tune(&SockRef::from(&stream)).map(|()| stream),
+            Ok(stream) => return Ok(stream),
             Err(error) => failure = error,
         }
     }

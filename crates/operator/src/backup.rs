@@ -70,7 +70,7 @@ impl Controlled for Backup {
 }
 
 fn tenant_key(backup: &Backup) -> Key {
-    Key::new(kind::TENANT_CLUSTER, &backup.namespace().unwrap_or_default(), &*backup.spec.cluster)
+    backup.tenant_key(&backup.spec.cluster)
 }
 
 async fn start(backup: &Backup, operator: &Operator, keeper: &mut Keeper, report: &mut Report) -> Result<()> {

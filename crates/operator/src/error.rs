@@ -36,6 +36,11 @@ impl Error {
         self.status().is_some_and(|status| status.code == code)
     }
 
+    /// Whether the object was changed or deleted after it was read.
+    pub fn is_overtaken(&self) -> bool {
+        self.has_code(404) || self.has_code(409)
+    }
+
     pub fn cause(&self) -> Cause {
         let reason = match self {
             Self::Refused { status, .. } if status.message.contains("exceeded quota") => "QuotaExceeded",

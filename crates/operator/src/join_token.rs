@@ -5,7 +5,7 @@ use berth_api::join_token::JoinTokenStatus;
 use berth_api::names::Name;
 use berth_api::{JoinToken, TenantCluster};
 use berth_plan::inside::cluster_info_key;
-use berth_plan::objects::{Key, Kind, kind};
+use berth_plan::objects::{Kind, kind};
 use berth_plan::pool::health::waiting_for;
 use berth_plan::verdict::Cause;
 use berth_plan::{bootstrap_token, join_token};
@@ -24,7 +24,7 @@ impl Controlled for JoinToken {
 
     async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
         let (management, expires) = (&operator.management, join_token::expiry(self));
-        let tenant_key = Key::new(kind::TENANT_CLUSTER, &self.namespace().unwrap_or_default(), &*self.spec.cluster);
+        let tenant_key = self.tenant_key(&self.spec.cluster);
         operator.triggers.follow(&self.key(), vec![tenant_key.clone()]);
         report.conditions.remove(UP_TO_DATE);
         report.status.expires_at = Some(expires);

@@ -4,13 +4,18 @@ use berth_api::names::digest;
 use berth_api::settings::Settings;
 use serde_json::{Value, json};
 
-use crate::objects::{Inventory, Object, annotation, count, merge};
+use crate::objects::{Inventory, Object, annotation, merge};
 
 /// On a workload: a digest of Berth's image and settings, a slash, and a digest of the pod template that they gave.
 const ANNOTATION: &str = "berth.dev/rendered";
 
 fn template(workload: &Object) -> Option<&Value> {
     workload.body["spec"].get("template")
+}
+
+/// A DaemonSet has no count.
+fn has_pods(workload: &Value) -> bool {
+    workload["spec"]["replicas"] != 0
 }
 
 /// Objects that are no workloads pass unchanged.
@@ -23,10 +28,10 @@ pub fn marked(settings: &Settings, mut object: Object) -> Object {
 
 /// Whether applying a [`marked`] workload would replace pods that another Berth, or other settings, have made.
 pub fn is_imposed(workload: &Object, inventory: &Inventory) -> bool {
-    let running = inventory.0.get(&workload.key).filter(|found| count(&found["spec"]["replicas"]) > 0);
+    let running = inventory.0.get(&workload.key).filter(|found| has_pods(found));
     let (Some(found), Some(new)) = (running, annotation(&workload.body, ANNOTATION)) else { return false };
     let old = annotation(found, ANNOTATION).unwrap_or("/");
-    count(&workload.body["spec"]["replicas"]) > 0 && old.split('/').zip(new.split('/')).all(|(old, new)| old != new)
+    has_pods(&workload.body) && old.split('/').zip(new.split('/')).all(|(old, new)| old != new)
 }
 
 #[cfg(test)]

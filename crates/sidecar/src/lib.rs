@@ -10,6 +10,7 @@
 //!           both ──────► readiness
 //! ```
 
+mod api_server;
 mod directory;
 mod hosts;
 mod metrics;
@@ -20,6 +21,7 @@ mod retry;
 
 use std::future::pending;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -65,14 +67,17 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     let mut registry = Registry::default();
     let acceptor = || tls::acceptor(&config.certificate, &config.key);
     let datastores = config.datastores.iter().map(HostPort::host).collect();
+    let client =
+        client(&config.kubeconfig).await.with_context(|| format!("cannot use {}", config.kubeconfig.display()))?;
     let tunnel = match &config.tunnel {
-        Some(tunnel) => Some(Tunnel::new(tunnel, datastores, acceptor()?, &mut registry).await?),
+        Some(tunnel) => Some(Tunnel::new(tunnel, client.clone(), datastores, acceptor()?, &mut registry)?),
         None => None,
     };
     if config.relay {
         tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
     }
     let health = Health::new(registry);
+    health.watch_over(move |stage| Box::pin(api_server::reaches(client.clone(), stage)));
     if let Some(monitoring) = config.monitoring.clone() {
         metrics::start(monitoring, health.clone())?;
     }
@@ -119,8 +124,9 @@ struct Tunnel {
 
 impl Tunnel {
     /// Starts to listen, since the API server expects the socket and its hosts file when it starts.
-    async fn new(
+    fn new(
         config: &TunnelServerConfig,
+        client: Client,
         datastores: Vec<String>,
         tls: tls::TlsAcceptor,
         registry: &mut Registry,
@@ -128,7 +134,6 @@ impl Tunnel {
         let address = std::env::var(POD_IP_VARIABLE).ok().and_then(|address| address.parse().ok());
         let address = address.with_context(|| format!("{POD_IP_VARIABLE} must hold the pod's address"))?;
         let id = replica_id(address);
-        let client = client(config).await.with_context(|| format!("cannot use {}", config.kubeconfig.display()))?;
         let nodes = watch::Sender::new(Nodes::default());
         let cluster = Cluster { client: client.clone(), nodes: nodes.subscribe(), address, config: config.clone() };
         let server = Server::new(id.clone(), cluster, tls, registry);
@@ -165,8 +170,8 @@ impl Tunnel {
     }
 }
 
-async fn client(tunnel: &TunnelServerConfig) -> anyhow::Result<Client> {
-    let kubeconfig = Kubeconfig::read_from(&tunnel.kubeconfig)?;
+async fn client(kubeconfig: &Path) -> anyhow::Result<Client> {
+    let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     config.proxy_url = None;
     config.read_timeout = Some(READ_DEADLINE);

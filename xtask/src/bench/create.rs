@@ -26,11 +26,15 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
 /// The bare pods restart under this load, and are counted all the same.
 pub fn crowd(options: &Options) -> Result<Vec<Figure>> {
     Space::measure("bench-crowd", |space| {
-        let (mut berth, mut baseline) = (Vec::new(), Vec::new());
+        let (mut berth, mut baseline, mut baseline_name) = (Vec::new(), Vec::new(), "ten bare pods");
         for round in 0..options.samples {
             let names = |kind| (0..CROWD).map(move |number| format!("{kind}{round}-{number}"));
             let pods = names("bare").map(|name| bare_pod::prepare(space, &name)).collect::<Result<Vec<_>>>()?;
-            baseline.push(time(space, &pods, USABLE)?.0);
+            let (took, has_restarted) = time(space, &pods, USABLE)?;
+            baseline.push(took);
+            if has_restarted {
+                baseline_name = "ten bare pods, with restarts";
+            }
             space.kubectl.run("delete pods,services,secrets --all")?;
             let (took, has_restarted) =
                 time(space, &names("tenant").map(|name| tenant(&name)).collect::<Vec<_>>(), USABLE)?;
@@ -39,7 +43,7 @@ pub fn crowd(options: &Options) -> Result<Vec<Figure>> {
             space.kubectl.run("delete tc --all --timeout=4m")?;
         }
         let (name, target) = ("Ten created at once, with no restart", Target::AtMost(0.9));
-        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "ten bare pods", baseline, target }])
+        Ok(vec![Figure { name, unit: "s", berth, baseline_name, baseline, target }])
     })
 }
 

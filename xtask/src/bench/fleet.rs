@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_api::version::DEFAULT_VERSION;
-use berth_e2e::{Kubectl, Run, Space, Tenant, eventually_within, step};
+use berth_e2e::{Kubectl, Run, Space, Tenant, eventually, step};
 use berth_plan::objects::merged;
 use serde_json::{Value, json};
 
@@ -27,20 +27,17 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
     Space::measure("bench-fleet", |space| {
         let (others, sleeper) = (space.kubectl.within("default"), space.create("demo", &json!({}), 0)?);
         space.berth("sleep demo").run()?;
-        // So that what earlier benchmarks made it hold is not counted.
-        space.lab.kill_operator()?;
         step("twenty awake", || {
             send(&others, "create", (0..AWAKE).map(|number| tenant(&format!("awake-{number}"))))?;
             others.run("wait tc --all --for=condition=UpToDate --for=condition=Ready --timeout=5m").map(drop)
         })?;
-        let operator = Processes::of_role(space.lab, "operator")?;
-        let (awake, _) = at_rest(options, space, &operator)?;
+        let (awake, _) = at_rest(options, space)?;
         step("Secrets", || send(&others, "create", (0..SECRETS).map(secret)))?;
-        let ((with_secrets, _), alone) = (at_rest(options, space, &operator)?, times(options, &sleeper)?);
+        let ((with_secrets, _), alone) = (at_rest(options, space)?, times(options, &sleeper)?);
         step("a thousand asleep", || {
             (0..NAMESPACES).try_for_each(|number| add_sleepers(&others.within(&format!("asleep-{number}"))))
         })?;
-        let ((asleep, [writes, renewals]), among) = (at_rest(options, space, &operator)?, times(options, &sleeper)?);
+        let ((asleep, [writes, renewals]), among) = (at_rest(options, space)?, times(options, &sleeper)?);
 
         let figure = |(name, unit, most), berth, baseline_name, baseline| Figure {
             name,
@@ -85,37 +82,52 @@ fn add_sleepers(kubectl: &Kubectl) -> Result<()> {
         all(json!({ "status": { "version": DEFAULT_VERSION.to_string() } })),
     )?;
     send(kubectl, "apply --server-side", all(spec(false)))?;
-    eventually_within(Duration::from_mins(5), || {
+    eventually(|| {
         let table = kubectl.run("get tc --no-headers")?;
         ensure!(table.lines().all(|row| row.contains(" Asleep ")), "{table}");
         Ok(())
     })
 }
 
-/// The operator's resident memory, and how many other writes and renewals of Leases the management API took meanwhile.
-fn at_rest(options: &Options, space: &Space, operator: &Processes) -> Result<(Vec<f64>, [f64; 2])> {
+/// Kills the operator, so that it must look at everything anew. Returns its resident memory once it has, and how many other
+/// writes and renewals of Leases the management API has taken since.
+fn at_rest(options: &Options, space: &Space) -> Result<(Vec<f64>, [f64; 2])> {
     sleep(REST / 5);
-    let (before, pause) = (writes(space)?, REST / u32::from(options.samples));
+    let (before, old) = (writes(space)?, Processes::of_role(space.lab, "operator")?);
+    space.lab.kill_operator()?;
+    let operator = eventually(|| {
+        Some(Processes::of_role(space.lab, "operator")?).filter(|new| new.0 != old.0).context("it is old")
+    })?;
+    step("its first look", || {
+        eventually(|| {
+            let spent = operator.cpu_seconds();
+            sleep(Duration::from_secs(2));
+            ensure!(operator.cpu_seconds() - spent < 0.05, "the operator is busy");
+            Ok(())
+        })
+    })?;
     let sample = |_| {
-        sleep(pause);
+        sleep(REST / u32::from(options.samples));
         operator.memory("VmRSS")
     };
     let (memory, after) = ((0..options.samples).map(sample).collect::<Result<_>>()?, writes(space)?);
     Ok((memory, [after[0] - before[0], after[1] - before[1]]))
 }
 
-/// By anybody. Reviews and tokens are asked for with a POST, and store nothing. Only kubelets write a Node's status.
+/// By anybody, but for requests that store nothing and what Kubernetes itself notes of the operator's restart.
 fn writes(space: &Space) -> Result<[f64; 2]> {
     let has =
-        |line: &str, label: &str, values: &[&str]| values.iter().any(|it| line.contains(&format!("{label}=\"{it}\"")));
+        |line: &str, label: &str, values: &[&str]| values.iter().any(|it| line.contains(&format!(",{label}=\"{it}\"")));
     let mut sums = [0.0; 2];
     for line in
         space.kubectl.run("get --raw /metrics")?.lines().filter(|line| line.starts_with("apiserver_request_total"))
     {
-        let is_ignored = has(line, ",resource", &["tokenreviews", "subjectaccessreviews", "nodes"])
-            || has(line, "subresource", &["token"]);
+        let is_ignored =
+            has(line, "resource", &["tokenreviews", "subjectaccessreviews", "endpoints", "endpointslices"])
+                || (has(line, "subresource", &["token", "status"]) && !has(line, "group", &[berth_api::GROUP]))
+                || (has(line, "resource", &["events"]) && has(line, "group", &[""]));
         if has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"]) && !is_ignored {
-            sums[usize::from(has(line, ",resource", &["leases"]))] +=
+            sums[usize::from(has(line, "resource", &["leases"]))] +=
                 line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?;
         }
     }

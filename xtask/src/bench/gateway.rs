@@ -1,4 +1,4 @@
-//! The gateway beside HAProxy, which runs in the gateway's own pod network and routes the same name to the same server.
+//! The gateway beside HAProxy, which runs in the gateway's own network and cgroups, and routes the same name to the same server.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -33,6 +33,7 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         let _running = haproxy(&gateway.0[0])?.arg(&settings).start()?;
         let is_haproxy = |words: &str| words.contains(&*settings.to_string_lossy()) && words.contains("ld-linux");
         let node = Processes::of(&space.kubectl.within("kube-system").list("pods -l k8s-app=kube-proxy")?)?;
+        let node = node.only("comm", |program| program.trim() == "kube-proxy")?;
         let load = |port: u16| {
             let mut command = in_network_of(&node.0[0]);
             command.arg(std::env::current_exe()?).args([
@@ -50,6 +51,7 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         };
         let (mut figures, haproxy) =
             (FIGURES.map(|it| Figure::new("HAProxy", it)), eventually(|| Processes::matching("cmdline", is_haproxy))?);
+        join_cgroups(&haproxy.0[0], &gateway.0[0])?;
         for _ in 0..options.samples {
             let samples = sample(port::GATEWAY, &gateway)?.into_iter().zip(sample(HAPROXY_PORT, &haproxy)?);
             figures.iter_mut().zip(samples).for_each(|(figure, (berth, baseline))| figure.add(berth, baseline));
@@ -62,6 +64,20 @@ fn in_network_of(process: &Path) -> Command {
     let mut command = as_root("nsenter");
     command.arg(format!("--net={}", process.join("ns/net").display())).arg("--");
     command
+}
+
+/// The kernel's accounting costs a process more, the deeper its cgroup is.
+fn join_cgroups(process: &Path, other: &Path) -> Result<()> {
+    let id = process.file_name().unwrap_or_default().to_string_lossy();
+    for line in std::fs::read_to_string(other.join("cgroup"))?.lines() {
+        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        let members =
+            Path::new("/sys/fs/cgroup").join(controllers).join(group.trim_start_matches('/')).join("cgroup.procs");
+        if members.exists() {
+            as_root("tee").arg(members).run_with(&id)?;
+        }
+    }
+    Ok(())
 }
 
 fn haproxy(gateway: &Path) -> Result<Command> {

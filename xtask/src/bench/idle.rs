@@ -13,7 +13,8 @@ use super::{Options, bare_pod};
 
 /// Go collects garbage every two minutes at rest, and then gives memory back.
 const SETTLING: Duration = Duration::from_secs(150);
-const INTERVAL: Duration = Duration::from_secs(20);
+/// Each has one such collection, and two of the operator's visits.
+const INTERVAL: Duration = Duration::from_secs(130);
 const REQUESTS: usize = 500;
 /// Each of the two runs of curl keeps one connection.
 const LOAD: &str = r#"url=https://kubernetes:6443/api/v1/namespaces/default/configmaps

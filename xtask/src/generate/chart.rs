@@ -15,7 +15,8 @@ const NAMESPACE: &str = "the-namespace-of-the-release";
 /// Around the number of an expression, until the object is YAML.
 const HOLE: &str = "EXPRESSION";
 
-const PRELUDE: &str = r#"{{- $settings := set (omit .Values "global") "namespace" .Release.Namespace }}
+const PRELUDE: &str = r#"{{- if and (eq .Values.gateway.serviceType "NodePort") (eq (int .Values.gateway.port) 443) }}{{ $_ := set .Values.gateway "port" 30443 }}{{ end }}
+{{- $settings := set (omit .Values "global") "namespace" .Release.Namespace }}
 {{- $gateway := dict "namespace" .Release.Namespace "gateway" (pick .Values.gateway "domain") "metricsNeedToken" .Values.metricsNeedToken }}
 {{- $pullSecrets := list }}
 {{- range .Values.pullSecrets }}{{ $pullSecrets = append $pullSecrets (dict "name" .) }}{{ end }}"#;

@@ -3,6 +3,7 @@
 mod api;
 mod chart;
 mod cli;
+mod ratios;
 
 use anyhow::{Context, Result};
 
@@ -22,9 +23,11 @@ pub fn run() -> Result<()> {
 fn files() -> Vec<(String, String)> {
     let crds = berth_api::crds();
     let page = |text: String| format!("<!-- {NOTICE} -->\n\n{text}");
+    let figures = std::fs::read_to_string(root().join("docs/performance.md")).unwrap_or_default();
     let mut files = vec![
         ("docs/reference/api.md".to_owned(), page(api::reference(&crds))),
         ("docs/reference/cli.md".to_owned(), page(cli::reference(berth_cli::definition()))),
+        ("docs/performance.svg".to_owned(), page(ratios::chart(&figures))),
     ];
     files.extend(chart::files(NOTICE).into_iter().map(|(path, text)| (format!("charts/berth/{path}"), text)));
     files

@@ -25,7 +25,7 @@ fn unchanged_files(mappings: &str) -> Vec<Range<usize>> {
             [range, "r--p" | "r-xp", _, _, _, path, ..] if path.contains("/berth/") => {
                 candidate = range.split_once('-').and_then(|(start, end)| Some(address(start)?..address(end)?));
             }
-            ["Anonymous:", size, _] | ["Swap:", size, _] if size != "0" => candidate = None,
+            ["Anonymous:" | "Swap:", size, _] if size != "0" => candidate = None,
             ["VmFlags:", ..] => ranges.extend(candidate.take()),
             _ => {}
         }

@@ -47,7 +47,7 @@ impl Options {
                     .patch(&target.key(kind::TENANT_CLUSTER, name(spare)), &plan::claim(spare, &self.pool, until))
                     .await
                 {
-                    Err(error) if error.has_code(409) || error.has_code(404) => {}
+                    Err(error) if error.is_overtaken() => {}
                     claimed => return Ok(Check::Done((claimed?, until))),
                 }
             }

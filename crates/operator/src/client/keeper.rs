@@ -76,6 +76,11 @@ impl Keeper {
         failures
     }
 
+    /// Keeps members as they are, and from being pruned.
+    pub fn leave(&mut self, keys: impl IntoIterator<Item = Key>) {
+        self.wanted.extend(keys);
+    }
+
     /// Deletes the members that this round has not applied, except those to `spare`.
     pub async fn prune(&mut self, spare: impl Fn(&Key) -> bool) -> Result<()> {
         let mut unwanted: Vec<_> =
@@ -125,7 +130,8 @@ impl Keeper {
     }
 
     async fn make(&self, object: &Object) -> Result<Value> {
-        if object.durable {
+        // A second write to a claim would foil the controller that binds it, which then waits for up to 15 s.
+        if object.durable && object.key.kind != kind::CLAIM {
             // An apply would overwrite what another process made since we looked.
             let mut first = object.clone();
             first.body["metadata"] = self.set.marks();

@@ -200,7 +200,7 @@ impl Cluster {
             "gracePeriodSeconds": seconds,
         });
         match self.send(Call::on(key, Method::DELETE, "delete").body(JSON, &options)).await {
-            Err(error) if !error.has_code(404) && !error.has_code(409) => Err(error),
+            Err(error) if !error.is_overtaken() => Err(error),
             _ => Ok(()),
         }
     }

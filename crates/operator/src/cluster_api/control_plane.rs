@@ -46,12 +46,15 @@ impl Controlled for BerthControlPlane {
         }
 
         let Some(mut stored) = management.get(&self.key()).await? else { return Ok(Outcome::Released) };
-        keeper.apply([plan::tenant(self, stored["spec"].take(), &cluster, movable.is_ok())]).await?;
-        let found = &keeper.inventory.0[&key];
-        if self.is_deleted() && !is_paused && !is_terminating(found) {
-            management.delete(&key, found).await?;
+        let wanted = plan::tenant(self, stored["spec"].take(), &cluster, found.as_ref(), movable.is_ok());
+        let applied = super::keep(&mut keeper, wanted, found.as_ref()).await;
+        if let Some(found) = found.filter(|found| self.is_deleted() && !is_paused && !is_terminating(found)) {
+            management.delete(&key, &found).await?;
         }
-        let Some(tenant) = read(found).filter(|_| !is_paused) else { return Ok(Outcome::SETTLED) };
+        applied?;
+        let Some(tenant) = keeper.inventory.0.get(&key).and_then(read).filter(|_| !is_paused) else {
+            return Ok(Outcome::SETTLED);
+        };
         describe(self, &tenant, management, report).await?;
         if tenant.is(READY) {
             publish_endpoint(self, &tenant, (&cluster_key, &cluster), management).await?;

@@ -38,12 +38,17 @@ impl Controlled for BerthMachine {
         }
         if is_paused {
             // In a move the pool goes first and comes last, and must not be made in between.
-            let movable = plan::pool(self, &machine, plan::host_name(self), true);
-            return keeper.apply(found.and(Some(movable))).await.map(|()| Outcome::SETTLED);
+            if found.is_some() && !machine.is_null() {
+                super::keep(&mut keeper, plan::pool(self, &machine, plan::host_name(self), true), found.as_ref())
+                    .await?;
+            }
+            return Ok(Outcome::SETTLED);
         }
         if self.is_deleted() {
             let Some(found) = found else { return Ok(Outcome::Released) };
             if !is_terminating(&found) {
+                // Cluster API has drained the Node, after rules of its own.
+                management.patch(&key, &json!({ "spec": { "drainTimeout": "1s" } })).await?;
                 management.delete(&key, &found).await?;
             }
             report.conditions.set(READY, Err(Cause::new("Deleting", "its host is being given back")));
@@ -57,7 +62,7 @@ impl Controlled for BerthMachine {
             }
         };
 
-        keeper.apply([plan::pool(self, &machine, plan::host_name(self), false)]).await?;
+        super::keep(&mut keeper, plan::pool(self, &machine, plan::host_name(self), false), found.as_ref()).await?;
         report.conditions.mirror(READY, pool.as_ref().and_then(|pool| condition::find(pool.conditions(), READY)));
         if let (Some(pool), Some(reach)) = (&pool, Reach::find(operator, &tenant).await?) {
             let inside = &reach.connection.cluster;
@@ -75,7 +80,10 @@ impl Controlled for BerthMachine {
 /// Its Machine and its Cluster, each null if there is none.
 async fn owners(resource: &BerthMachine, operator: &Operator) -> Result<[Value; 2]> {
     let Some(machine_key) = cluster_api::owner(resource, kind::MACHINE) else { return Ok(Default::default()) };
-    let machine = operator.management.get(&machine_key).await?.unwrap_or_default();
+    let Some(machine) = operator.management.get(&machine_key).await? else {
+        operator.triggers.follow(&resource.key(), vec![machine_key, plan::pool_key(resource)]);
+        return Ok(Default::default());
+    };
     let cluster_key =
         Key { kind: kind::CLUSTER, name: text(&machine["spec"]["clusterName"]).into(), ..machine_key.clone() };
     operator.triggers.follow(&resource.key(), vec![machine_key, cluster_key.clone(), plan::pool_key(resource)]);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use berth_api::cluster_api::{BerthCluster, BerthClusterStatus, BerthControlPlane, BerthMachine, Provisioning};
 use berth_api::condition::READY;
 use berth_plan::cluster_api as plan;
-use berth_plan::objects::{Key, Kind, Set, kind};
+use berth_plan::objects::{Key, Kind, Object, Set, annotation, kind};
 use futures::StreamExt;
 use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::Value;
@@ -61,4 +61,15 @@ async fn observe<K: Controlled>(
         }
         found => Ok((keeper, found.filter(|found| plan::is_made_for(found, owner)))),
     }
+}
+
+/// Applies what [`observe`] has `found` or missed. What `clusterctl move` is taking away must not be made again.
+async fn keep(keeper: &mut Keeper, mut wanted: Object, found: Option<&Value>) -> Result<()> {
+    if let Some(found) = found {
+        if annotation(found, plan::MOVED_ANNOTATION).is_some() {
+            return Ok(());
+        }
+        wanted.body["metadata"]["uid"] = found["metadata"]["uid"].clone();
+    }
+    keeper.apply([wanted]).await
 }

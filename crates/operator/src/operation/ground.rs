@@ -1,9 +1,8 @@
 //! The cluster that an Operation works on.
 
 use berth_api::condition::READY;
-use berth_api::names::Name;
 use berth_api::version::Version;
-use berth_api::{Operation, TenantCluster, WorkerPool};
+use berth_api::{Operation, TenantCluster};
 use berth_plan::objects::{Key, kind};
 use berth_plan::operation::itinerary::{Candidate, Site};
 use berth_plan::pool::health::waiting_for;
@@ -25,8 +24,7 @@ pub struct Ground {
 }
 
 fn tenant_key(operation: &Operation) -> Option<Key> {
-    let name = operation.spec.cluster.as_deref()?;
-    Some(Key::new(kind::TENANT_CLUSTER, &operation.namespace().unwrap_or_default(), name))
+    operation.spec.cluster.as_deref().map(|name| operation.tenant_key(name))
 }
 
 impl Ground {
@@ -76,11 +74,10 @@ impl Ground {
         let unknown = || Cause::new("BadVersion", format!("the cluster's version {reported:?} cannot be read"));
         let api = Version::reported(&reported).ok_or_else(unknown)?;
 
-        let namespace = operation.namespace().unwrap_or_default();
-        let pools: Vec<WorkerPool> = operator.management.list_as(&kind::WORKER_POOL, Query::within(&namespace)).await?;
-        let is_virtual =
-            |it: &&WorkerPool| it.spec.hosts.is_none() && Some(&it.spec.cluster) == operation.spec.cluster.as_ref();
-        let virtual_pools = pools.iter().filter(is_virtual).map(|pool| Name::new(pool.name_any()).short()).collect();
+        let virtual_pools = match tenant_key(operation) {
+            Some(tenant) => crate::pool::virtual_labels(&tenant, &operator.management).await?,
+            None => Vec::new(),
+        };
         Ok(Site { nodes, api, virtual_pools })
     }
 }

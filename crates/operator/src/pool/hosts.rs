@@ -57,7 +57,7 @@ impl Stock {
 
     /// With no drain, for a pool whose tenant is gone or out of reach.
     pub async fn release_all(&self, management: &Cluster, now: Timestamp) -> Result<Outcome> {
-        for host in &self.own {
+        for host in self.own.iter().filter(|host| !plan::is_held(host)) {
             management.patch(&host.key(), &plan::advance(host, BindingState::Cleaning, now)).await?;
         }
         Ok(Outcome::Released)

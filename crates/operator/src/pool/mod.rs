@@ -19,7 +19,7 @@ use kube::Resource;
 
 use self::hosts::Stock;
 use self::round::keep;
-use crate::client::Keeper;
+use crate::client::{Cluster, Keeper, Query};
 use crate::connections::{node_of, nodes_of};
 use crate::policy::Rules;
 use crate::runtime::controller::{Controlled, Outcome};
@@ -36,7 +36,7 @@ impl Controlled for WorkerPool {
 
     async fn converge(&self, operator: &Operator, report: &mut Report) -> Result<Outcome> {
         let pool = Pool::of(self);
-        let tenant_key = Key::new(kind::TENANT_CLUSTER, &pool.namespace, &*self.spec.cluster);
+        let tenant_key = self.tenant_key(&self.spec.cluster);
         let followed = match (&self.spec.hosts, hosts::only(self)) {
             (_, Some(host)) => vec![tenant_key.clone(), node_of(&tenant_key, host), berth_plan::host::key(host)],
             (Some(_), _) => vec![tenant_key.clone(), nodes_of(&tenant_key), every(kind::HOST)],
@@ -97,6 +97,14 @@ async fn keep_as_allowed(
         }
         _ => Ok(outcome),
     }
+}
+
+/// The values of the pools' label that mark a Node of this tenant as a virtual worker.
+pub async fn virtual_labels(tenant: &Key, management: &Cluster) -> Result<Vec<String>> {
+    let place = Query { namespace: tenant.namespace.as_deref(), ..Query::default() };
+    let pools: Vec<WorkerPool> = management.list_as(&kind::WORKER_POOL, place).await?;
+    let own = pools.iter().filter(|pool| *pool.spec.cluster == *tenant.name && pool.spec.hosts.is_none());
+    Ok(own.map(|pool| Pool::of(pool).name.short()).collect())
 }
 
 /// Leaves the claims that may hold the tenant's volumes, which are not in the pool's set.

@@ -45,7 +45,7 @@ impl Nodes {
             match self.cluster.patch(&Key::new(kind::NODE, "", name(found)), &patch).await {
                 Ok(changed) => *found = changed,
                 // The change that came first calls for another round.
-                Err(error) if error.has_code(404) || error.has_code(409) => {}
+                Err(error) if error.is_overtaken() => {}
                 Err(error) => return Err(error),
             }
         }
@@ -57,7 +57,7 @@ impl Nodes {
             let unchanged = json!({ "resourceVersion": found["metadata"]["resourceVersion"] });
             let patch = json!({ "metadata": unchanged, "status": { "addresses": null } });
             match self.cluster.patch_status(&Key::new(kind::NODE, "", name(found)), &patch).await {
-                Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
+                Err(error) if !error.is_overtaken() => return Err(error),
                 _ => {}
             }
         }

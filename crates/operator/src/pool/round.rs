@@ -23,7 +23,7 @@ use crate::client::{Cluster, Keeper, Query};
 use crate::connections::Reach;
 use crate::runtime::controller::{Controlled, Outcome};
 use crate::runtime::rollouts::Rollouts;
-use crate::{Operator, Result};
+use crate::{Error, Operator, Result};
 
 /// On the StatefulSet: how many workers it had when the tenant fell asleep.
 const ASLEEP_ANNOTATION: &str = "berth.dev/asleep";
@@ -117,7 +117,7 @@ pub async fn keep(
     }
     report.status.ready_replicas = Some(verdicts.ready_workers);
     report.conditions.set(READY, settings_kept.and(verdicts.ready).and(held));
-    report.conditions.set(UP_TO_DATE, verdicts.up_to_date.and(outside.grown));
+    report.conditions.set(UP_TO_DATE, verdicts.up_to_date.and(outside.applied));
     served?;
     Ok(if is_settled { Outcome::SETTLED } else { Outcome::Waiting(Duration::from_secs(1)) })
 }
@@ -149,7 +149,7 @@ async fn sleep(pool: &Pool<'_>, tenant: &TenantCluster, operator: &Operator, rep
     }
     report.status.ready_replicas = Some(0);
     report.conditions.set(READY, Err(Cause::new(ASLEEP, "its tenant sleeps")));
-    Ok(Outcome::SETTLED)
+    Ok(Outcome::Dormant(jiff::Timestamp::MAX))
 }
 
 /// Keeps the pool's Nodes and volumes in the tenant as they should be.
@@ -176,8 +176,8 @@ struct Outside<'a> {
     /// The claims for volumes, also those of the tenant's other pools.
     volumes: Keeper,
     pods: Vec<Value>,
-    /// Why a claim stays as it was, which holds nothing else up.
-    grown: Verdict,
+    /// Why a claim or the workers stay as they were, which holds nothing else up.
+    applied: Verdict,
 }
 
 impl<'a> Outside<'a> {
@@ -191,7 +191,7 @@ impl<'a> Outside<'a> {
             management.list(pod, own_pods),
         )?;
         pods.retain(|pod| pool.ordinal(name(pod)).is_some());
-        Ok(Self { pool, rollouts, keeper, volumes, pods, grown: Ok(()) })
+        Ok(Self { pool, rollouts, keeper, volumes, pods, applied: Ok(()) })
     }
 
     fn stateful_set(&self) -> Option<&Value> {
@@ -205,12 +205,16 @@ impl<'a> Outside<'a> {
                 if error.status().is_none() || !keeper.inventory.0.contains_key(&key) {
                     return Err(error);
                 }
-                self.grown = Err(error.cause());
+                self.applied = Err(error.cause());
             }
         }
         let inventory = &self.keeper.inventory;
         let objects = vec![token.secret(self.pool, &reach.signer.bundle), workers.object(replicas, inventory)];
-        self.keeper.apply(self.rollouts.admit(self.pool.resource, objects, inventory)?).await
+        match self.rollouts.apply(self.pool.resource, &mut self.keeper, objects).await {
+            Err(error @ Error::Queued) => self.applied = Err(error.cause()),
+            other => other?,
+        }
+        Ok(())
     }
 
     /// Deletes the claims of workers that are gone for good, unless they hold volumes that are to be kept.

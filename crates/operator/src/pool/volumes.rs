@@ -80,7 +80,7 @@ impl Storage {
 /// Somebody else wrote first, which causes another round.
 fn tolerant(outcome: Result<Value>) -> Result<()> {
     match outcome {
-        Err(error) if !error.has_code(404) && !error.has_code(409) => Err(error),
+        Err(error) if !error.is_overtaken() => Err(error),
         _ => Ok(()),
     }
 }

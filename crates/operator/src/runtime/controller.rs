@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use berth_api::condition::{self, ASLEEP, Condition, Conditioned, READY, UP_TO_DATE};
 use berth_api::names::FINALIZER;
 use berth_api::without_empty_fields;
-use berth_plan::objects::{Key, Kind, Object, merged};
+use berth_plan::objects::{Key, Kind, Object, kind, merged};
 use berth_plan::verdict::Conditions;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
@@ -22,15 +22,23 @@ use kube::runtime::{WatchStreamExt, watcher};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::triggers::{self, Stub};
 use crate::{Error, Operator, Result};
 
 /// Repairs what no watch covers.
 const RESYNC: Duration = Duration::from_mins(1);
+/// The same for what has no pods. There may be thousands.
+const DORMANT_RESYNC: Duration = Duration::from_mins(30);
 const LONGEST_POLL: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(500);
 const DEBOUNCE: Duration = Duration::from_millis(25);
+/// Of one kind. When thousands are due together, as at the start, the others wait with no memory and no connection.
+const ROUNDS_AT_ONCE: usize = 16;
+/// A round that takes longer is waiting for somebody slow, and no longer counts.
+const USUAL_ROUND: Duration = Duration::from_secs(3);
 const LONGEST_NOTE: usize = 1000;
 
 pub trait Controlled:
@@ -54,6 +62,11 @@ pub trait Controlled:
         Key::new(Self::KIND, &self.namespace().unwrap_or_default(), self.name_any())
     }
 
+    /// The tenant of that name in its namespace.
+    fn tenant_key(&self, name: &str) -> Key {
+        Key::new(kind::TENANT_CLUSTER, &self.namespace().unwrap_or_default(), name)
+    }
+
     fn is_deleted(&self) -> bool {
         self.meta().deletion_timestamp.is_some()
     }
@@ -69,6 +82,8 @@ pub struct Report<S> {
 pub enum Outcome {
     /// Nothing is left to do, until this time at the latest.
     Settled(Timestamp),
+    /// The same for a resource that sleeps.
+    Dormant(Timestamp),
     /// Look again after this long, and ever more slowly as the wait goes on.
     Waiting(Duration),
     /// All that belonged to a deleted resource is gone.
@@ -85,6 +100,7 @@ impl Outcome {
     pub fn until(self, time: Timestamp) -> Self {
         match self {
             Self::Settled(until) => Self::Settled(until.min(time)),
+            Self::Dormant(until) => Self::Dormant(until.min(time)),
             other => other,
         }
     }
@@ -92,6 +108,7 @@ impl Outcome {
 
 struct Context {
     operator: Arc<Operator>,
+    places: Semaphore,
     /// For each resource that is not settled: its generation, and since when.
     waits: Mutex<HashMap<Key, (Option<i64>, Instant)>>,
 }
@@ -116,10 +133,11 @@ pub async fn control<K: Controlled>(operator: Arc<Operator>) {
         reference.namespace = key.namespace;
         reference
     });
+    let context = Context { operator, places: Semaphore::new(ROUNDS_AT_ONCE), waits: Mutex::default() };
     Controller::for_stream_with(changes, store, api_resource)
         .reconcile_on(woken)
         .with_config(Config::default().debounce(DEBOUNCE))
-        .run(round::<K>, |_, never, _| match *never {}, Arc::new(Context { operator, waits: Mutex::default() }))
+        .run(round::<K>, |_, never, _| match *never {}, Arc::new(context))
         .for_each(|_| async {})
         .await;
 }
@@ -130,14 +148,23 @@ fn forget(operator: &Operator, key: &Key) {
     operator.metrics.forget(key);
     operator.visitors.forget(key);
     operator.rollouts.end(key);
-    if key.kind == berth_plan::objects::kind::HOST {
+    if key.kind == kind::HOST {
         operator.hub.forget(&key.name);
     }
 }
 
 async fn round<K: Controlled>(stub: Arc<Stub>, context: Arc<Context>) -> Result<Action, Infallible> {
+    let place = context.places.acquire().await;
     let (key, began) = (triggers::key_of(&K::KIND, &stub), Instant::now());
-    let outcome = Box::pin(reconcile::<K>(&key, &context.operator)).await;
+    let outcome = {
+        let mut work = Box::pin(reconcile::<K>(&key, &context.operator));
+        let quick = timeout(USUAL_ROUND, &mut work).await;
+        drop(place);
+        match quick {
+            Ok(outcome) => outcome,
+            Err(_) => work.await,
+        }
+    };
     context.operator.metrics.count_round(&K::KIND, began.elapsed(), outcome.is_ok());
     let outcome = outcome.unwrap_or_else(|error| {
         tracing::warn!("{key}: {error}");
@@ -151,9 +178,11 @@ async fn round<K: Controlled>(stub: Arc<Stub>, context: Arc<Context>) -> Result<
             forget(&context.operator, &key);
             Action::await_change()
         }
-        Outcome::Settled(until) => {
+        Outcome::Settled(until) | Outcome::Dormant(until) => {
+            let resync = if matches!(outcome, Outcome::Dormant(_)) { DORMANT_RESYNC } else { RESYNC };
             // Spread out, so that resources which were seen together are not looked at together for ever.
-            let resync = RESYNC + Duration::from_millis(waits.hasher().hash_one(&key.name) % 10_000);
+            let resync =
+                resync + resync / 5000 * u32::try_from(waits.hasher().hash_one(&key) % 1000).unwrap_or_default();
             let left = until.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO);
             Action::requeue(resync.min(left.max(RETRY)))
         }

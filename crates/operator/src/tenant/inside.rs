@@ -21,6 +21,7 @@ use crate::{Error, Operator, Result};
 
 const MOST_APPROVALS: usize = 100;
 
+/// Fails only with [`Error::Queued`].
 pub async fn keep(
     resource: &TenantCluster,
     operator: &Operator,
@@ -28,7 +29,7 @@ pub async fn keep(
     outside: &Inventory,
     workloads: &Workloads<'_>,
     report: &mut Report,
-) {
+) -> Result<()> {
     let (key, tenant) = (resource.key(), &built.tenant);
     let reach = async {
         let service = outside.0.get(&services::api_key(&tenant.home)).cloned().unwrap_or_default();
@@ -42,7 +43,8 @@ pub async fn keep(
             // A Service takes a moment to learn of the first pod.
             let reason = if report.conditions.is_true(ADDONS_APPLIED) { "ApiNotAnswering" } else { "Starting" };
             let cause = Cause::new(reason, format!("the tenant's API does not answer: {error}"));
-            return report.conditions.set(CONTROL_PLANE_READY, Err(cause));
+            report.conditions.set(CONTROL_PLANE_READY, Err(cause));
+            return Ok(());
         }
     };
     let cluster = &connection.cluster;
@@ -58,7 +60,10 @@ pub async fn keep(
         inventory: &keeper.inventory,
     }
     .objects();
-    let addons = keeper.apply(objects).await;
+    let (addons, turn) = match operator.rollouts.apply(resource, &mut keeper, objects).await {
+        Err(Error::Queued) => (Ok(()), Err(Error::Queued)),
+        applied => (applied, Ok(())),
+    };
     let addons = addons.and(keeper.prune(|_| false).await).and(approve_serving_requests(cluster, built).await);
     report.conditions.set(ADDONS_APPLIED, addons.map_err(|error| error.cause()));
     operator.connections.watch(&key, &connection);
@@ -78,6 +83,7 @@ pub async fn keep(
         MANIFESTS_APPLIED,
         manifests.map_err(|error| error.cause()).transpose().map(|it| it.map(drop)),
     );
+    turn
 }
 
 async fn check_controllers(
@@ -133,7 +139,7 @@ async fn approve_serving_requests(cluster: &Cluster, built: &Built<'_>) -> Resul
             json!([{ "type": answer, "status": "True", "reason": reason, "message": message }]);
         let key = Key::new(kind::SIGNING_REQUEST, "", name(&object));
         match cluster.send_to(&key, Method::PUT, "approval", &object).await {
-            Err(error) if !error.has_code(404) && !error.has_code(409) => return Err(error),
+            Err(error) if !error.is_overtaken() => return Err(error),
             _ => {}
         }
     }

@@ -105,7 +105,8 @@ async fn keep_alive(
             report.conditions.set(kind, Err(Cause::new(ASLEEP, "it sleeps until somebody connects, or `berth wake`")));
         }
         report.conditions.set(UP_TO_DATE, admission.whole.clone());
-        return built.applied.map(|()| Outcome::Settled(built.renew_at));
+        let outcome = if rest == Stopped::All { Outcome::Dormant } else { Outcome::Settled };
+        return built.applied.map(|()| outcome(built.renew_at));
     }
 
     let storage = storage::tend(built.as_ref().ok(), operator, &keeper.inventory, &workloads, report).await;
@@ -141,15 +142,15 @@ async fn keep_alive(
         }
         report.status.version.clone_from(&record.version);
     }
-    inside::keep(resource, operator, &built, &keeper.inventory, &workloads, report).await;
+    let addons = inside::keep(resource, operator, &built, &keeper.inventory, &workloads, report).await;
     // Data that is on its way is under the keys of now.
-    if built.applied.is_ok() && built.tenant.record.transfer.is_none() {
+    if built.applied.is_ok() && addons.is_ok() && built.tenant.record.transfer.is_none() {
         let done = rotation::check(resource, operator, &built, &workloads, report).await?;
         if !done.is_empty() {
             keeper.apply(built.authorities.advanced(&done, report.now)?.objects(&home)).await?;
         }
     }
-    built.applied?;
+    built.applied.and(addons)?;
 
     let holds = |kind| report.conditions.is_true(kind);
     Ok(if !READY_PARTS.into_iter().all(holds) {

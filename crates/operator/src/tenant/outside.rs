@@ -85,6 +85,9 @@ pub async fn build<'a>(
     let mut workloads = etcd::objects(&tenant, &credentials, &keeper.inventory);
     workloads.extend(next.iter().flat_map(|next| etcd::objects(next, &credentials, &keeper.inventory)));
     workloads.extend(control_plane::objects(&tenant, &address, &credentials, &keeper.inventory));
+    // Early, since a pod that comes before its volume is put back for a second.
+    let (claims, workloads): (Vec<_>, Vec<_>) = workloads.into_iter().partition(|it| it.key.kind == kind::CLAIM);
+    let claimed = keeper.apply(claims).await;
     let management = operator.network.get(&operator.management).await?;
     let isolated = keeper.apply(isolation::objects((&tenant, next), &address, &management, &admission.isolation)).await;
     // No pod starts unconfined, but a tenant that runs is still looked after.
@@ -107,11 +110,10 @@ pub async fn build<'a>(
     report.status.gateway.clone_from(&address.route);
     report.status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
 
-    let (claims, workloads): (Vec<_>, Vec<_>) = workloads.into_iter().partition(|it| it.key.kind == kind::CLAIM);
-    let minor = isolated.and(keeper.apply(claims).await).and(keep_pod_monitor(&tenant, keeper).await);
+    let minor = isolated.and(claimed).and(keep_pod_monitor(&tenant, keeper).await);
     let minor = minor.map_err(|error| error.cause());
     let applied = async {
-        keeper.apply(operator.rollouts.admit(resource, workloads, &keeper.inventory)?).await?;
+        operator.rollouts.apply(resource, keeper, workloads).await?;
         // The old address stays reachable until there is a new one.
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };

@@ -2,15 +2,14 @@
 
 use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, LOAD_BALANCERS_READY};
 use berth_api::gateway::Presence;
-use berth_api::names::{Name, POOL_LABEL};
+use berth_api::names::POOL_LABEL;
 use berth_api::tenant::{SleepState, SleepStatus};
-use berth_api::{Backup, TenantCluster, WorkerPool};
+use berth_api::{Backup, TenantCluster};
 use berth_plan::objects::{has_ended, kind, name};
 use berth_plan::tenant::sleep::{self as plan, Wish};
 use berth_plan::tenant::{CONTROL_PLANE, Home, Stopped};
 use berth_plan::verdict::Cause;
 use jiff::Timestamp;
-use kube::ResourceExt;
 
 use super::Report;
 use crate::client::Query;
@@ -66,7 +65,6 @@ pub async fn decide(resource: &TenantCluster, operator: &Operator, report: &mut 
 }
 
 async fn hindrance(resource: &TenantCluster, wish: Wish, operator: &Operator) -> Result<Option<String>> {
-    let (home, management) = (Home::of(resource), &operator.management);
     if let Some(why) = plan::hindrance(resource) {
         return Ok(Some(why.into()));
     } else if condition::find(resource.conditions(), CREDENTIALS_CURRENT).is_some_and(|it| it.reason == "Rotating") {
@@ -76,9 +74,8 @@ async fn hindrance(resource: &TenantCluster, wish: Wish, operator: &Operator) ->
     } else if condition::find(resource.conditions(), LOAD_BALANCERS_READY).is_some() {
         return Ok(Some("it has a LoadBalancer Service".into()));
     }
-    let pools: Vec<WorkerPool> = management.list_as(&kind::WORKER_POOL, Query::within(&home.namespace)).await?;
-    let own = pools.iter().filter(|pool| *pool.spec.cluster == *home.name.as_str() && pool.spec.hosts.is_none());
-    let (virtual_pools, mut machine) = (own.map(|pool| Name::new(pool.name_any()).short()).collect::<Vec<_>>(), None);
+    let (virtual_pools, mut machine) =
+        (crate::pool::virtual_labels(&resource.key(), &operator.management).await?, None);
     let reach = Reach::find(operator, resource).await?.ok_or_else(|| Cause::new("Starting", "it is starting"))?;
     let look = |node: serde_json::Value| {
         if virtual_pools.iter().all(|pool| node["metadata"]["labels"][POOL_LABEL] != **pool) {

@@ -3,11 +3,13 @@
 use berth_api::TenantCluster;
 use berth_api::condition::READY;
 use berth_api::tenant::{DataPolicy, Record};
+use berth_plan::cluster_api::control_plane::MOVE_LABEL;
 use berth_plan::courier::COURIER;
 use berth_plan::objects::{Key, is_terminating, kind, name};
 use berth_plan::tenant::{CONTROL_PLANE, Home, record};
 use berth_plan::verdict::Cause;
 use jiff::Timestamp;
+use serde_json::json;
 
 use super::{Report, storage};
 use crate::client::{Keeper, Query};
@@ -73,6 +75,12 @@ async fn remove(resource: &TenantCluster, operator: &Operator) -> Result<Vec<Key
     }
     if !erasing.is_empty() {
         return Ok([erasing, left].concat());
+    }
+    // Or `clusterctl move` would take the keys that are retained away from their volume.
+    for (key, _) in
+        keeper.unwanted().filter(|(key, it)| spared(key) && it["metadata"]["labels"][MOVE_LABEL].is_string())
+    {
+        management.patch(key, &json!({ "metadata": { "labels": { MOVE_LABEL: null } } })).await?;
     }
     keeper.prune(spared).await?;
     left.extend(keeper.unwanted().map(|(key, _)| key.clone()).filter(|key| !spared(key)));

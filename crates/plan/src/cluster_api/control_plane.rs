@@ -19,22 +19,32 @@ use crate::verdict::{Cause, Conditions, Verdict};
 
 const KINDS: &[Kind] = &[kind::TENANT_CLUSTER];
 /// A tenant's keys have no owner that could take them along, so `clusterctl move` must be told of them.
-const MOVE_LABEL: &str = "clusterctl.cluster.x-k8s.io/move";
+pub const MOVE_LABEL: &str = "clusterctl.cluster.x-k8s.io/move";
 
 pub fn set(resource: &BerthControlPlane) -> Set {
     Set::new("control-plane", &Name::new(resource.name_any()), KINDS).owned_by(resource)
 }
 
 /// `spec` is the resource's as the API has it, without the empty parts that Berth's own types would add.
-pub fn tenant(resource: &BerthControlPlane, mut spec: Value, cluster: &Value, may_move: bool) -> Object {
+/// A tenant that was `found` keeps the network that it got, whatever the Cluster says now.
+pub fn tenant(
+    resource: &BerthControlPlane,
+    mut spec: Value,
+    cluster: &Value,
+    found: Option<&Value>,
+    may_move: bool,
+) -> Object {
     let (own, given) = (&resource.spec.tenant.network, &cluster["spec"]["clusterNetwork"]);
     let inherited = [
         ("podCIDRs", own.pod_cidrs.is_empty(), &given["pods"]["cidrBlocks"]),
         ("serviceCIDRs", own.service_cidrs.is_empty(), &given["services"]["cidrBlocks"]),
         ("domain", own.domain == Network::default().domain, &given["serviceDomain"]),
     ];
-    for (field, _, value) in inherited.into_iter().filter(|(_, is_open, value)| *is_open && !value.is_null()) {
-        spec["network"][field] = value.clone();
+    for (field, _, given) in inherited.into_iter().filter(|(_, is_open, _)| *is_open) {
+        let value = found.map_or(given, |found| &found["spec"]["network"][field]);
+        if !value.is_null() {
+            spec["network"][field] = value.clone();
+        }
     }
     spec.as_object_mut().map(|fields| fields.remove("controlPlaneEndpoint"));
     let is_paused = super::is_paused(resource, cluster);
@@ -81,10 +91,11 @@ pub fn count(tenant: &TenantCluster, pods: &[Value], status: &mut BerthControlPl
     (status.replicas, status.ready_replicas, status.available_replicas) = (all, ready, ready);
     status.up_to_date_replicas = if tenant.is(UP_TO_DATE) { all } else { upgraded.or(Some(0)) };
     status.version = reached.map(|version| version.to_string());
-    status.versions = Vec::from_iter(versions.into_iter().map(|(version, pods)| VersionCount {
+    let count = |(version, pods): (Version, i32)| VersionCount {
         version: version.to_string(),
-        replicas: Some(pods).filter(|pods| *pods > 0),
-    }));
+        replicas: (pods > 0).then_some(pods),
+    };
+    status.versions = versions.into_iter().map(count).collect();
 }
 
 /// By the tag of its API server's image, which a user may have replaced with any other.

@@ -40,8 +40,6 @@ pub fn pool(resource: &BerthMachine, machine: &Value, host: Option<&str>, may_mo
     let spec = json!({
         "cluster": cluster,
         "replicas": 1,
-        // Cluster API has drained the Node by then, after rules of its own.
-        "drainTimeout": "1s",
         "node": wishes.node,
         "hosts": { "selector": selector, "version": machine["spec"]["version"] },
     });

@@ -18,7 +18,7 @@ use crate::objects::{Key, Kind, items, kind};
 
 const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";
 /// `clusterctl move` puts it on an object before it deletes the original.
-pub(crate) const MOVED_ANNOTATION: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+pub const MOVED_ANNOTATION: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
 const PAUSED_ANNOTATION: &str = "cluster.x-k8s.io/paused";
 
 /// Its existence tells that Cluster API is installed.

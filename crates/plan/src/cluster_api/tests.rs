@@ -22,12 +22,17 @@ fn the_cluster_gives_the_name_the_pause_and_the_ranges_that_are_left_out() {
     let tenant = |paused, may_move| {
         let cluster =
             json!({ "metadata": { "name": "demo" }, "spec": { "paused": paused, "clusterNetwork": network } });
-        control_plane::tenant(&own, spec.clone(), &cluster, may_move).body
+        control_plane::tenant(&own, spec.clone(), &cluster, None, may_move).body
     };
     insta::assert_snapshot!(crate::render::kubeconfig::yaml(&tenant(false, true)));
     assert_eq!(tenant(true, true)["spec"]["paused"], true);
     assert_eq!(annotation(&tenant(true, true), BLOCK_MOVE), None);
     assert!(annotation(&tenant(true, false), BLOCK_MOVE).is_some());
+
+    let (made, changed) =
+        (tenant(false, false), json!({ "spec": { "clusterNetwork": { "serviceDomain": "b.test" } } }));
+    let again = control_plane::tenant(&own, spec.clone(), &changed, Some(&made), false).body;
+    assert_eq!(again["spec"]["network"], made["spec"]["network"]);
 }
 
 #[test]

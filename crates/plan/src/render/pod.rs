@@ -50,6 +50,11 @@ pub fn variable(name: &str, value: &str) -> Value {
     json!({ "name": name, "value": literal(value) })
 }
 
+/// Go lets a heap double between collections, and an idle control plane is mostly heap. A user's `env` overrides it.
+pub fn thrifty_heap() -> Value {
+    variable("GOGC", "35")
+}
+
 pub fn field(name: &str, path: &str) -> Value {
     json!({ "name": name, "valueFrom": { "fieldRef": { "apiVersion": "v1", "fieldPath": path } } })
 }

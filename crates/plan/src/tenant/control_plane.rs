@@ -98,11 +98,11 @@ fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
         datastores: storage::servers(tenant),
         certificate: path("tunnel.crt").into(),
         key: path("tunnel.key").into(),
+        kubeconfig: path("tunnel-client.conf").into(),
         relay: address.route.is_some(),
         tunnel: (tenant.spec.tunnel.provider == TunnelProvider::Builtin).then(|| TunnelServerConfig {
             names: tenant.gateway_names.clone(),
             socket: EGRESS_SOCKET.into(),
-            kubeconfig: path("tunnel-client.conf").into(),
             replicas: address.route.is_none().then(|| services::replicas_name(&tenant.home)),
         }),
         monitoring: monitoring::config(tenant),
@@ -143,19 +143,21 @@ fn tunnel_server() -> Value {
 fn api_server(tenant: &Tenant) -> Value {
     let settings = &tenant.spec.control_plane.api_server;
     // The kubelet's probes carry no credentials.
-    let refuses_probes = turns_off(&settings.extra_args, "anonymous-auth");
-    let check =
-        |path| if refuses_probes { json!({ "tcpSocket": { "port": port::API } }) } else { https(port::API, path) };
+    let liveness = if turns_off(&settings.extra_args, "anonymous-auth") {
+        json!({ "tcpSocket": { "port": port::API } })
+    } else {
+        // A restart does not mend etcd.
+        https(port::API, "/livez?exclude=etcd")
+    };
     let own = json!({
         "restartPolicy": "Always",
         "resources": requests("100m", "256Mi"),
         "ports": [{ "name": "api", "containerPort": port::API, "protocol": "TCP" }],
         // Upstream's binary has this as a file capability, and cannot be run without it.
         "securityContext": confined(&["NET_BIND_SERVICE"]),
-        "startupProbe": probe(check("/readyz"), 1, 600),
-        "readinessProbe": probe(check("/readyz"), 5, 3),
-        // A restart does not mend etcd.
-        "livenessProbe": probe(check("/livez?exclude=etcd"), 20, 6),
+        "startupProbe": probe(http(port::HEALTH, "/neighbour/startupz"), 1, 100),
+        "readinessProbe": probe(http(port::HEALTH, "/neighbour/readyz"), 5, 2),
+        "livenessProbe": probe(liveness, 20, 6),
     });
     kubernetes(tenant, API_SERVER, settings, components::api_server(tenant), own)
 }
@@ -175,6 +177,7 @@ fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: Vec<S
         "image": tenant.images.kubernetes(program, tenant.version),
         "command": [program],
         "args": with_extra(flags, &settings.extra_args),
+        "env": [pod::thrifty_heap()],
         "securityContext": confined(&[]),
         "volumeMounts": mounts,
     });

@@ -66,13 +66,20 @@ fn the_chart_makes_what_berth_install_does() -> Result<()> {
     assert_eq!(unset, ["namespace"]);
 
     let (note, plain) = (format!("example.com/note={awkward}"), json!({ "image": "b:1" }));
-    let cases = [(&plain, vec!["--image", "b:1"]), (&all, flags.split_whitespace().chain([&*note]).collect())];
+    let node_port = json!({ "image": "b:1", "gateway": { "serviceType": "NodePort" } });
+    let cases = [
+        (&plain, vec!["--image=b:1"]),
+        (&node_port, vec!["--image=b:1", "--gateway-type=NodePort"]),
+        (&all, flags.split_whitespace().chain([&*note]).collect()),
+    ];
     for (values, flags) in cases {
         let own =
             Command::new(berth_executable()?).args(["install", "--dry-run", "--namespace=123"]).args(flags).run()?;
         let (own, made) = (comparable(&own)?, comparable(&helm("template --namespace=123 berth", values)?)?);
         assert!(own.keys().eq(made.keys()), "{:?} and {:?}", own.keys(), made.keys());
-        own.iter().for_each(|(key, object)| assert_eq!(*object, made[key], "{key}"));
+        for (key, object) in own {
+            assert_eq!(object, made[&key], "{key}");
+        }
     }
     helm("lint --strict", &plain)?;
     refusal(helm("template", &json!({})), "image");

@@ -51,8 +51,13 @@ impl Finding {
 
     /// One check that cannot be made does not hide the others.
     fn or_unknown(check: &'static str, finding: Result<Self>) -> Self {
-        let mend = "run this again as a user who may read that";
-        finding.unwrap_or_else(|error| Self::warning(check, format!("not checked: {error:#}"), mend))
+        finding.unwrap_or_else(|error| {
+            let message = format!("not checked: {error:#}");
+            if error.downcast_ref::<berth_operator::Error>().is_some_and(|it| it.has_code(403)) {
+                return Self::warning(check, message, "run this again as a user who may read that");
+            }
+            Self::failure(check, message, "follow that cause, or the findings above, and run this again")
+        })
     }
 
     fn lines(&self) -> String {

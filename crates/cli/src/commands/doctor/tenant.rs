@@ -6,6 +6,7 @@ use berth_api::condition::{self, CREDENTIALS_READY, Conditioned, READY, TUNNEL_R
 use berth_api::version::Version;
 use berth_operator::client::{Cluster, Query};
 use berth_plan::objects::{is_ready, kind, name};
+use berth_plan::tenant::credentials::UserAccess;
 use berth_plan::tenant::upgrade::kubelet_of;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -26,8 +27,7 @@ pub async fn check(target: &Target, tenant: &TenantCluster) -> Vec<Finding> {
         return findings;
     }
     let inside = async {
-        let (reach, cluster) = reach(target, tenant).await?;
-        findings.push(reach);
+        let cluster = Cluster::new(access::client(&reach(target, tenant, &mut findings).await?).await?);
         let nodes = cluster.list(&kind::NODE, Query::default()).await?;
         findings.extend([readiness(&nodes), skew(tenant, &nodes), tunnel(tenant, &cluster, &nodes).await]);
         anyhow::Ok(())
@@ -86,17 +86,15 @@ fn certificates(tenant: &TenantCluster, now: Timestamp) -> Finding {
 }
 
 /// Goes on through a port-forward if the tenant's own address does not work from here.
-async fn reach(target: &Target, tenant: &TenantCluster) -> Result<(Finding, Cluster)> {
+async fn reach(target: &Target, tenant: &TenantCluster, findings: &mut Vec<Finding>) -> Result<UserAccess> {
     let direct = access::of_admin(target, tenant).await?;
     if access::is_in_reach(&direct).await {
-        return Ok((
-            Finding::ok("API", format!("{} answers", direct.server)),
-            Cluster::new(access::client(&direct).await?),
-        ));
+        findings.push(Finding::ok("API", format!("{} answers", direct.server)));
+        return Ok(direct);
     }
-    let mend = "check the tenant's spec.endpoint, DNS and firewalls; `berth connect` works meanwhile";
-    let finding = Finding::failure("API", format!("{} does not answer this computer", direct.server), mend);
-    Ok((finding, Cluster::new(access::client(&access::forwarded(target, direct).await?).await?)))
+    let mend = "check the tenant's spec.endpoint, DNS and firewalls; `berth connect` can go round them meanwhile";
+    findings.push(Finding::failure("API", format!("{} does not answer this computer", direct.server), mend));
+    access::forwarded(target, direct).await
 }
 
 fn some<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<String> {

@@ -30,6 +30,7 @@ pub(super) fn template(tenant: &Tenant, credentials: &Credentials, roster: &Rost
         "command": ["etcd"],
         "args": with_extra(flags(tenant, tag, inventory), &etcd.component.extra_args),
         "env": [
+            pod::thrifty_heap(),
             pod::field("POD_NAME", "metadata.name"),
             from_roster("ROSTER_STATE", roster::STATE),
             from_roster("ROSTER_PEERS", roster::PEERS),

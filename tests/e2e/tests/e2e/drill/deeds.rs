@@ -53,6 +53,11 @@ impl<'a> Fleet<'a> {
         Ok(name.to_owned())
     }
 
+    pub fn add(&mut self, count: u64) -> Result<()> {
+        (0..count).try_for_each(|number| self.create(&format!("crowd{number}")).map(drop))?;
+        self.converge()
+    }
+
     /// Does not wait. Returns a tenant that has pods, for the fault to strike.
     pub fn begin(&mut self, deed: Deed, number: usize) -> Result<String> {
         let (fresh, count) = (format!("t{number}"), self.members.len());

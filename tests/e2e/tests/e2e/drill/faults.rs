@@ -44,7 +44,14 @@ impl Fault {
 
     /// An operator that cannot renew its Lease ends itself.
     pub fn ends_berth(self) -> bool {
-        matches!(self, Self::OperatorKilled | Self::GatewayKilled | Self::GatewayRolledOut | Self::OperatorCutOff)
+        matches!(
+            self,
+            Self::OperatorKilled
+                | Self::GatewayKilled
+                | Self::GatewayRolledOut
+                | Self::OperatorCutOff
+                | Self::ManagementApiRestarted
+        )
     }
 
     pub fn strike(self, space: &Space, tenant: &str) -> Result<()> {

@@ -8,14 +8,17 @@ mod faults;
 use anyhow::{Context, Result, ensure};
 use berth_api::names::digest;
 use berth_e2e::{Lab, Space, eventually, step};
-use berth_plan::objects::{is_terminating, text};
+use berth_plan::objects::{is_ready, is_terminating, text};
 use berth_sandbox::Version;
+use serde_json::Value;
 
 use self::deeds::{Deed, Fleet};
 use self::faults::Fault;
 
 /// Clients keep a few idle connections for a while, each with a descriptor and a task.
 const SLACK: u64 = 4;
+/// In the order of [`holdings`]. The gateway also keeps eight pipes for splicing.
+const ALLOWED: [u64; 4] = [SLACK, SLACK, SLACK, SLACK + 16];
 
 #[test]
 fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
@@ -25,25 +28,33 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
     Lab::apart(Version::V1_34, |lab| {
         Space::test_in(lab, "drill", |space| {
             let (at_rest, mut fleet) = (holdings(lab)?, Fleet::found(space)?);
+            let mut lasting = eventually(|| containers(lab))?;
             for (number, (deed, fault)) in script(seed, rounds).into_iter().enumerate() {
                 step(&format!("{number}: {deed:?} with {fault:?}"), || {
                     let subject = fleet.begin(deed, number)?;
                     fault.strike(space, &subject)?;
                     fleet.converge()
                 })?;
+                if fault.ends_berth() {
+                    lasting = eventually(|| containers(lab))?;
+                }
             }
+            // So many that one task or descriptor for each would show.
+            step("a crowd", || fleet.add(SLACK + 2))?;
             fleet.dissolve()?;
             space.kubectl.wait_until_gone("berth,all,secrets,pvc,pv,pdb,networkpolicies,endpointslices")?;
             space.kubectl.wait_until_gone("configmaps --field-selector=metadata.name!=kube-root-ca.crt")?;
             eventually(|| {
                 let now = holdings(lab)?;
                 ensure!(
-                    now.iter().zip(&at_rest).all(|(now, before)| *now <= before + SLACK),
+                    (0..ALLOWED.len()).all(|it| now[it] <= at_rest[it] + ALLOWED[it]),
                     "{at_rest:?} grew to {now:?}"
                 );
                 eprintln!("tasks and descriptors of the operator and the gateway: {at_rest:?} before, {now:?} after");
                 Ok(())
-            })
+            })?;
+            ensure!(containers(lab)? == lasting, "Berth has restarted for no reason, which also hides any leak");
+            Ok(())
         })
     })
 }
@@ -59,6 +70,13 @@ fn script(seed: u16, rounds: u16) -> Vec<(Deed, Fault)> {
     let mut faults = shuffled(&Fault::ALL, count, &format!("faults {seed}"));
     faults.sort_by_key(|fault| !fault.ends_berth());
     shuffled(&Deed::ALL, count, &format!("deeds {seed}")).into_iter().zip(faults).collect()
+}
+
+/// Of the operator and the gateway.
+fn containers(lab: &Lab) -> Result<Vec<Value>> {
+    let pods = lab.kubectl.within("berth-system").list("pods")?;
+    ensure!(pods.len() == 2 && pods.iter().all(is_ready), "Berth is not at rest");
+    Ok(pods.iter().map(|pod| pod["status"]["containerStatuses"][0]["containerID"].clone()).collect())
 }
 
 fn holdings(lab: &Lab) -> Result<Vec<u64>> {
