@@ -2,7 +2,7 @@
 FROM rust:1.95-trixie AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked && target/release/berth image export /image
+RUN cargo build --release --locked --package berth && target/release/berth image export /image
 
 FROM scratch AS files
 COPY --from=build /image /

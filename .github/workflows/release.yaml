@@ -20,7 +20,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v5
-      - run: rustup toolchain install 1.95 --profile minimal && cargo +1.95 build --release --locked
+      - run: rustup toolchain install 1.95 --profile minimal && cargo +1.95 build --release --locked --package berth
       - name: Check that the tag is the version
         run: test "$(target/release/berth --version)" = "berth ${TAG#v}"
       - run: tar -czf "berth-$TAG-${{ matrix.platform }}.tar.gz" LICENSE -C target/release berth

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use berth_e2e::BUSYBOX;
+use berth_e2e::{BUSYBOX, Run};
 use berth_sandbox::NAME_VARIABLE;
 use serde_json::json;
 
@@ -62,9 +62,9 @@ fn main_job(program: &Path) -> Result<()> {
         command.current_dir("/").env(NAME_VARIABLE, "installs").args(words.split(' '));
         command
     };
-    let hello =
-        format!("--sandbox connect demo -- kubectl run hello -i --rm --restart=Never --image={BUSYBOX} -- echo hello");
-    let said = execute(&mut berth("create demo --sandbox --workers 1")).and_then(|()| read(&mut berth(&hello)));
+    let mut shell = berth(&format!("--sandbox connect demo -- kubectl run shell -i --rm --image={BUSYBOX}"));
+    let said =
+        execute(&mut berth("create demo --sandbox --workers 1")).and_then(|()| shell.run_with("echo hello\nexit\n"));
     execute(&mut berth("sandbox down"))?;
     ensure!(said?.starts_with("hello"), "the pod did not say hello");
     Ok(())

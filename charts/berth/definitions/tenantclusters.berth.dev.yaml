@@ -3275,8 +3275,10 @@ spec:
                         maxLength: 64
                         type: string
                         x-kubernetes-validations:
-                        - message: must be the tag of an etcd from 3.5 on, such as 3.6.5-0
-                          rule: self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$')
+                        - message: must be the tag of an etcd from 3.5.11 on, such as 3.6.5-0
+                          rule: >-
+                            self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$') &&
+                            !self.matches('^v?3[.]5[.]([0-9]|10)(-|$)')
                       volume:
                         description: Where each member keeps its data. The kind of volume cannot be changed.
                         properties:

@@ -141,7 +141,7 @@ impl ClusterCommand {
             Self::Describe(options) => options.run(global).await?,
             Self::Delete(options) => options.run(global).await?,
             Self::Scale(options) => options.run(global).await?,
-            Self::Upgrade(options) => options.run(global).await?,
+            Self::Upgrade(options) => Box::pin(options.run(global)).await?,
             Self::Rotate(options) => options.run(global).await?,
             Self::Backup(options) => options.run(global).await?,
             Self::Restore(options) => Box::pin(options.run(global)).await?,

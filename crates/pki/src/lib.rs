@@ -1,7 +1,7 @@
 //! Issues and inspects certificates, and decides when to renew them.
 //!
 //! There is one way to get a certificate: describe it as a [`Leaf`] and call [`Authority::ensure`] with what exists.
-//! New keys are ECDSA P-384.
+//! New keys are ECDSA P-256.
 
 mod authority;
 mod certificate;

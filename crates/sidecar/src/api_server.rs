@@ -9,7 +9,7 @@ use tokio::time::sleep;
 const POLL: Duration = Duration::from_millis(100);
 /// An API server makes its roles a second after it first answers, and is done before a controller manager has loaded.
 /// One that comes too early after all asks for its Lease again.
-const HEAD_START: Duration = Duration::from_millis(900);
+const HEAD_START: Duration = Duration::from_millis(1200);
 
 pub async fn reaches(client: Client, stage: Stage) {
     let mut answering = None;

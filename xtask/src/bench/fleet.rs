@@ -16,6 +16,8 @@ use super::processes::Processes;
 use super::wait::time_wake;
 
 const AWAKE: usize = 20;
+/// The sandbox claims more cores than it has, so the scheduler does not hold back what would swamp it.
+const AT_ONCE: usize = 4;
 const SECRETS: usize = 10_000;
 const NAMESPACES: usize = 50;
 const ASLEEP_IN_EACH: usize = 20;
@@ -28,8 +30,10 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         let (others, sleeper) = (space.kubectl.within("default"), space.create("demo", &json!({}), 0)?);
         space.berth("sleep demo").run()?;
         step("twenty awake", || {
-            send(&others, "create", (0..AWAKE).map(|number| tenant(&format!("awake-{number}"))))?;
-            others.run("wait tc --all --for=condition=UpToDate --for=condition=Ready --timeout=5m").map(drop)
+            (0..AWAKE).step_by(AT_ONCE).try_for_each(|first| {
+                send(&others, "create", (first..first + AT_ONCE).map(|number| tenant(&format!("awake-{number}"))))?;
+                others.run("wait tc --all --for=condition=UpToDate --for=condition=Ready --timeout=5m").map(drop)
+            })
         })?;
         let (awake, _) = at_rest(options, space)?;
         step("Secrets", || send(&others, "create", (0..SECRETS).map(secret)))?;

@@ -10,8 +10,9 @@ pub const MOST_ETCD_MEMBERS: u8 = 5;
 checked_string! {
     /// The tag of an image of etcd.
     EtcdVersion, 64,
-    "self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$')"
-        => "must be the tag of an etcd from 3.5 on, such as 3.6.5-0"
+    // Older ones lack the pages that its probes ask for.
+    "self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[-a-zA-Z0-9_.]+)?$') && !self.matches('^v?3[.]5[.]([0-9]|10)(-|$)')"
+        => "must be the tag of an etcd from 3.5.11 on, such as 3.6.5-0"
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

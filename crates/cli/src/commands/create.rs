@@ -107,9 +107,7 @@ impl Options {
         eprintln!("Tenant {name} is ready: Kubernetes {version} at {endpoint}\n");
         let image = if target.sandbox.is_some() { "sandbox.local/busybox" } else { "busybox" };
         if self.workers > 0 {
-            eprintln!(
-                "  Run a pod:      {berth} connect {name} -- kubectl run hello -i --rm --restart=Never --image={image} -- echo hello"
-            );
+            eprintln!("  Run a pod:      {berth} connect {name} -- kubectl run shell -it --rm --image={image}");
         } else {
             eprintln!("  Add a worker:   {berth} scale {name} --workers 1");
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
-use berth_api::tenant::{Storage, StorageStatus};
+use berth_api::tenant::{Backend, StorageRecord, StorageStatus};
 use berth_api::{TenantCluster, WorkerPool};
 use berth_operator::client::Query;
 use berth_plan::objects::{kind, text};
@@ -71,7 +71,7 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
                 .tunnel
                 .map(|it| format!("{:?}, {} of {} agents ready", spec.tunnel.provider, it.ready_agents, it.agents)),
         ),
-        ("Storage:", Some(storage(&spec.storage, &status.storage.unwrap_or_default()))),
+        ("Storage:", record.map(|record| storage(&record.storage, &status.storage.unwrap_or_default()))),
         ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
         ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
         ("Kept awake:", status.sleep.and_then(|sleep| sleep.kept_awake)),
@@ -82,13 +82,15 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
     lines.into_iter().filter_map(|(label, value)| Some(vec![label.to_owned(), value?])).collect()
 }
 
-fn storage(spec: &Storage, status: &StorageStatus) -> String {
-    match (&spec.data_store, &spec.connection_secret) {
-        (Some(name), _) => format!("DataStore {}, account {}", &**name, status.account.as_deref().unwrap_or("pending")),
-        (None, Some(name)) => format!("the database in Secret {}", &**name),
-        (None, None) => {
+/// Where the data is, which during a move is not yet where the spec says.
+fn storage(record: &StorageRecord, status: &StorageStatus) -> String {
+    let name = record.place.as_deref().unwrap_or_default();
+    match record.backend {
+        Backend::DataStore => format!("DataStore {name}, account {}", status.account.as_deref().unwrap_or("pending")),
+        Backend::ConnectionSecret => format!("the database in Secret {name}"),
+        backend @ (Backend::Claim | Backend::HostPath | Backend::EmptyDir) => {
             let members = status.members.iter().map(|member| format!(", {} {:?}", member.name, member.role));
-            format!("etcd on {:?}{}", spec.backend(), members.collect::<String>())
+            format!("etcd on {backend:?}{}", members.collect::<String>())
         }
     }
 }

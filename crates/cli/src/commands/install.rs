@@ -19,6 +19,8 @@ use crate::target::{Global, Target};
 use crate::wait::Check;
 
 /// What is not given stays as it was at the last install. An empty value clears an optional setting.
+const USUAL_NODE_PORT: u16 = 30443;
+
 #[derive(clap::Args, Default)]
 pub struct Options {
     /// Berth's own image, as `berth image push` prints it
@@ -132,11 +134,16 @@ impl Options {
         set(&mut settings.metrics_need_token, self.metrics_need_token.as_ref());
 
         let gateway = &mut settings.gateway;
-        if self.gateway_type == Some(ServiceType::NodePort) && gateway.port == Settings::default().gateway.port {
-            gateway.port = 30443;
+        let usual_port = Settings::default().gateway.port;
+        // A new type takes its own default, unless a port was chosen.
+        if (gateway.service_type, gateway.port) == (ServiceType::NodePort, USUAL_NODE_PORT) {
+            gateway.port = usual_port;
         }
         set(&mut gateway.service_type, self.gateway_type.as_ref());
         set(&mut gateway.port, self.gateway_port.as_ref());
+        if (gateway.service_type, gateway.port) == (ServiceType::NodePort, usual_port) {
+            gateway.port = USUAL_NODE_PORT;
+        }
         set_optional(&mut gateway.address, self.gateway_address.as_ref(), |it| {
             it.parse::<HostPort>().context("--gateway-address")
         })?;
@@ -168,6 +175,8 @@ impl Options {
             let is_sound = !part.is_empty() && !part.contains("://") && !part.contains(char::is_whitespace);
             ensure!(is_sound, "{flag} must be written as in an image's name, with no scheme or space");
         }
+        let etcd = berth_plan::tenant::etcd::version::parse(&settings.etcd_version);
+        ensure!(etcd.is_some_and(|it| it >= (5, 11)), "--etcd-version must be the tag of an etcd from 3.5.11 on");
         Ok(settings)
     }
 }

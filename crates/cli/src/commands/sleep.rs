@@ -37,7 +37,10 @@ impl Options {
             if status.heard_sleep.as_ref() != Some(&request) {
                 return Ok(Check::NotYet(status.kept_awake.unwrap_or("it is asked for".into())));
             } else if !is_asleep {
-                bail!("{} was woken at once: a client that watches it, such as a dashboard, connects again", self.name);
+                bail!(
+                    "{} was woken at once: by a client that watches it, such as a dashboard, or by unfinished work on its nodes",
+                    self.name
+                );
             }
             let pods = target.cluster.list(&kind::POD, Query::within(&target.namespace).labels(&own)).await?;
             Ok(pods

@@ -16,7 +16,13 @@ pub async fn run(global: &Global) -> Result<()> {
     super::install::refuse_under_helm(&target, "uninstall").await?;
     let tenants = everywhere(&target, kind::TENANT_CLUSTER).await?;
     let names: Vec<_> = tenants.iter().take(MOST_NAMED).map(|(key, _)| key.to_string()).collect();
-    ensure!(tenants.is_empty(), "tenants still exist ({}): delete them first, with `berth delete`", names.join(", "));
+    let has_pools = !everywhere(&target, kind::TENANT_POOL).await?.is_empty();
+    let first = if has_pools { ", after the TenantPools that would replace them" } else { "" };
+    ensure!(
+        tenants.is_empty(),
+        "tenants still exist ({}): delete them first, with `berth delete`{first}",
+        names.join(", ")
+    );
     // The operator must give the namespaces their own Pod Security levels back, and lift its cordons.
     let release_policies = async || {
         let policies =

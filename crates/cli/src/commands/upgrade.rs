@@ -48,6 +48,7 @@ impl Options {
                 if pool.spec.hosts.as_ref().is_some_and(|hosts| hosts.version.is_some()) {
                     let pinned = json!({ "spec": { "hosts": { "version": version.to_string() } } });
                     target.cluster.patch(&target.key(kind::WORKER_POOL, &pool.name_any()), &pinned).await?;
+                    eprintln!("Pool {} now pins its hosts to {version}.", pool.name_any());
                 }
                 wait_for_pool(&target, &pool.name_any(), version).await?;
             }

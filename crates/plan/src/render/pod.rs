@@ -52,7 +52,12 @@ pub fn variable(name: &str, value: &str) -> Value {
 
 /// Go lets a heap double between collections, and an idle control plane is mostly heap. A user's `env` overrides it.
 pub fn thrifty_heap() -> Value {
-    variable("GOGC", "35")
+    variable("GOGC", "30")
+}
+
+/// For a Go program that mostly sleeps: each timer that fires also wakes an idle thread to look for work.
+pub fn one_thread() -> Value {
+    variable("GOMAXPROCS", "1")
 }
 
 pub fn field(name: &str, path: &str) -> Value {

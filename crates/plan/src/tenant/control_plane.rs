@@ -177,7 +177,7 @@ fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: Vec<S
         "image": tenant.images.kubernetes(program, tenant.version),
         "command": [program],
         "args": with_extra(flags, &settings.extra_args),
-        "env": [pod::thrifty_heap()],
+        "env": [pod::thrifty_heap(), (program != API_SERVER).then(pod::one_thread)],
         "securityContext": confined(&[]),
         "volumeMounts": mounts,
     });

@@ -167,7 +167,8 @@ fn unsafe_storage_is_refused() -> Result<()> {
             ),
             (etcd(&json!({ "volume": claim_spec(json!({ "volumeMode": "Block" })) })), "needs a file system"),
             (etcd(&json!({ "volume": { "claim": {}, "emptyDir": {} } })), "only one of claim"),
-            (etcd(&json!({ "version": "3.4.1-0" })), "from 3.5 on"),
+            (etcd(&json!({ "version": "3.4.1-0" })), "from 3.5.11 on"),
+            (etcd(&json!({ "version": "3.5.10-0" })), "from 3.5.11 on"),
             (json!({ "storage": { "etcd": {}, "dataStore": "d" } }), "only one of etcd"),
             (
                 json!({ "storage": { "etcd": { "volume": { "emptyDir": {} } } }, "deletion": { "data": "Retain" } }),

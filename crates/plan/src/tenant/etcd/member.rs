@@ -10,6 +10,8 @@ use crate::render::pod::{self, http, probe};
 use crate::tenant::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
 use crate::tenant::{ETCD, Tenant};
 
+const HTTP_PORT: u16 = 2382;
+
 /// The size in bytes at which etcd stops taking writes.
 pub fn quota(tenant: &Tenant, inventory: &Inventory) -> i64 {
     let extra = tenant.spec.storage.etcd.component.extra_args.iter();
@@ -63,6 +65,8 @@ fn flags(tenant: &Tenant, tag: &str, inventory: &Inventory) -> Vec<String> {
         // Below the mount, because etcd wants to own the directory.
         "data-dir" => "/var/lib/etcd/data",
         "listen-client-urls" => format!("https://0.0.0.0:{CLIENT_PORT}"),
+        // Nothing uses it. But gRPC is slower on a port that it shares with HTTP.
+        "listen-client-http-urls" => format!("https://127.0.0.1:{HTTP_PORT}"),
         "listen-peer-urls" => format!("https://0.0.0.0:{PEER_PORT}"),
         "listen-metrics-urls" => format!("http://0.0.0.0:{HEALTH_PORT}"),
         "advertise-client-urls" => own_url(CLIENT_PORT),
