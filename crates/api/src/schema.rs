@@ -149,6 +149,10 @@ fn allow_changes(schema: &mut Value) {
     let Some(fields) = schema.as_object_mut() else { return };
     if let Some(Value::Array(rules)) = fields.get_mut("x-kubernetes-validations") {
         rules.retain(|rule| rule["rule"].as_str().is_none_or(|rule| !rule.contains("oldSelf")));
+        // The API server stores no empty list, and copies must compare equal.
+        if rules.is_empty() {
+            fields.remove("x-kubernetes-validations");
+        }
     }
     fields.values_mut().for_each(allow_changes);
 }
