@@ -143,7 +143,8 @@ fn a_host_moves_and_takes_nothing_along(a: &Tenant, b: &Tenant, machine: &Machin
     let version = || anyhow::Ok(space.kubectl.get("host metal-1")?["metadata"]["resourceVersion"].take());
     let (at_rest, since) = (version()?, std::time::Instant::now());
 
-    let ca_line = machine.shell("sed -n 3p /etc/kubernetes/pki/ca.crt")?;
+    // Of the signature: two CAs that were made in the same second share other lines.
+    let ca_line = machine.shell("tail -n 3 /etc/kubernetes/pki/ca.crt | head -n 1")?;
     let key_line = machine.shell("tail -n 3 /var/lib/kubelet/pki/kubelet-client-current.pem | head -n 1")?;
     let traces =
         || machine.shell(&format!("grep -rlsF -D skip -e {word} -e '{ca_line}' -e '{key_line}' {PLACES} || true"));
