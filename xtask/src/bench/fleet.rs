@@ -1,5 +1,6 @@
 //! The operator with twenty tenants awake, then with Secrets that are not its own, and then with a thousand asleep.
 
+use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -115,14 +116,22 @@ fn at_rest(options: &Options, space: &Space) -> Result<(Vec<f64>, [f64; 2])> {
         operator.memory("VmRSS")
     };
     let (memory, after) = ((0..options.samples).map(sample).collect::<Result<_>>()?, writes(space)?);
-    Ok((memory, [after[0] - before[0], after[1] - before[1]]))
+    let mut sums = [0.0; 2];
+    for (series, count) in after {
+        let (news, is_lease) = (count - before.get(&series).unwrap_or(&0.0), series.contains(r#",resource="leases""#));
+        sums[usize::from(is_lease)] += news;
+        if news > 0.0 && !is_lease {
+            eprintln!("written at rest: {news} of {series}");
+        }
+    }
+    Ok((memory, sums))
 }
 
 /// By anybody, but for requests that store nothing and what Kubernetes itself notes of the operator's restart.
-fn writes(space: &Space) -> Result<[f64; 2]> {
+fn writes(space: &Space) -> Result<BTreeMap<String, f64>> {
     let has =
         |line: &str, label: &str, values: &[&str]| values.iter().any(|it| line.contains(&format!(",{label}=\"{it}\"")));
-    let mut sums = [0.0; 2];
+    let mut counts = BTreeMap::new();
     for line in
         space.kubectl.run("get --raw /metrics")?.lines().filter(|line| line.starts_with("apiserver_request_total"))
     {
@@ -131,11 +140,11 @@ fn writes(space: &Space) -> Result<[f64; 2]> {
                 || (has(line, "subresource", &["token", "status"]) && !has(line, "group", &[berth_api::GROUP]))
                 || (has(line, "resource", &["events"]) && has(line, "group", &[""]));
         if has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"]) && !is_ignored {
-            sums[usize::from(has(line, "resource", &["leases"]))] +=
-                line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?;
+            let (series, count) = line.rsplit_once(' ').context("a metric has no value")?;
+            counts.insert(series.to_owned(), count.parse()?);
         }
     }
-    Ok(sums)
+    Ok(counts)
 }
 
 /// Of creating a tenant, and of waking one.

@@ -56,10 +56,10 @@ async fn open(operator: &Arc<Operator>) -> anyhow::Result<Infallible> {
     let own = authority.issue(&names, SignedDuration::MAX, Timestamp::now())?;
     let (tls, listener) =
         (berth_net::tls::mutual_acceptor(&ca, &own.public, &own.private)?, listen(any_address(port::HOSTS))?);
-    operator
-        .management
-        .apply(&Notice { image: settings.image.clone(), ca, agent: agent.clone() }.object(settings))
-        .await?;
+    let notice = Notice { image: settings.image.clone(), ca, agent: agent.clone() }.object(settings);
+    if operator.management.get(&notice.key).await?.is_none_or(|found| found["data"] != notice.body["data"]) {
+        operator.management.apply(&notice).await?;
+    }
     operator.hub.open(agent);
     let door = Arc::new(Door { operator: operator.clone(), authority, archive, enrolling: Mutex::new(()) });
     Ok(calls::serve(listener, tls, LONGEST_MESSAGE, move |call| door.clone().handle(call)).await)
