@@ -18,17 +18,14 @@ use berth_plan::tenant::authorities::{self, Signer};
 use berth_plan::tenant::{Home, services};
 use berth_plan::verdict::Cause;
 use futures::StreamExt;
-use http_body_util::Limited;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
-use kube::client::ClientBuilder;
 use kube::runtime::watcher::{self, Event};
 use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
-use tower::util::MapResponseLayer;
 
-use crate::client::Cluster;
+use crate::client::{Cluster, transport};
 use crate::runtime::controller::Controlled;
 use crate::runtime::triggers::{self, Triggers};
 use crate::{Operator, Result};
@@ -144,9 +141,7 @@ fn client(host: &str, signer: &Signer, now: Timestamp) -> anyhow::Result<kube::C
     config.connect_timeout = Some(Duration::from_secs(3));
     // A refused eviction is an answer, and the next round is the retry.
     config.default_retry = false;
-    let limit =
-        MapResponseLayer::new(|answer: http::Response<_>| answer.map(|body| Limited::new(body, LONGEST_ANSWER)));
-    Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
+    transport::connect(&config, LONGEST_ANSWER)
 }
 
 /// What a pool or a JoinToken needs of its tenant.

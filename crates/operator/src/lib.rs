@@ -39,7 +39,7 @@ use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
 use tokio::sync::{Mutex, Semaphore};
 
-use crate::client::Cluster;
+use crate::client::{Cluster, transport};
 use crate::connections::Connections;
 pub use crate::error::{Error, Result};
 use crate::host::hub::Hub;
@@ -82,9 +82,12 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
 
 async fn serve(settings: Settings) -> anyhow::Result<()> {
     let name = std::env::var(POD_NAME_VARIABLE).with_context(|| format!("{POD_NAME_VARIABLE} must be set"))?;
-    let client = kube::Client::try_default().await.context("cannot make a client for the management cluster")?;
+    let config = kube::Config::infer().await.context("cannot find the management cluster")?;
+    let connect = || transport::connect(&config, usize::MAX).context("cannot make a client for the management cluster");
+    let client = connect()?;
     let (management, triggers, mut registry) = (Cluster::new(client.clone()), Arc::default(), Registry::default());
-    let candidate = Candidate::new(management.clone(), &settings.namespace, name.clone());
+    // On a connection of its own, so that no renewal waits behind the rounds.
+    let candidate = Candidate::new(Cluster::new(connect()?), &settings.namespace, name.clone());
     let operator = Arc::new(Operator {
         rollouts: Rollouts::new(settings.clone()),
         settings,
@@ -105,6 +108,8 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         health.guard_metrics("127.0.0.1".into(), port::REVIEW, "/".into());
     }
     health.set_started();
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    tokio::spawn(runtime::heap::keep_trim());
     tokio::spawn(reviews::serve(listen(any_address(port::REVIEW))?, operator.management.clone()));
 
     let lead = async {

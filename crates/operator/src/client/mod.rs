@@ -2,6 +2,7 @@
 
 mod chores;
 mod keeper;
+pub(crate) mod transport;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

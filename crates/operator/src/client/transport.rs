@@ -1,0 +1,49 @@
+//! A client that carries all its watches and requests on one HTTP/2 connection.
+//!
+//! kube's own speaks HTTP/1.1, which takes a connection and its buffers for each watch and each request in flight.
+
+use std::time::Duration;
+
+use http_body_util::Limited;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
+use kube::client::retry::RetryPolicy;
+use kube::{Client, Config};
+use tower::retry::RetryLayer;
+use tower::{BoxError, ServiceBuilder};
+
+/// Every request goes the same way, so a connection that has died in silence must be found out.
+const PING: Duration = Duration::from_secs(10);
+const STREAM_WINDOW: u32 = 128 << 10;
+/// Wider than all watches together, so that those which are read slowly hold up no request.
+const CONNECTION_WINDOW: u32 = 128 * STREAM_WINDOW;
+
+pub fn connect(config: &Config, longest_answer: usize) -> anyhow::Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(config.connect_timeout);
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_only();
+    if let Some(name) = config.tls_server_name.clone() {
+        tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
+    }
+    let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .pool_timer(TokioTimer::new())
+        .http2_keep_alive_interval(PING)
+        .http2_keep_alive_timeout(PING)
+        .http2_initial_stream_window_size(STREAM_WINDOW)
+        .http2_initial_connection_window_size(CONNECTION_WINDOW)
+        // An API server can be told to serve no HTTP/2.
+        .build(tls.enable_http1().enable_http2().wrap_connector(tcp));
+    let service = ServiceBuilder::new()
+        .map_response(move |answer: http::Response<_>| answer.map(|body| Limited::new(body, longest_answer)))
+        .layer(config.base_uri_layer())
+        .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
+        .option_layer(config.auth_layer()?)
+        .map_err(BoxError::from)
+        .service(pool);
+    Ok(Client::new(service, &config.default_namespace))
+}
