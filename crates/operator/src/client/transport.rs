@@ -4,31 +4,39 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use http_body_util::Limited;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::client::retry::RetryPolicy;
 use kube::{Client, Config};
+use tokio::time::timeout;
 use tower::retry::RetryLayer;
 use tower::{BoxError, ServiceBuilder};
 
-/// Every request goes the same way, so a connection that has died in silence must be found out.
+/// Ends the watches on a connection that has died in silence.
 const PING: Duration = Duration::from_secs(10);
+/// Once a request has waited this long, later ones take a new connection, which may lead to a sounder replica.
+const SUSPECT_AFTER: Duration = Duration::from_secs(5);
 const STREAM_WINDOW: u32 = 128 << 10;
-/// Wider than all watches together, so that those which are read slowly hold up no request.
-const CONNECTION_WINDOW: u32 = 128 * STREAM_WINDOW;
+/// Wider than a tenant's watches together, which are read slowly and must hold up no request.
+const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
 
 pub fn connect(config: &Config, longest_answer: usize) -> anyhow::Result<Client> {
+    ensure!(config.proxy_url.is_none(), "the operator cannot reach an API through a proxy");
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(config.connect_timeout);
     let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_only();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
+    // An API server can be told to serve no HTTP/2.
+    let mut connector = TimeoutConnector::new(tls.enable_http1().enable_http2().wrap_connector(tcp));
+    connector.set_connect_timeout(config.connect_timeout);
     let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
@@ -36,14 +44,24 @@ pub fn connect(config: &Config, longest_answer: usize) -> anyhow::Result<Client>
         .http2_keep_alive_timeout(PING)
         .http2_initial_stream_window_size(STREAM_WINDOW)
         .http2_initial_connection_window_size(CONNECTION_WINDOW)
-        // An API server can be told to serve no HTTP/2.
-        .build(tls.enable_http1().enable_http2().wrap_connector(tcp));
+        .build(connector);
+    let send = move |mut request| {
+        let (connection, mut answer) = (capture_connection(&mut request), pool.request(request));
+        async move {
+            if let Ok(answer) = timeout(SUSPECT_AFTER, &mut answer).await {
+                return answer;
+            }
+            connection.connection_metadata().as_ref().inspect(|it| it.poison());
+            answer.await
+        }
+    };
     let service = ServiceBuilder::new()
         .map_response(move |answer: http::Response<_>| answer.map(|body| Limited::new(body, longest_answer)))
         .layer(config.base_uri_layer())
         .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
         .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(pool);
+        .service_fn(send);
     Ok(Client::new(service, &config.default_namespace))
 }

@@ -35,7 +35,7 @@ const DORMANT_RESYNC: Duration = Duration::from_mins(30);
 const LONGEST_POLL: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(500);
 const DEBOUNCE: Duration = Duration::from_millis(25);
-/// Of one kind. When thousands are due together, as at the start, the others wait with no memory and no connection.
+/// Of one kind. When thousands are due together, as at the start, the others wait with no memory and no request.
 const ROUNDS_AT_ONCE: usize = 16;
 /// A round that takes longer is waiting for somebody slow, and no longer counts.
 const USUAL_ROUND: Duration = Duration::from_secs(3);
