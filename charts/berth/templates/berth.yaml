@@ -489,7 +489,7 @@ spec:
         resources:
           requests:
             cpu: 20m
-            memory: 32Mi
+            memory: 64Mi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
