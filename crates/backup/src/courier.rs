@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::bucket::Place;
@@ -22,6 +22,8 @@ const TIME_TO_CONNECT: Duration = Duration::from_mins(3);
 const MOST_FILLER_FOR_A_MOVE: i64 = 20_000_000;
 /// Less, since the tenant is down meanwhile.
 const MOST_FILLER_FOR_A_RESTORE: i64 = 2_000_000;
+/// The filler grows with the backup's age, and an old backup must not keep its tenant down for long.
+const TIME_FOR_FILLER: Duration = Duration::from_secs(90);
 /// A greater leap could keep the tenant from ever moving to an etcd.
 const LONGEST_LEAP: i64 = 5_000_000;
 /// Added to the guess of how far a tenant went on after its backup.
@@ -169,7 +171,10 @@ async fn load(store: &Data, key: &Path, origin: Origin) -> Result<Receipt> {
         Ok(())
     });
     let objects = sync::run(entries, store).await?;
-    let is_ahead = origin != Origin::OtherStore || store.raise_past(floor.await?, MOST_FILLER_FOR_A_RESTORE).await?;
+    let is_ahead = origin != Origin::OtherStore || {
+        let raise = store.raise_past(floor.await?, MOST_FILLER_FOR_A_RESTORE);
+        timeout(TIME_FOR_FILLER, raise).await.unwrap_or(Ok(false))?
+    };
     let advice = "restart the kubelets and the pods of machines that were its nodes, or they will miss changes";
     Ok(Receipt {
         objects,
