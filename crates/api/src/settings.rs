@@ -22,6 +22,15 @@ pub const GATEWAY: &str = "berth-gateway";
 pub const UPSTREAM_REGISTRY: &str = "registry.k8s.io";
 pub const UPSTREAM_RELEASES: &str = "https://dl.k8s.io/release";
 
+/// An image's name or a part of it: no scheme, no space, and no slash at either end.
+const IMAGE_PART: &str = r"^[^\s/]+(/[^\s/]+)*$";
+const ETCD_TAG: &str = r"^v?3\.(5\.(1[1-9]|[2-9][0-9])|([6-9]|[1-9][0-9])\.[0-9])\S*$";
+const HOST_AND_PORT: &str = concat!(
+    r"^([a-z0-9][-a-z0-9.]*|\[[0-9a-f:]+\]):",
+    "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$"
+);
+const IP_ADDRESS: &str = r"^((25[0-5]|(2[0-4]|1[0-9]|[1-9])?[0-9])(\.(25[0-5]|(2[0-4]|1[0-9]|[1-9])?[0-9])){3}|([0-9a-f]{0,4}:){2,7}[0-9a-f]{0,4})$";
+
 /// These are also the values of the Helm chart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -29,17 +38,20 @@ pub struct Settings {
     /// Where Berth runs.
     pub namespace: String,
     /// Berth's own image. That of virtual workers is named after it.
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1), regex(pattern = IMAGE_PART))]
     pub image: String,
     /// A mirror to use in place of registry.k8s.io.
+    #[schemars(regex(pattern = IMAGE_PART))]
     pub registry: String,
     /// When to pull images: Always, IfNotPresent or Never.
     pub pull_policy: PullPolicy,
     /// Secrets to pull images with, which each pod's namespace must have.
     pub pull_secrets: Vec<String>,
-    /// The tag of etcd's image for new tenants. Each keeps the one that it was created with.
+    /// The tag of etcd's image for new tenants, from 3.5.11 on. Each keeps the one that it was created with.
+    #[schemars(regex(pattern = ETCD_TAG))]
     pub etcd_version: String,
     /// The tag of CoreDNS's image.
+    #[schemars(regex(pattern = IMAGE_PART))]
     pub core_dns_version: String,
     /// How many pods the operator and the gateway each have.
     #[schemars(range(min = 1, max = 100))]
@@ -52,6 +64,7 @@ pub struct Settings {
     /// Whether a scrape of the operator or the gateway needs a token.
     pub metrics_need_token: bool,
     /// Where hosts get kubeadm and the kubelet, laid out as the default is.
+    #[schemars(regex(pattern = r"^https?://\S+$"))]
     pub releases: String,
 }
 
@@ -101,10 +114,10 @@ pub struct GatewaySettings {
     #[schemars(length(max = 189), regex(pattern = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub domain: Option<String>,
     /// HOST:PORT, where users reach the gateway, in place of the domain's names or the Service's address.
-    #[schemars(with = "Option<String>", regex(pattern = "^([a-z0-9][-a-z0-9.]*|\\[[0-9a-f:]+\\]):[0-9]{1,5}$"))]
+    #[schemars(with = "Option<String>", regex(pattern = HOST_AND_PORT))]
     pub address: Option<HostPort>,
     /// The IP address that machines put in /etc/hosts, in place of the Service's.
-    #[schemars(with = "Option<String>", regex(pattern = "^[0-9a-f.:]+$"))]
+    #[schemars(with = "Option<String>", regex(pattern = IP_ADDRESS))]
     pub node_address: Option<std::net::IpAddr>,
 }
 

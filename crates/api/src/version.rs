@@ -1,9 +1,10 @@
-//! Kubernetes versions.
+//! Versions of Kubernetes, and that of Berth.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+pub const BERTH_VERSION: &str = env!("CARGO_PKG_VERSION");
 /// What a tenant gets when its spec names no version.
 pub const DEFAULT_VERSION: Version = Version { minor: 34, patch: 3 };
 pub const SUPPORTED_MINORS: RangeInclusive<u32> = 33..=36;

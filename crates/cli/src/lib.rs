@@ -87,6 +87,8 @@ enum ClusterCommand {
     /// Check the management cluster, and a tenant, and say how to mend what is wrong
     Doctor(doctor::Options),
     /// Install or upgrade Berth in the management cluster
+    ///
+    /// What is not given stays as it was at the last install. An empty value clears an optional setting.
     Install(Box<install::Options>),
     /// Remove Berth from a management cluster that has no tenants
     Uninstall,

@@ -4,17 +4,20 @@ use berth_api::names::{COMPONENT_LABEL, Name};
 use berth_api::pod::{Container, PodSettings};
 use berth_api::roles::port;
 use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
+use berth_api::version::BERTH_VERSION;
 use berth_api::{GROUP, crds};
 use serde_json::{Value, json};
 
 use crate::cluster_api::{self, MOVED_ANNOTATION, providers};
-use crate::objects::{Key, Kind, Object, Set, kind, merged, name};
+use crate::objects::{Key, Kind, Object, Set, kind, merge, merged, name};
 use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 use crate::tenant::monitoring::scrape_annotations;
 use crate::tenant::services::named;
 
+/// On the settings' ConfigMap: the version of the command or the chart that installed Berth.
+pub const VERSION_ANNOTATION: &str = "berth.dev/version";
 const NAME_LABEL: &str = "app.kubernetes.io/name";
 const KINDS: &[Kind] = &[
     kind::ADMISSION_BINDING,
@@ -58,7 +61,8 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases, accounts, roles], &account(OPERATOR)));
     let routes = [rule(GROUP, &["tenantclusters"], READ), rule("discovery.k8s.io", &["endpointslices"], READ)];
     objects.extend(rbac::grant(GATEWAY, &routes, &account(GATEWAY)));
-    let data = json!({ "data": { SETTINGS_KEY: format!("{:#}\n", json!(settings)) } });
+    let metadata = json!({ "annotations": { VERSION_ANNOTATION: BERTH_VERSION } });
+    let data = json!({ "metadata": metadata, "data": { SETTINGS_KEY: format!("{:#}\n", json!(settings)) } });
     objects.push(Object::new(kind::CONFIG_MAP, namespace, SETTINGS_CONFIG_MAP, data));
     objects.push(gateway_service(settings));
     objects.extend(server(settings, OPERATOR, "operator", &json!(settings)));
@@ -72,6 +76,26 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects.extend(providers::bootstrap_rights());
     objects
+}
+
+/// For GitOps, which must not take every tenant along when it removes Berth.
+pub fn manifests(settings: &Settings) -> Vec<Value> {
+    let kept = json!({
+        "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+        "kustomize.toolkit.fluxcd.io/prune": "disabled",
+    });
+    let manifest = |mut object: Object| {
+        if holds_resources(&object.key) {
+            merge(&mut object.body, json!({ "metadata": { "annotations": kept } }));
+        }
+        set().stamp(object).body
+    };
+    [namespace(settings)].into_iter().chain(objects(settings)).map(manifest).collect()
+}
+
+/// Deleting one of these would delete what users have stored.
+pub fn holds_resources(key: &Key) -> bool {
+    [kind::NAMESPACE, kind::CRD].contains(&key.kind)
 }
 
 fn operator_rules() -> Vec<Value> {

@@ -2,11 +2,12 @@
 
 use berth_api::names::digest;
 use berth_api::settings::Settings;
+use berth_api::version::BERTH_VERSION;
 use serde_json::{Value, json};
 
 use crate::objects::{Inventory, Object, annotation, merge};
 
-/// On a workload: a digest of Berth's image and settings, a slash, and a digest of the pod template that they gave.
+/// On a workload: a digest of Berth's version, settings and address, a slash, and a digest of the pod template that they gave.
 const ANNOTATION: &str = "berth.dev/rendered";
 
 fn template(workload: &Object) -> Option<&Value> {
@@ -19,9 +20,11 @@ fn has_pods(workload: &Value) -> bool {
 }
 
 /// Objects that are no workloads pass unchanged.
-pub fn marked(settings: &Settings, mut object: Object) -> Object {
+pub fn marked(settings: &Settings, gateway: Option<&str>, mut object: Object) -> Object {
     let Some(template) = template(&object) else { return object };
-    let mark = [json!(settings), template.clone()].map(|part| digest(&part.to_string(), 12)).join("/");
+    let mark = [json!([BERTH_VERSION, settings, gateway]), template.clone()]
+        .map(|part| digest(&part.to_string(), 12))
+        .join("/");
     merge(&mut object.body, json!({ "metadata": { "annotations": { ANNOTATION: mark } } }));
     object
 }
@@ -45,6 +48,7 @@ mod tests {
             let body = json!({ "spec": { "replicas": replicas, "template": template } });
             marked(
                 &Settings { image: berth.into(), ..Settings::default() },
+                None,
                 Object::new(kind::DEPLOYMENT, "n", "w", body),
             )
         };
@@ -57,5 +61,14 @@ mod tests {
             assert!(!imposed(("1", "a", 1), new), "{new:?}");
         }
         assert!(!imposed(("1", "a", 0), ("2", "b", 1)));
+    }
+
+    #[test]
+    fn a_new_address_of_the_gateway_is_imposed_too() {
+        let [old, new] = ["192.0.2.1", "192.0.2.2"].map(|address| {
+            let workload = Object::new(kind::DEPLOYMENT, "n", "w", json!({ "spec": { "template": address } }));
+            marked(&Settings::default(), Some(address), workload)
+        });
+        assert!(is_imposed(&new, &Inventory([(old.key, old.body)].into())));
     }
 }

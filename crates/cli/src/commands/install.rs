@@ -6,19 +6,20 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_api::address::{HostPort, is_dns_name};
 use berth_api::pod::PullPolicy;
 use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
+use berth_api::version::BERTH_VERSION;
 use berth_operator::client::{Keeper, Query};
 use berth_plan::diagnosis::Evidence;
 use berth_plan::install;
 use berth_plan::objects::{Key, annotation, count, kind, text};
 use berth_plan::tenant::health;
 use berth_plan::verdict::Verdict;
+use semver::Version;
 use serde::de::DeserializeOwned;
 
 use crate::output::Data;
 use crate::target::{Global, Target};
 use crate::wait::Check;
 
-/// What is not given stays as it was at the last install. An empty value clears an optional setting.
 const USUAL_NODE_PORT: u16 = 30443;
 
 #[derive(clap::Args, Default)]
@@ -90,9 +91,7 @@ impl Options {
             ..Settings::default()
         };
         if self.dry_run {
-            let (settings, set) = (self.laid_over(fresh)?, install::set());
-            let objects = [install::namespace(&settings)].into_iter().chain(install::objects(&settings));
-            return self.output.unwrap_or_default().print_documents(objects.map(|it| set.stamp(it).body).collect());
+            return self.output.unwrap_or_default().print_documents(install::manifests(&self.laid_over(fresh)?));
         }
         let target = global.bare_target().await?;
         refuse_under_helm(&target, "upgrade").await?;
@@ -190,6 +189,11 @@ pub async fn installed(target: &Target) -> Result<Option<Settings>> {
     serde_json::from_str(text(&found["data"][SETTINGS_KEY])).with_context(|| format!("{key} is damaged: delete it"))
 }
 
+pub async fn installed_version(target: &Target, settings: &Settings) -> Result<Option<Version>> {
+    let found = target.cluster.get(&Key::new(kind::CONFIG_MAP, &settings.namespace, SETTINGS_CONFIG_MAP)).await?;
+    Ok(found.and_then(|found| annotation(&found, install::VERSION_ANNOTATION)?.parse().ok()))
+}
+
 /// Helm would not learn of the change, and would take it back. `verb` is Helm's own command for it.
 pub async fn refuse_under_helm(target: &Target, verb: &str) -> Result<()> {
     let binding = target.cluster.get(&Key::new(kind::CLUSTER_ROLE_BINDING, "", OPERATOR)).await?.unwrap_or_default();
@@ -233,11 +237,16 @@ pub async fn ensure_in_sandbox(target: &Target) -> Result<()> {
 }
 
 async fn apply(target: &Target, settings: &Settings) -> Result<()> {
+    let own: Version = BERTH_VERSION.parse()?;
+    // This command would take the newer one's fields out of the kinds, and so out of the resources.
+    if let Some(newer) = installed_version(target, settings).await?.filter(|it| *it > own) {
+        bail!("Berth {newer} is installed, and this command is {BERTH_VERSION}: use a command that is at least as new");
+    }
     let (cluster, namespace) = (&target.cluster, install::namespace(settings));
     let mut keeper = Keeper::observe(cluster, install::set()).await?;
     let is_missing = cluster.get(&namespace.key).await?.is_none();
     keeper.apply(is_missing.then_some(namespace).into_iter().chain(install::objects(settings))).await?;
-    keeper.prune(|key| [kind::NAMESPACE, kind::CRD].contains(&key.kind)).await?;
+    keeper.prune(install::holds_resources).await?;
 
     for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
         let check = async || {

@@ -210,7 +210,7 @@ impl<'a> Outside<'a> {
         }
         let inventory = &self.keeper.inventory;
         let objects = vec![token.secret(self.pool, &reach.signer.bundle), workers.object(replicas, inventory)];
-        match self.rollouts.apply(self.pool.resource, &mut self.keeper, objects).await {
+        match self.rollouts.apply(self.pool.resource, workers.gateway_ip, &mut self.keeper, objects).await {
             Err(error @ Error::Queued) => self.applied = Err(error.cause()),
             other => other?,
         }

@@ -25,6 +25,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::rollouts::Progress;
 use super::triggers::{self, Stub};
 use crate::{Error, Operator, Result};
 
@@ -147,7 +148,7 @@ fn forget(operator: &Operator, key: &Key) {
     operator.connections.close(key);
     operator.metrics.forget(key);
     operator.visitors.forget(key);
-    operator.rollouts.end(key);
+    operator.rollouts.note(key, Progress::Done);
     if key.kind == kind::HOST {
         operator.hub.forget(&key.name);
     }
@@ -207,7 +208,7 @@ async fn reconcile<K: Controlled>(key: &Key, operator: &Operator) -> Result<Outc
     let mut outcome = resource.converge(operator, &mut report).await;
     match &outcome {
         Ok(Outcome::Released) => return set_finalizer(&resource, operator, false).await.and(outcome),
-        Ok(_) if report.conditions.is_true(UP_TO_DATE) => operator.rollouts.end(key),
+        Ok(_) if report.conditions.is_true(UP_TO_DATE) => operator.rollouts.note(key, Progress::Done),
         Ok(_) => {}
         Err(Error::Queued) => {
             report.conditions.set(UP_TO_DATE, Err(Error::Queued.cause()));
@@ -222,6 +223,7 @@ async fn reconcile<K: Controlled>(key: &Key, operator: &Operator) -> Result<Outc
             }
         }
     }
+    operator.rollouts.note(key, if report.conditions.is_true(READY) { Progress::Ready } else { Progress::NotReady });
     write_status(&resource, operator, &report).await.and(outcome)
 }
 

@@ -60,7 +60,7 @@ pub async fn keep(
         inventory: &keeper.inventory,
     }
     .objects();
-    let (addons, turn) = match operator.rollouts.apply(resource, &mut keeper, objects).await {
+    let (addons, turn) = match operator.rollouts.apply(resource, None, &mut keeper, objects).await {
         Err(Error::Queued) => (Ok(()), Err(Error::Queued)),
         applied => (applied, Ok(())),
     };

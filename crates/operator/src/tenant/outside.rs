@@ -113,7 +113,8 @@ pub async fn build<'a>(
     let minor = isolated.and(claimed).and(keep_pod_monitor(&tenant, keeper).await);
     let minor = minor.map_err(|error| error.cause());
     let applied = async {
-        operator.rollouts.apply(resource, keeper, workloads).await?;
+        let gateway = address.route.is_some().then(|| address.users.host());
+        operator.rollouts.apply(resource, gateway.as_deref(), keeper, workloads).await?;
         // The old address stays reachable until there is a new one.
         keeper.prune(|key| home.holds_data(key) || (key.kind == kind::SERVICE && !is_new_address)).await
     };

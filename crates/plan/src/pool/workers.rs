@@ -94,6 +94,7 @@ impl Workers<'_> {
         // Straight to the gateway's Service, with or without DNS for its names.
         let aliases = self.gateway_ip.filter(|_| address.route.is_some());
         let spec = json!({
+            "nodeSelector": architecture(settings),
             "hostAliases": [aliases.map(|ip| json!({ "ip": ip, "hostnames": [address.nodes.host(), address.tunnel.host()] }))],
             "runtimeClassName": settings.runtime_class_name,
             "hostUsers": settings.host_users,
@@ -105,6 +106,13 @@ impl Workers<'_> {
         let metadata = pool.set().with_common(&tenant.spec.common_metadata).metadata();
         pod::template(merged(metadata, json!({ "labels": pool.labels() })), spec, &settings.pod, &images)
     }
+}
+
+/// Berth's own image of workers exists for one architecture.
+fn architecture(settings: &VirtualWorkers) -> Value {
+    const LABEL: &str = "kubernetes.io/arch";
+    let is_chosen = settings.container.image.is_some() || settings.pod.node_selector.contains_key(LABEL);
+    if is_chosen { json!({}) } else { json!({ LABEL: "amd64" }) }
 }
 
 /// A container's requests must fit within its pod's.

@@ -118,6 +118,8 @@ pub fn spread(labels: &Value) -> Value {
             "maxSkew": 1,
             "whenUnsatisfiable": "ScheduleAnyway",
             "labelSelector": { "matchLabels": labels },
+            // A Deployment's new pods must not count the old ones, which are about to go. Others have no such label.
+            "matchLabelKeys": ["pod-template-hash"],
         })
     };
     json!([over("topology.kubernetes.io/zone"), over("kubernetes.io/hostname")])

@@ -84,6 +84,16 @@ fn the_chart_makes_what_berth_install_does() -> Result<()> {
     helm("lint --strict", &plain)?;
     refusal(helm("template", &json!({})), "image");
     refusal(helm("template", &json!({ "image": "b:1", "gateway": { "type": "NodePort" } })), "'type' not allowed");
+    for (field, values) in [
+        ("registry", json!({ "registry": "https://m.test" })),
+        ("registry", json!({ "registry": "m.test/" })),
+        ("etcdVersion", json!({ "etcdVersion": "3.5.10-0" })),
+        ("releases", json!({ "releases": "m.test/r" })),
+        ("address", json!({ "gateway": { "address": "g.test:99999" } })),
+        ("nodeAddress", json!({ "gateway": { "nodeAddress": "192.0.2.1:443" } })),
+    ] {
+        refusal(helm("template", &merged(plain.clone(), values)), field);
+    }
     Ok(())
 }
 

@@ -60,6 +60,7 @@ fn with_a_domain(space: &Space) -> Result<()> {
     space.kubectl.patch("tc demo", &json!({ "spec": { "endpoint": { "address": "127.0.0.1", "port": 1 } } }))?;
     space.kubectl.wait_until("tc demo", &["Ready", "UpToDate"])?;
     refusal(space.berth("doctor demo").run(), "these checks failed: reachability, API");
+    refusal(space.berth("doctor misspelt").run(), "these checks failed: reachability, tenant");
     assert_eq!(space.berth("connect demo -- kubectl get nodes --output=name").run()?, "node/demo-worker-0");
 
     let metrics =
@@ -79,7 +80,18 @@ fn with_a_domain(space: &Space) -> Result<()> {
         );
         Ok(())
     })?;
+    an_older_command_changes_nothing(space)?;
     metrics_can_need_a_token(space)
+}
+
+fn an_older_command_changes_nothing(space: &Space) -> Result<()> {
+    let system = space.kubectl.within("berth-system");
+    system.run("annotate --overwrite configmap berth berth.dev/version=100.0.0")?;
+    let (refused, replicas) = (space.lab.berth("install --replicas=3").run(), system.get("deployment berth-gateway"));
+    system.run("annotate configmap berth berth.dev/version-")?;
+    refusal(refused, "Berth 100.0.0 is installed");
+    assert_eq!(replicas?["spec"]["replicas"], 2);
+    Ok(())
 }
 
 fn metrics_can_need_a_token(space: &Space) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_api::address::HostPort;
 use berth_api::settings::{GATEWAY, OPERATOR, Settings};
-use berth_api::version::{SUPPORTED_MINORS, Version};
+use berth_api::version::{BERTH_VERSION, SUPPORTED_MINORS, Version};
 use berth_net::tls::Identity;
 use berth_operator::client::Query;
 use berth_plan::host::door::{Notice, notice_key};
@@ -13,7 +13,7 @@ use berth_plan::objects::{Key, annotation, kind, name};
 
 use super::Finding;
 use crate::commands::host::contact;
-use crate::commands::install::{installed, rolled_out};
+use crate::commands::install::{installed, installed_version, rolled_out};
 use crate::target::Target;
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -65,17 +65,21 @@ async fn storage_class(target: &Target) -> Result<Finding> {
     })
 }
 
-/// By the kinds, since an image's tag can be anything.
+/// By the kinds too, since builds between releases share a version.
 async fn version(target: &Target, settings: &Settings) -> Result<Finding> {
+    const MEND: &str = "upgrade whichever is older, the command or the installation";
+    if let Some(other) = installed_version(target, settings).await?.filter(|it| it.to_string() != BERTH_VERSION) {
+        return Ok(Finding::warning(
+            "Berth",
+            format!("{other} is installed, and this command is {BERTH_VERSION}"),
+            MEND,
+        ));
+    }
     for own in berth_api::crds() {
         let found = target.cluster.get(&Key::new(kind::CRD, "", name(&own))).await?.unwrap_or_default();
         if found["spec"]["versions"][0]["schema"] != own["spec"]["versions"][0]["schema"] {
-            let message = format!("{} differs from that of this command, {}", name(&own), env!("CARGO_PKG_VERSION"));
-            return Ok(Finding::warning(
-                "Berth",
-                message,
-                "upgrade whichever is older, the command or the installation",
-            ));
+            let message = format!("{} differs from that of this command, {BERTH_VERSION}", name(&own));
+            return Ok(Finding::warning("Berth", message, MEND));
         }
     }
     Ok(Finding::ok("Berth", format!("{} matches this command", settings.image)))
@@ -101,7 +105,10 @@ async fn reachability(target: &Target, settings: &Settings) -> Result<Finding> {
     let notice = target.cluster.get(&notice_key(settings)).await?;
     let notice =
         notice.as_ref().and_then(Notice::read).context("the operator has not published its certificate yet")?;
-    let contact = match contact(target, settings, &notice).await {
+    // Machines may have an address of their own, which users cannot reach.
+    let mut for_users = settings.clone();
+    for_users.gateway.node_address = None;
+    let contact = match contact(target, &for_users, &notice).await {
         Ok(contact) => contact,
         Err(error) => {
             let mend = "give the cluster a load balancer, or install Berth with `--gateway-type NodePort`";

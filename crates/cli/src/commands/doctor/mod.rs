@@ -77,7 +77,14 @@ impl Options {
         let target = global.bare_target().await?;
         let mut findings = management::check(&target).await?;
         if let Some(name) = &self.name {
-            findings.extend(tenant::check(&target, &target.tenant(name).await?).await);
+            match target.tenant(name).await {
+                Ok(found) => findings.extend(tenant::check(&target, &found).await),
+                Err(error) => findings.push(Finding::failure(
+                    "tenant",
+                    format!("{error:#}"),
+                    "check its name and its namespace with `berth list -A`",
+                )),
+            }
         }
         match self.output {
             Some(format) => format.print(&json!({ "findings": findings }))?,
