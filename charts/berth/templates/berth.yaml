@@ -372,6 +372,7 @@ kind: ConfigMap
 metadata:
   annotations:
     berth.dev/owner: berth
+    berth.dev/version: "0.1.0"
   labels:
     app.kubernetes.io/managed-by: berth
     berth.dev/set: install.berth
@@ -515,6 +516,8 @@ spec:
           matchLabels:
             app.kubernetes.io/component: operator
             app.kubernetes.io/name: berth
+        matchLabelKeys:
+        - pod-template-hash
         maxSkew: 1
         topologyKey: topology.kubernetes.io/zone
         whenUnsatisfiable: ScheduleAnyway
@@ -522,6 +525,8 @@ spec:
           matchLabels:
             app.kubernetes.io/component: operator
             app.kubernetes.io/name: berth
+        matchLabelKeys:
+        - pod-template-hash
         maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
@@ -658,6 +663,8 @@ spec:
           matchLabels:
             app.kubernetes.io/component: gateway
             app.kubernetes.io/name: berth
+        matchLabelKeys:
+        - pod-template-hash
         maxSkew: 1
         topologyKey: topology.kubernetes.io/zone
         whenUnsatisfiable: ScheduleAnyway
@@ -665,6 +672,8 @@ spec:
           matchLabels:
             app.kubernetes.io/component: gateway
             app.kubernetes.io/name: berth
+        matchLabelKeys:
+        - pod-template-hash
         maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway

@@ -1,10 +1,11 @@
-//! Files that other programs read at any moment.
+//! Writing files that other programs read at any moment, and checking files.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anyhow::Context;
+use aws_lc_rs::digest::{self, SHA256};
 
 /// Readers see the old contents or the new. A file that is already right is left alone.
 pub fn replace(path: impl AsRef<Path>, contents: &str) -> anyhow::Result<()> {
@@ -38,4 +39,15 @@ pub fn remove_tree(path: impl AsRef<Path>) -> anyhow::Result<()> {
         return remove(path);
     }
     fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// `None` if the file cannot be read.
+pub fn sha256(path: &Path) -> Option<String> {
+    let (mut file, mut sum, mut part) = (File::open(path).ok()?, digest::Context::new(&SHA256), vec![0; 16 << 10]);
+    loop {
+        match file.read(&mut part).ok()? {
+            0 => return Some(hex::encode(sum.finish())),
+            length => sum.update(&part[..length]),
+        }
+    }
 }

@@ -1,12 +1,10 @@
-//! Runs the machine's own programs, each with a deadline, and checks what it downloads.
+//! Runs the machine's own programs, each with a deadline.
 
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use aws_lc_rs::digest::{self, SHA256};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::process::Command;
@@ -70,16 +68,4 @@ pub async fn run_until(command: &mut Command, deadline: Instant) -> Result<()> {
 
 pub fn exists(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).exists())
-}
-
-/// `None` if the file cannot be read.
-pub fn sha256(path: &Path) -> Option<String> {
-    let (mut file, mut sum, mut part) =
-        (std::fs::File::open(path).ok()?, digest::Context::new(&SHA256), vec![0; 16 << 10]);
-    loop {
-        match file.read(&mut part).ok()? {
-            0 => return Some(hex::encode(sum.finish())),
-            length => sum.update(&part[..length]),
-        }
-    }
 }

@@ -7,19 +7,20 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use crate::programs::{command, run, sha256};
+use crate::files;
+use crate::programs::{command, run};
 
 /// One that is already there, and right, is kept.
 pub async fn fetch(source: &str, names: &[&str], directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)?;
     for name in names {
         let (path, wanted) = (directory.join(name), Some(checksum(source, name).await?));
-        if sha256(&path) == wanted {
+        if files::sha256(&path) == wanted {
             continue;
         }
         let draft = path.with_extension("draft");
         run(curl(source, name)?.arg("--output").arg(&draft)).await.with_context(|| format!("{source}{name}"))?;
-        ensure!(sha256(&draft) == wanted, "{source}{name} does not match its checksum");
+        ensure!(files::sha256(&draft) == wanted, "{source}{name} does not match its checksum");
         put_in_place(&draft, &path)?;
     }
     Ok(())

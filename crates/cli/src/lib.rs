@@ -2,6 +2,7 @@
 
 mod access;
 mod commands;
+mod installation;
 mod output;
 mod sandbox;
 mod serve;

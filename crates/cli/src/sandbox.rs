@@ -53,7 +53,6 @@ pub enum Command {
     /// Download all that the sandbox needs, so that it can start without a network
     Prepare,
     /// Push an image of busybox and the given files to the sandbox's registry
-    #[command(hide = true)]
     Push {
         #[arg(value_name = "NAME:TAG")]
         name: String,

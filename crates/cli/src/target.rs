@@ -13,7 +13,7 @@ use jiff::SignedDuration;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::commands::install;
+use crate::installation;
 use crate::output::program_name;
 
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ impl Global {
     pub async fn target(&self) -> Result<Target> {
         let target = self.bare_target().await?;
         if target.sandbox.is_some() {
-            install::ensure_in_sandbox(&target).await?;
+            installation::ensure_in_sandbox(&target).await?;
         }
         Ok(target)
     }

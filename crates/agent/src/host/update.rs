@@ -10,7 +10,7 @@ use berth_net::calls::Caller;
 use tokio::process::Command;
 
 use crate::files;
-use crate::programs::{command, run, sha256};
+use crate::programs::{command, run};
 
 pub const UNIT: &str = "berth-host.service";
 /// Tells an agent which build it is.
@@ -67,7 +67,7 @@ async fn download(caller: &Caller, agent: &AgentBuild, home: &Path) -> Result<()
     let draft = tempfile::tempdir_in(builds())?;
     let (archive, unpacked) = (draft.path().join("archive"), draft.path().join("files"));
     caller.call(AGENT_PATH, Vec::new(), LIMITS, &mut tokio::fs::File::create(&archive).await?).await?;
-    ensure!(sha256(&archive).as_ref() == Some(&agent.sha256), "its checksum is not the one that was announced");
+    ensure!(files::sha256(&archive).as_ref() == Some(&agent.sha256), "its checksum is not the one that was announced");
     tar::Archive::new(fs::File::open(archive)?).unpack(&unpacked)?;
     // Or a loss of power could leave the service with empty files.
     nix::unistd::syncfs(fs::File::open(&unpacked)?)?;

@@ -13,7 +13,7 @@ const MOST_NAMED: usize = 10;
 
 pub async fn run(global: &Global) -> Result<()> {
     let target = global.bare_target().await?;
-    super::install::refuse_under_helm(&target, "uninstall").await?;
+    crate::installation::refuse_under_helm(&target, "uninstall").await?;
     let tenants = everywhere(&target, kind::TENANT_CLUSTER).await?;
     let names: Vec<_> = tenants.iter().take(MOST_NAMED).map(|(key, _)| key.to_string()).collect();
     let has_pools = !everywhere(&target, kind::TENANT_POOL).await?.is_empty();

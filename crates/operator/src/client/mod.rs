@@ -1,7 +1,8 @@
 //! Reads and writes objects of any kind, in any cluster, with a deadline on every request.
 
-mod chores;
+mod events;
 mod keeper;
+mod pods;
 pub(crate) mod transport;
 
 use std::collections::HashMap;

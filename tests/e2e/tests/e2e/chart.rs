@@ -117,7 +117,7 @@ fn soak_helm_installs_and_upgrades_berth_and_tenants_restart_in_turn() -> Result
         Space::test_in(lab, "chart", |space| {
             let tenants = [
                 space.create("a", &json!({}), 0)?,
-                space.create("b", &json!({}), 0)?,
+                space.create("b", &json!({}), 1)?,
                 space.create("c", &json!({}), 0)?,
             ];
             space.berth("sleep c").run()?;

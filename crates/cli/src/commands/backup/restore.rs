@@ -22,7 +22,7 @@ use berth_plan::tenant::{Home, record};
 use serde_json::{Value, json};
 
 use super::{is_bucket, line, local_path, save, unique};
-use crate::commands::install;
+use crate::installation;
 use crate::output::{self, harmless};
 use crate::target::{Global, Target};
 use crate::wait::Check;
@@ -104,7 +104,7 @@ impl Restore {
             line::write(Place::open(from)?.read(&target.namespace, &self.name).await?, &mut file).await?;
             return Ok(file);
         };
-        let settings = install::installed(target).await?.context("Berth's settings are gone")?;
+        let settings = installation::installed(target).await?.context("Berth's settings are gone")?;
         let errand =
             Errand::Fetch { url: from.clone(), namespace: target.namespace.clone(), tenant: self.name.clone() };
         let mut courier = Courier::default();

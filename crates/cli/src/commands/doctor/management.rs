@@ -13,7 +13,7 @@ use berth_plan::objects::{Key, annotation, kind, name};
 
 use super::Finding;
 use crate::commands::host::contact;
-use crate::commands::install::{installed, installed_version, rolled_out};
+use crate::installation::{installed, installed_version, rolled_out};
 use crate::target::Target;
 
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -16,7 +16,7 @@ use berth_plan::tenant::Management;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::commands::install;
+use crate::installation;
 use crate::output;
 use crate::target::{Target, parse_duration};
 use crate::wait::Check;
@@ -46,7 +46,7 @@ pub struct Options {
 impl Options {
     pub async fn run(self, target: &Target) -> Result<()> {
         let (cluster, settings) =
-            (&target.cluster, install::installed(target).await?.context("Berth's settings are gone")?);
+            (&target.cluster, installation::installed(target).await?.context("Berth's settings are gone")?);
         let current = async || {
             let notice = cluster.get(&notice_key(&settings)).await?.as_ref().and_then(Notice::read);
             let late = || Check::NotYet("it does not serve hosts yet; its log says why".into());

@@ -11,7 +11,7 @@ use berth_plan::objects::{Key, kind};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::commands::install;
+use crate::installation;
 use crate::output::{Data, Listing};
 use crate::target::{Global, Target};
 use crate::wait::Check;
@@ -96,7 +96,11 @@ fn message(operation: &Operation) -> String {
 
 /// Where Operations on the management cluster are, unless the user has named a namespace.
 async fn own_namespace(global: &Global, target: &Target) -> Option<String> {
-    install::installed(target).await.ok()?.filter(|_| global.namespace.is_none()).map(|settings| settings.namespace)
+    installation::installed(target)
+        .await
+        .ok()?
+        .filter(|_| global.namespace.is_none())
+        .map(|settings| settings.namespace)
 }
 
 impl Handle {

@@ -1,38 +1,16 @@
-//! Requests that several controllers make.
+//! Finding and removing pods.
 
-use berth_plan::objects::{Key, Kind, is_terminating, kind, name, text};
-use berth_plan::verdict::Cause;
+use berth_plan::objects::{Key, is_terminating, kind, name, text};
 use http::Method;
 use serde_json::{Value, json};
 
 use super::{Cluster, Query};
 use crate::Result;
 
-const MOST_WARNINGS: usize = 1000;
 /// Twice what a kubelet runs by default.
 const MOST_PODS: usize = 250;
 
 impl Cluster {
-    /// The namespace's warning Events. They only improve a message, so failing to get them is no error.
-    pub(crate) async fn warnings(&self, namespace: &str) -> Vec<Value> {
-        let mut warnings = Vec::new();
-        let keep = |event| warnings.extend((warnings.len() < MOST_WARNINGS).then_some(event));
-        if let Err(error) = self.each(&kind::EVENT, Query::within(namespace).fields("type=Warning"), keep).await {
-            tracing::debug!("{error}");
-        }
-        warnings
-    }
-
-    /// Tells a tenant's users why Berth does not serve `subject`, once for as long as the Event lasts.
-    pub(crate) async fn warn(&self, kind: &Kind, subject: &Value, cause: &Cause) -> Result<()> {
-        let event = berth_plan::render::event::warning(kind, subject, cause, jiff::Timestamp::now());
-        if self.get(&event.key).await?.is_none() {
-            // Its namespace may be on its way out, and an Event only adds to what the object itself shows.
-            drop(self.create(&event).await.inspect_err(|error| tracing::debug!("{error}")));
-        }
-        Ok(())
-    }
-
     /// The metadata of the Node's pods that pass `test`.
     pub(crate) async fn pods_on(&self, node: &str, test: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
         let (fields, mut pods) = (format!("spec.nodeName={node}"), Vec::new());

@@ -1,0 +1,103 @@
+//! Berth in the management cluster: what is installed, and how that is changed.
+
+use anyhow::{Context, Result, bail};
+use berth_api::address::HostPort;
+use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, SETTINGS_KEY, ServiceType, Settings};
+use berth_api::version::BERTH_VERSION;
+use berth_operator::client::{Keeper, Query};
+use berth_plan::diagnosis::Evidence;
+use berth_plan::install;
+use berth_plan::objects::{Key, annotation, count, kind, text};
+use berth_plan::tenant::health;
+use berth_plan::verdict::Verdict;
+use semver::Version;
+
+use crate::target::Target;
+use crate::wait::Check;
+
+/// The settings of the Berth that is installed, in whichever namespace.
+pub async fn installed(target: &Target) -> Result<Option<Settings>> {
+    let binding = target.cluster.get(&Key::new(kind::CLUSTER_ROLE_BINDING, "", OPERATOR)).await?;
+    let Some(binding) = binding else { return Ok(None) };
+    let key = Key::new(kind::CONFIG_MAP, text(&binding["subjects"][0]["namespace"]), SETTINGS_CONFIG_MAP);
+    let Some(found) = target.cluster.get(&key).await? else { return Ok(None) };
+    serde_json::from_str(text(&found["data"][SETTINGS_KEY])).with_context(|| format!("{key} is damaged: delete it"))
+}
+
+pub async fn installed_version(target: &Target, settings: &Settings) -> Result<Option<Version>> {
+    let found = target.cluster.get(&Key::new(kind::CONFIG_MAP, &settings.namespace, SETTINGS_CONFIG_MAP)).await?;
+    Ok(found.and_then(|found| annotation(&found, install::VERSION_ANNOTATION)?.parse().ok()))
+}
+
+/// Helm would not learn of the change, and would take it back. `verb` is Helm's own command for it.
+pub async fn refuse_under_helm(target: &Target, verb: &str) -> Result<()> {
+    let binding = target.cluster.get(&Key::new(kind::CLUSTER_ROLE_BINDING, "", OPERATOR)).await?.unwrap_or_default();
+    let Some(release) = annotation(&binding, "meta.helm.sh/release-name") else { return Ok(()) };
+    bail!("Berth was installed by Helm, as release {release}: use `helm {verb}`")
+}
+
+/// In the sandbox, all that differs from a real cluster is where images come from and where the gateway is.
+pub async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings> {
+    let installed = installed(target).await?;
+    let Some(sandbox) = &target.sandbox else { return Ok(installed.unwrap_or(fresh)) };
+    let mut settings = installed.unwrap_or_else(|| {
+        let mut settings = Settings {
+            registry: sandbox.registry.clone(),
+            etcd_version: sandbox.etcd_tag.clone(),
+            core_dns_version: sandbox.coredns_tag.clone(),
+            releases: sandbox.releases.clone(),
+            replicas: 1,
+            ..fresh
+        };
+        settings.gateway.service_type = ServiceType::NodePort;
+        settings.gateway.port = sandbox.gateway_for_machines.port();
+        settings.gateway.address = Some(HostPort::from_ip(sandbox.gateway.ip(), sandbox.gateway.port()));
+        settings
+    });
+    settings.image.clone_from(&sandbox.berth_image);
+    Ok(settings)
+}
+
+pub async fn ensure_in_sandbox(target: &Target) -> Result<()> {
+    let settings = starting_point(target, Settings::default()).await?;
+    for name in [OPERATOR, GATEWAY] {
+        let found =
+            target.cluster.get(&Key::new(kind::DEPLOYMENT, &settings.namespace, name)).await?.unwrap_or_default();
+        let is_current = found["spec"]["template"]["spec"]["containers"][0]["image"] == settings.image;
+        if !is_current || count(&found["status"]["readyReplicas"]) == 0 {
+            return apply(target, &settings).await;
+        }
+    }
+    Ok(())
+}
+
+pub async fn apply(target: &Target, settings: &Settings) -> Result<()> {
+    let own: Version = BERTH_VERSION.parse()?;
+    // This command would take the newer one's fields out of the kinds, and so out of the resources.
+    if let Some(newer) = installed_version(target, settings).await?.filter(|it| *it > own) {
+        bail!("Berth {newer} is installed, and this command is {BERTH_VERSION}: use a command that is at least as new");
+    }
+    let (cluster, namespace) = (&target.cluster, install::namespace(settings));
+    let mut keeper = Keeper::observe(cluster, install::set()).await?;
+    let is_missing = cluster.get(&namespace.key).await?.is_none();
+    keeper.apply(is_missing.then_some(namespace).into_iter().chain(install::objects(settings))).await?;
+    keeper.prune(install::holds_resources).await?;
+
+    for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
+        let check = async || {
+            let verdict = rolled_out(target, settings, name, role).await?;
+            Ok(verdict.map_or_else(|cause| Check::NotYet(cause.message), Check::Done))
+        };
+        target.wait_for("Berth", check).await?;
+    }
+    Ok(())
+}
+
+/// Of the operator or the gateway.
+pub async fn rolled_out(target: &Target, settings: &Settings, name: &str, role: &str) -> Result<Verdict> {
+    let (cluster, what, selector) = (&target.cluster, format!("the {role}"), install::selector(role));
+    let workload = cluster.get(&Key::new(kind::DEPLOYMENT, &settings.namespace, name)).await?;
+    let pods = cluster.list(&kind::POD, Query::within(&settings.namespace).labels(&selector)).await?;
+    let (workload, pods) = (workload.as_ref(), pods.iter().collect());
+    Ok(health::rolled_out(&Evidence { what: &what, workload, pods, claims: Vec::new(), events: &[] }))
+}
