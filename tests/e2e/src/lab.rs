@@ -30,13 +30,13 @@ pub fn berth_executable() -> Result<PathBuf> {
 impl Lab {
     /// Starts the sandbox that `BERTH_SANDBOX` names, if need be.
     pub fn get() -> Result<&'static Self> {
-        Self::get_with(berth_executable()?)
+        Self::get_with(berth_executable)
     }
 
     /// The first call chooses the `berth` of all later ones.
-    pub fn get_with(berth: PathBuf) -> Result<&'static Self> {
+    pub fn get_with(berth: impl FnOnce() -> Result<PathBuf>) -> Result<&'static Self> {
         static LAB: OnceLock<Result<Lab>> = OnceLock::new();
-        LAB.get_or_init(|| Self::start(Sandbox::locate()?, berth))
+        LAB.get_or_init(|| Self::start(Sandbox::locate()?, berth()?))
             .as_ref()
             .map_err(|error| anyhow!("no sandbox: {error:#}"))
     }

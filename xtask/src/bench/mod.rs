@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let berth = programs::release()?;
     let measure = || {
-        step("Sandbox", || Lab::get_with(berth.clone()))?;
+        step("Sandbox", || Lab::get_with(|| Ok(berth.clone())))?;
         let chosen =
             BENCHMARKS.iter().filter(|(name, _)| options.names.is_empty() || options.names.iter().any(|it| it == name));
         // Each is shown at once too, so that a later failure loses nothing.
