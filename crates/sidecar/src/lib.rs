@@ -22,7 +22,8 @@ mod retry;
 use std::future::pending;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use berth_api::address::HostPort;
@@ -77,7 +78,10 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
         tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
     }
     let health = Health::new(registry);
-    health.watch_over(move |stage| Box::pin(api_server::reaches(client.clone(), stage)));
+    let first_probe = OnceLock::new();
+    health.watch_over(move |stage| {
+        Box::pin(api_server::reaches(client.clone(), stage, *first_probe.get_or_init(Instant::now)))
+    });
     if let Some(monitoring) = config.monitoring.clone() {
         metrics::start(monitoring, health.clone())?;
     }
