@@ -88,13 +88,14 @@ fn edits_and_deletions_are_repaired(tenant: &Tenant) -> Result<()> {
         Ok((names, outside.get(&deployment)?["spec"].take(), data, inside.get("daemonset kube-proxy")?["spec"].take()))
     };
     let before = state()?;
+    inside.patch("configmap coredns", &json!({ "data": { "Corefile": "broken", "extra": "x" } }))?;
+    inside.run("delete daemonset kube-proxy --wait=false")?;
     outside.patch(&deployment, &json!({ "spec": { "revisionHistoryLimit": 9, "minReadySeconds": 500 } }))?;
     outside.run(&format!("label {deployment} berth.dev/set-"))?;
     outside.run(&format!("delete secret {}-kubeconfig --wait=false", tenant.name))?;
     outside.run(&format!("delete configmap {}-record --wait=false", tenant.name))?;
+    // Last, because the tenant cannot be reached until it is back.
     outside.run(&format!("delete service {} --wait=false", name(&outside.list("services")?[0])))?;
-    inside.patch("configmap coredns", &json!({ "data": { "Corefile": "broken", "extra": "x" } }))?;
-    inside.run("delete daemonset kube-proxy --wait=false")?;
     eventually(|| {
         ensure!(state()? == before, "{:#?} is not {before:#?}", state()?);
         Ok(())
