@@ -38,6 +38,8 @@ fn create<'a>(space: &'a Space, clusterctl: &Clusterctl, flags: &str) -> Result<
         eventually(|| space.kubectl.apply(&object))?;
     }
     space.kubectl.wait_until("cluster demo", &["Available"])?;
+    // Cluster API writes a Cluster's conditions before its spec.
+    space.kubectl.run("wait cluster/demo --for=jsonpath={.spec.controlPlaneEndpoint.host} --timeout=5m")?;
     space.tenant("demo")?.seen_from_the_lab()
 }
 
