@@ -18,7 +18,9 @@ use crate::Run;
 const BUILD_DEADLINE: Duration = Duration::from_mins(30);
 /// Others may be ahead in the queue.
 const TURN_DEADLINE: Duration = Duration::from_hours(1);
-const FLAGS: [&str; 4] = ["-mod=readonly", "-trimpath", "-buildvcs=false", "-ldflags=-s -w"];
+/// Debug information would cost the compiler an eighth of its time.
+const FLAGS: [&str; 5] =
+    ["-mod=readonly", "-trimpath", "-buildvcs=false", "-gcflags=all=-dwarf=false", "-ldflags=-s -w"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tool {
@@ -91,7 +93,8 @@ impl Tool {
         let _ = fs::remove_file(&draft);
         let log = File::create(&log_path)?;
         let mut go = Command::new("go");
-        go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off")]);
+        // GOGC is for the compiler, which is a fifth faster with more memory.
+        go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off"), ("GOGC", "400")]);
         go.arg("build").args(FLAGS).arg("-o").arg(&draft).arg(self.package);
         // With the lock as its input, a build that outlives this process still keeps others away from the draft.
         go.stdin(turn.try_clone()?).stdout(log.try_clone()?).stderr(log);
