@@ -12,6 +12,7 @@ use crate::programs::{self, Need, cargo, run as execute, step};
 /// What checks and tests run on the computer itself.
 const NEEDS: [Need; 4] =
     [("mmdebstrap", "mmdebstrap"), ("shellcheck", "shellcheck"), ("nsenter", "util-linux"), ("mount", "mount")];
+const CLIPPY: &str = ".ci/clippy";
 const WORKFLOW: &str = ".github/workflows/release.yaml";
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
@@ -39,6 +40,27 @@ pub struct Selection {
     threads: NonZeroUsize,
 }
 
+impl Selection {
+    /// Cargo. For a whole run, whatever it builds of Berth must pass clippy.
+    fn cargo<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Command {
+        let mut cargo = cargo(arguments);
+        if self.filters.is_empty() {
+            cargo.env("RUSTC_WORKSPACE_WRAPPER", programs::root().join(CLIPPY));
+        }
+        cargo
+    }
+
+    /// Cargo would not build `berth` for tests that are in another package.
+    fn build(&self) -> Result<()> {
+        let title = if self.filters.is_empty() { "clippy and build" } else { "Build" };
+        step(title, || execute(&mut self.cargo(["build", "--workspace", "--all-targets"])))
+    }
+
+    fn tests(&self) -> Command {
+        self.cargo(["test", "--workspace", "--test=e2e", "--"])
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
     if options.vm {
         return crate::vm::run();
@@ -50,9 +72,10 @@ pub fn run(options: &Options) -> Result<()> {
         std::thread::spawn(|| tools::GO_TOOLS.map(Tool::path));
         lint()?;
     }
-    build()?;
+    selection.build()?;
     step("Unit tests", || {
-        execute(cargo(["test", "--workspace", "--exclude=berth-e2e", "--quiet", "--"]).args(&selection.filters))
+        let mut tests = selection.cargo(["test", "--workspace", "--exclude=berth-e2e", "--quiet", "--"]);
+        execute(tests.args(&selection.filters))
     })?;
     let names = chosen(selection, false)?;
     if names.is_empty() && !selection.filters.is_empty() {
@@ -64,34 +87,24 @@ pub fn run(options: &Options) -> Result<()> {
 
 pub fn soak(selection: &Selection) -> Result<()> {
     programs::install(&NEEDS)?;
-    build()?;
+    selection.build()?;
     end_to_end(selection, &chosen(selection, true)?)
 }
 
 fn lint() -> Result<()> {
     step("Formatting", || execute(&mut cargo(["fmt", "--all", "--check"])))?;
-    step("shellcheck", || execute(Command::new("shellcheck").arg(programs::root().join(".ci/run"))))?;
+    step("shellcheck", || execute(Command::new("shellcheck").current_dir(programs::root()).args([".ci/run", CLIPPY])))?;
     step("actionlint", || {
         execute(Command::new(tools::ACTIONLINT.path()?).current_dir(programs::root()).arg(WORKFLOW))
     })?;
     step("cargo-deny", || {
         let mut deny = Command::new(tools::CARGO_DENY.path()?);
         execute(deny.current_dir(programs::root()).args(["--workspace", "check", "licenses", "bans", "sources"]))
-    })?;
-    step("clippy", || execute(&mut cargo(["clippy", "--workspace", "--all-targets", "--", "--deny=warnings"])))
-}
-
-/// Cargo would not build `berth` for tests that are in another package.
-fn build() -> Result<()> {
-    step("Build", || execute(&mut cargo(["build", "--workspace", "--all-targets"])))
-}
-
-fn tests() -> Command {
-    cargo(["test", "--workspace", "--test=e2e", "--"])
+    })
 }
 
 fn chosen(selection: &Selection, soaks: bool) -> Result<Vec<String>> {
-    let list = programs::read(tests().arg("--list").args(&selection.filters))?;
+    let list = programs::read(selection.tests().arg("--list").args(&selection.filters))?;
     let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
     Ok(names.filter(|name| name.contains(SOAK) == soaks).map(str::to_owned).collect())
 }
@@ -105,7 +118,7 @@ fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
     let started = step(&format!("Sandbox {name}"), || sandbox(&["down"]).and_then(|()| sandbox(&["up"])));
     let outcome = started.and_then(|()| {
         let run = |names: Vec<&String>| {
-            let mut tests = tests();
+            let mut tests = selection.tests();
             tests.env(NAME_VARIABLE, &name).arg(format!("--test-threads={}", selection.threads)).arg("--exact");
             if names.is_empty() { Ok(()) } else { execute(tests.args(names)) }
         };
