@@ -126,7 +126,6 @@ impl<'a> Database<'a> {
 
     /// Runs SQL, or etcdctl with these words, as the server's superuser.
     pub fn as_root(&self, words: &str) -> Result<String> {
-        let mut exec = self.exec();
         match self.driver {
             Driver::Etcd => {
                 let pair = self.authority.issue(
@@ -136,13 +135,16 @@ impl<'a> Database<'a> {
                 )?;
                 self.etcdctl(&pair.public, &pair.private, words)
             }
-            Driver::PostgreSQL => {
-                exec.arg(format!("{POSTGRES}/psql")).args(["-h/data", "-Upostgres", "-tAc", words]).run()
-            }
+            Driver::PostgreSQL => self.psql("postgres", words),
             Driver::MySQL => {
-                exec.args(["mariadb", "--socket=/data/socket", "-uroot", "--skip-ssl", "-Ne", words]).run()
+                self.exec().args(["mariadb", "--socket=/data/socket", "-uroot", "--skip-ssl", "-Ne", words]).run()
             }
         }
+    }
+
+    /// Runs SQL in one database of a PostgreSQL, as the superuser.
+    pub fn psql(&self, database: &str, sql: &str) -> Result<String> {
+        self.exec().arg(format!("{POSTGRES}/psql")).args(["-h/data", "-Upostgres", "-d", database, "-tAc", sql]).run()
     }
 
     /// One key of the data of the account `owner`, read with the credentials of `reader`.

@@ -5,7 +5,7 @@ use berth_api::settings::{Settings, UPSTREAM_REGISTRY};
 use berth_api::version::Version;
 use serde_json::{Value, json};
 
-pub const KINE_VERSION: &str = "v0.17.6";
+pub const KINE_VERSION: &str = "v0.17.8";
 pub const KONNECTIVITY_VERSION: &str = "v0.36.0";
 
 /// The install-wide defaults, with a resource's overrides.

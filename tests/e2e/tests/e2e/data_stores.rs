@@ -1,6 +1,6 @@
 //! Tenants that share an etcd, a PostgreSQL or a MariaDB, and one with a database of its own.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_e2e::databases::{Database, PASSWORD, PASSWORD_IN_URL};
@@ -8,6 +8,13 @@ use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, refusal};
 use berth_plan::objects::{name, text};
 use berth_plan::render::secret::{self, Files};
 use serde_json::json;
+
+/// Holds up the first insert of one object, after PostgreSQL has given it a revision, and counts the tries.
+const STALL_ONE_INSERT: &str = "
+CREATE SEQUENCE tries;
+CREATE FUNCTION stall() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
+  BEGIN IF nextval('tries') = 1 THEN PERFORM pg_sleep(5); END IF; RETURN NEW; END $$;
+CREATE TRIGGER stall BEFORE INSERT ON kine FOR EACH ROW WHEN (NEW.name LIKE '%/default/overtaken') EXECUTE FUNCTION stall()";
 
 /// A DataStore named after its test, which alone may use it.
 struct Store<'a> {
@@ -71,6 +78,16 @@ impl<'a> Store<'a> {
         Ok((stayer, writer))
     }
 
+    /// When later writes overtake an insert, kine takes its revision for a gap and fills it. The tenant needs a writer.
+    fn keeps_an_overtaken_write(&self, tenant: &Tenant) -> Result<()> {
+        let account = self.account(tenant)?.0;
+        self.database.psql(&account, STALL_ONE_INSERT)?;
+        tenant.kubectl.run("create configmap overtaken")?;
+        tenant.kubectl.get("configmap overtaken").context("an acknowledged write is lost")?;
+        assert_ne!(self.database.psql(&account, "SELECT last_value FROM tries")?, "1", "no write overtook it");
+        Ok(())
+    }
+
     fn wait_for_tenants(&self, names: &[&str]) -> Result<()> {
         let expected: Vec<_> = names.iter().map(|name| format!("{}/{name}", self.space.name())).collect();
         eventually(|| {
@@ -119,6 +136,7 @@ fn tenants_share_a_postgresql() -> Result<()> {
     Space::test("shared-postgresql", |space| {
         let store = Store::start(space, Driver::PostgreSQL)?;
         let (tenant, writer) = store.keeps_two_tenants_apart("permission denied for database")?;
+        store.keeps_an_overtaken_write(&tenant)?;
 
         let mut files = store.database.admin_files();
         let mut wrong = files.clone();
