@@ -53,7 +53,7 @@ impl Selection {
     /// Cargo would not build `berth` for tests that are in another package.
     fn build(&self) -> Result<()> {
         let title = if self.filters.is_empty() { "clippy and build" } else { "Build" };
-        step(title, || execute(&mut self.cargo(["build", "--workspace", "--all-targets"])))
+        step(title, || execute(&mut self.cargo(["build", "--workspace", "--all-targets", "--test=e2e"])))
     }
 
     fn tests(&self) -> Command {
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     selection.build()?;
     step("Unit tests", || {
-        let mut tests = selection.cargo(["test", "--workspace", "--exclude=berth-e2e", "--quiet", "--"]);
+        let mut tests = selection.cargo(["test", "--workspace", "--quiet", "--"]);
         execute(tests.args(&selection.filters))
     })?;
     let names = chosen(selection, false)?;

@@ -175,4 +175,26 @@ mod tests {
         let output = Command::new(&words[0]).args(&words[1..]).arg("--list").output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains("the_entry_point_runs_from_the_layer_alone"));
     }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn the_dockerfile_starts_berth_as_this_image_does() {
+        let (executable, work) = (Executable::current().unwrap(), tempfile::tempdir().unwrap());
+        let dockerfile = std::fs::read_to_string("../../Dockerfile").unwrap();
+        let last = |instruction| dockerfile.lines().rev().find_map(|line| line.strip_prefix(instruction)).unwrap();
+        let root = work.path().join("image");
+        executable.unpack(&root).unwrap();
+        let after_export = last("RUN ").replace("/image", "image");
+        assert!(Command::new("sh").current_dir(&work).args(["-c", &after_export]).status().unwrap().success());
+
+        let resolved = |words: &[String]| -> Vec<PathBuf> {
+            let file = |path| root.join(path).canonicalize().unwrap();
+            words.iter().map(|word| word.strip_prefix('/').map_or(word.into(), file)).collect()
+        };
+        let entrypoint: Vec<String> = serde_json::from_str(last("ENTRYPOINT ")).unwrap();
+        assert_eq!(resolved(&entrypoint), resolved(&executable.entrypoint));
+        let own: serde_json::Value = serde_json::from_slice(&executable.image().configuration()).unwrap();
+        assert_eq!(own["config"]["User"], last("USER "));
+        assert_eq!(own["config"]["Env"], serde_json::json!([last("ENV ")]));
+    }
 }

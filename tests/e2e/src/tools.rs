@@ -211,6 +211,8 @@ fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> R
 mod tests {
     use std::os::unix::fs::MetadataExt;
 
+    use berth_plan::render::images::{KINE_VERSION, KONNECTIVITY_VERSION};
+
     use super::*;
 
     #[test]
@@ -234,5 +236,15 @@ mod tests {
         write("go.sum", "\n");
         let error = format!("{:#}", built().unwrap_err());
         assert!(error.contains("undefined: missing"), "{error}");
+    }
+
+    #[test]
+    fn tests_run_the_versions_that_users_get() {
+        for (tool, module, version) in [
+            (KINE, "github.com/k3s-io/kine", KINE_VERSION),
+            (KONNECTIVITY_SERVER, "sigs.k8s.io/apiserver-network-proxy", KONNECTIVITY_VERSION),
+        ] {
+            assert_eq!(tool.source(module).unwrap().0, version, "{module}");
+        }
     }
 }
