@@ -171,6 +171,17 @@ mod tests {
     }
 
     #[test]
+    fn the_longest_entry_reads_back_and_a_longer_one_is_refused() {
+        let entry = |key, value| Entry { key: vec![1; key], value: vec![2; value], ttl: 0 };
+        let longest = [entry(LONGEST_KEY, LONGEST_VALUE)];
+        assert!(read(&write(&longest)).unwrap().1 == longest);
+        for (entry, limit) in [(entry(LONGEST_KEY + 1, 0), LONGEST_KEY), (entry(1, LONGEST_VALUE + 1), LONGEST_VALUE)] {
+            let refusal = Writer::start(io::sink(), &Manifest::default()).unwrap().add(&entry).unwrap_err();
+            assert!(refusal.to_string().contains(&format!("longer than {limit} bytes")), "{refusal}");
+        }
+    }
+
+    #[test]
     fn a_newer_format_is_named() {
         let mut file = write(&[]);
         file[MAGIC.len() + 3] = 2;

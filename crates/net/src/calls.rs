@@ -10,7 +10,7 @@ use futures::{Stream, TryFutureExt, TryStreamExt};
 use http::header::HOST;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, Limited, StreamBody};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -80,7 +80,10 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
                 async move {
                     Ok::<_, Infallible>(match timeout(lobby::DEADLINE, Limited::new(request, limit).collect()).await {
                         Ok(Ok(body)) => handle(Call { path, certificate, body: body.to_bytes() }).await,
-                        _ => answer(StatusCode::BAD_REQUEST, "the request is too large or too slow"),
+                        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+                            answer(StatusCode::PAYLOAD_TOO_LARGE, format!("the request has more than {limit} bytes"))
+                        }
+                        _ => answer(StatusCode::BAD_REQUEST, "the request is cut short or too slow"),
                     })
                 }
             });

@@ -12,6 +12,8 @@ pub enum Error {
     Refused { action: String, status: Box<Status> },
     #[error("cannot {action}: {why}")]
     Unanswered { action: String, why: String },
+    #[error("cannot {action}: {what}, which is more than Berth reads")]
+    OverLimit { action: String, what: String },
     #[error(
         "{0} exists and was not made by Berth for this purpose: delete it, or turn off or rename what needs its name"
     )]
@@ -46,6 +48,7 @@ impl Error {
             Self::Refused { status, .. } if status.message.contains("exceeded quota") => "QuotaExceeded",
             Self::Refused { .. } => "RequestRefused",
             Self::Unanswered { .. } => "NoAnswer",
+            Self::OverLimit { .. } => "OverLimit",
             Self::Foreign(_) => "NameInUse",
             Self::Queued => "WaitingForTurn",
             Self::Plan(cause) => return cause.clone(),

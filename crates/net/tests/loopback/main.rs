@@ -1,6 +1,7 @@
 //! The data paths over real sockets on loopback.
 #![cfg(test)]
 
+mod calls;
 mod cluster;
 mod gateway;
 mod link;
@@ -9,3 +10,4 @@ mod relay;
 mod sessions;
 mod streams;
 mod support;
+mod web;

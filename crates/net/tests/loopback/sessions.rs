@@ -129,6 +129,17 @@ async fn ending_a_nodes_sessions_ends_its_streams() {
 }
 
 #[tokio::test]
+async fn a_nodes_third_session_ends_its_oldest() {
+    let (cluster, replica, _first) = Cluster::connected().await;
+    let mut stream = replica.dial(echo()).await.unwrap();
+    let second = cluster.node("a");
+    until("the second session", || second.sessions() == 1).await;
+    assert_echoes(&mut stream, b"still here").await;
+    let _third = cluster.node("a");
+    assert!(rest(&mut stream).await.is_empty());
+}
+
+#[tokio::test]
 async fn an_agent_follows_the_replicas_as_they_come_and_go() {
     let (cluster, first, node) = Cluster::connected().await;
     let (second, third, target) = (cluster.replica("2"), cluster.replica("3"), echo());

@@ -20,12 +20,13 @@ use serde_json::{Value, json};
 use url::Url;
 
 pub use self::keeper::Keeper;
+use self::transport::TooLarge;
 use crate::{Error, Result};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
 const QUICK_FAILURE: Duration = Duration::from_secs(2);
-const PAGE: &str = "100";
+const PAGE: usize = 100;
 const MOST_PAGES: usize = 200;
 const MOST_FROM_A_TENANT: usize = 500;
 const JSON: &str = "application/json";
@@ -89,11 +90,7 @@ impl Cluster {
 
     pub async fn list(&self, kind: &Kind, query: Query<'_>) -> Result<Vec<Value>> {
         let mut all = Vec::new();
-        self.each(kind, query, |item| all.extend((all.len() <= self.most_listed).then_some(item))).await?;
-        if all.len() > self.most_listed {
-            let why = format!("there are more than {}", self.most_listed);
-            return Err(Error::Unanswered { action: format!("list {}", kind.plural), why });
-        }
+        self.each_up_to(self.most_listed, kind, query, |item| all.push(item)).await?;
         Ok(all)
     }
 
@@ -110,21 +107,31 @@ impl Cluster {
     }
 
     /// Holds one page at a time.
-    pub async fn each(&self, kind: &Kind, query: Query<'_>, mut take: impl FnMut(Value)) -> Result<()> {
-        let (action, mut resume) = (format!("list {}", kind.plural), String::new());
+    pub async fn each(&self, kind: &Kind, query: Query<'_>, take: impl FnMut(Value)) -> Result<()> {
+        self.each_up_to(usize::MAX, kind, query, take).await
+    }
+
+    async fn each_up_to(&self, most: usize, kind: &Kind, query: Query<'_>, mut take: impl FnMut(Value)) -> Result<()> {
+        let labelled = if query.labels.is_empty() { String::new() } else { format!(" labelled {}", query.labels) };
+        let (action, mut resume, mut count) = (format!("list {}{labelled}", kind.plural), String::new(), 0);
+        // A server may send short pages, or empty ones without end.
         for _ in 0..MOST_PAGES {
             let call = Call::new(Method::GET, action.clone(), &collection(kind, query.namespace))
                 .query(&[("labelSelector", query.labels), ("fieldSelector", query.fields)])
-                .query(&[("limit", PAGE), ("continue", &resume)]);
+                .query(&[("limit", &PAGE.to_string()), ("continue", &resume)]);
             let call = Call { accept: if query.only_metadata { METADATA_LIST } else { JSON }, ..call };
             let page: Page = parse(self.send(call).await?, &kind.plural)?;
+            count += page.items.as_ref().map_or(0, Vec::len);
+            if count > most {
+                return Err(Error::OverLimit { action, what: format!("there are over {most}") });
+            }
             page.items.into_iter().flatten().for_each(&mut take);
             match page.metadata["continue"].as_str() {
                 None | Some("") => return Ok(()),
                 Some(token) => token.clone_into(&mut resume),
             }
         }
-        Err(Error::Unanswered { action, why: "there are too many".into() })
+        Err(Error::OverLimit { action, what: format!("they take over {MOST_PAGES} pages of {PAGE}") })
     }
 
     /// As its API server reports it.
@@ -212,6 +219,7 @@ impl Cluster {
         let began = Instant::now();
         for pause in PAUSES.into_iter().filter(|_| call.method == Method::GET) {
             match self.send_once(call.clone()).await {
+                Err(error @ Error::OverLimit { .. }) => return Err(error),
                 Err(error) if error.status().is_none_or(|it| it.code == 429) && began.elapsed() < QUICK_FAILURE => {
                     tokio::time::sleep(pause).await;
                 }
@@ -230,7 +238,10 @@ impl Cluster {
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { action, status }),
-            Ok(Err(error)) => Err(unanswered(anyhow::Error::from(error).root_cause().to_string())),
+            Ok(Err(error)) => Err(match anyhow::Error::from(error).root_cause() {
+                cause if cause.is::<TooLarge>() => Error::OverLimit { action, what: cause.to_string() },
+                cause => unanswered(cause.to_string()),
+            }),
             Err(_) => Err(unanswered(format!("no answer in {} s", DEADLINE.as_secs()))),
         }
     }

@@ -39,6 +39,10 @@ pub async fn keep(
     };
     let (connection, mut keeper) = match reach.await {
         Ok(reached) => reached,
+        Err(error @ Error::OverLimit { .. }) => {
+            report.conditions.set(CONTROL_PLANE_READY, Err(error.cause()));
+            return Ok(());
+        }
         Err(error) => {
             // A Service takes a moment to learn of the first pod.
             let reason = if report.conditions.is_true(ADDONS_APPLIED) { "ApiNotAnswering" } else { "Starting" };

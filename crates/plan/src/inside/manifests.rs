@@ -242,6 +242,16 @@ mod tests {
     }
 
     #[test]
+    fn the_first_object_past_the_limit_is_named() {
+        let manifests = read(&vec![document("a"); 2001].join("---\n"));
+        assert_eq!(manifests.documents.len(), 2000);
+        assert_eq!(
+            manifests.faults,
+            ["ConfigMap m, key f, document 2001 at line 10001: there are more than 2000 objects"]
+        );
+    }
+
+    #[test]
     fn the_parser_counts_lines_from_the_top_of_the_file() {
         let manifests = read(&format!("{}---\nkind: Pod\nmetadata:\n\tname: b\n", document("a")));
         assert!(manifests.faults[0].contains("at line 8, column"), "{:?}", manifests.faults);

@@ -34,6 +34,7 @@ fn a_tenant_is_customised_repaired_left_at_rest_and_retained() -> Result<()> {
         settings_took_effect(&tenant)?;
         edits_and_deletions_are_repaired(&tenant)?;
         rest_causes_no_writes(&tenant)?;
+        too_much_to_read_is_refused(&tenant)?;
         a_lost_ca_is_reported_and_not_replaced(&tenant)?;
 
         tenant.kubectl.run("create configmap heirloom")?;
@@ -132,6 +133,28 @@ fn rest_causes_no_writes(tenant: &Tenant) -> Result<()> {
         ensure!(after == before, "{after:#?} is not {before:#?}");
         Ok(())
     })
+}
+
+/// A tenant's admin can put Berth's label on anything.
+fn too_much_to_read_is_refused(tenant: &Tenant) -> Result<()> {
+    for (count, size, words) in [(501, 0, "there are over 500"), (9, 1_000_000, "the answer has over 8 MiB")] {
+        let one = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": { "generateName": "clutter-", "labels": { "berth.dev/set": "addons.berth" } },
+            "data": { "filler": "x".repeat(size) },
+        });
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": vec![one; count] });
+        tenant.kubectl.command("create --validate=false --filename=-").run_with(&list.to_string())?;
+        let message = tenant.wait_for_fault("Ready", "OverLimit")?;
+        assert!(
+            message.contains("configmaps labelled berth.dev/set=addons.berth") && message.contains(words),
+            "{message}"
+        );
+        tenant.kubectl.run("delete --raw /api/v1/namespaces/default/configmaps?labelSelector=berth.dev/set")?;
+        tenant.wait_until(&["Ready"])?;
+    }
+    Ok(())
 }
 
 fn a_lost_ca_is_reported_and_not_replaced(tenant: &Tenant) -> Result<()> {

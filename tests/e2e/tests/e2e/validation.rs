@@ -17,6 +17,8 @@ fn bad_specs_are_refused_with_the_cause() -> Result<()> {
             |pods: &[&str], services: &[&str]| json!({ "network": { "podCIDRs": pods, "serviceCIDRs": services } });
         for (spec, cause) in [
             (json!({ "replicsa": 2 }), "unknown field \"spec.replicsa\""),
+            (json!({ "replicas": 16 }), "less than or equal to 15"),
+            (json!({ "storage": { "etcd": { "members": 7 } } }), "must be 1, 3 or 5"),
             (json!({ "version": "latest" }), "spec.version: Invalid value"),
             (json!({ "version": "1.34" }), "must be a whole Kubernetes version"),
             (json!({ "version": "v1.20.0" }), "from v1.33 to"),
@@ -32,6 +34,9 @@ fn bad_specs_are_refused_with_the_cause() -> Result<()> {
         ] {
             refusal(space.apply("TenantCluster", "bad", &paused(spec)), cause);
         }
+        let workers = json!({ "cluster": "none", "replicas": 1001 });
+        refusal(space.apply("WorkerPool", "bad", &workers), "less than or equal to 1000");
+        refusal(space.apply("TenantPool", "bad", &json!({ "replicas": 201 })), "less than or equal to 200");
         Ok(())
     })
 }
