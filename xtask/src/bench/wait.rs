@@ -1,6 +1,7 @@
 //! How long a user waits for a tenant that sleeps, and for one from a pool.
 
-use std::time::Instant;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use berth_e2e::{Run, Space, Tenant};
@@ -19,7 +20,12 @@ pub fn compare(
 ) -> Result<(Vec<f64>, Vec<f64>)> {
     let (mut berth, mut baseline) = (Vec::new(), Vec::new());
     for round in 0..=u16::from(options.samples) * 3 {
-        if let (Some(of_bare), of_berth, 1..) = (time_bare_pod(space, path)?, own()?, round) {
+        // A deletion ends on a tick of the kubelet's clock, so without this all would start at one point of its second.
+        let pause = Duration::from_secs(1) * u32::try_from(berth.len())? / u32::from(options.samples);
+        sleep(pause);
+        let of_bare = time_bare_pod(space, path)?;
+        sleep(pause);
+        if let (Some(of_bare), of_berth, 1..) = (of_bare, own()?, round) {
             baseline.push(of_bare);
             berth.push(of_berth);
         }
