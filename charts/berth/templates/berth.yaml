@@ -489,7 +489,7 @@ spec:
           timeoutSeconds: 10
         resources:
           requests:
-            cpu: 20m
+            cpu: 100m
             memory: 64Mi
         securityContext:
           allowPrivilegeEscalation: false
@@ -636,7 +636,7 @@ spec:
           timeoutSeconds: 10
         resources:
           requests:
-            cpu: 20m
+            cpu: 100m
             memory: 32Mi
         securityContext:
           allowPrivilegeEscalation: false

@@ -37,6 +37,7 @@ use berth_net::holdings::Holdings;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::client::{Cluster, transport};
@@ -45,7 +46,7 @@ pub use crate::error::{Error, Result};
 use crate::host::hub::Hub;
 use crate::management::Network;
 use crate::runtime::controller::control;
-use crate::runtime::leader::Candidate;
+use crate::runtime::leader::Election;
 use crate::runtime::metrics::Metrics;
 use crate::runtime::rollouts::Rollouts;
 use crate::runtime::triggers::Triggers;
@@ -74,20 +75,20 @@ struct Operator {
 /// Serves until SIGTERM, or until another replica takes the lead.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     raise_descriptor_limit();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(settings));
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let for_election = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let result = runtime.block_on(serve(settings, for_election.handle().clone()));
     runtime.shutdown_background();
+    for_election.shutdown_background();
     result
 }
 
-async fn serve(settings: Settings) -> anyhow::Result<()> {
+async fn serve(settings: Settings, for_election: Handle) -> anyhow::Result<()> {
     let name = std::env::var(POD_NAME_VARIABLE).with_context(|| format!("{POD_NAME_VARIABLE} must be set"))?;
     let config = kube::Config::infer().await.context("cannot find the management cluster")?;
-    let connect = || transport::connect(&config, usize::MAX).context("cannot make a client for the management cluster");
-    let client = connect()?;
+    let client = transport::connect(&config, usize::MAX).context("cannot make a client for the management cluster")?;
     let (management, triggers, mut registry) = (Cluster::new(client.clone()), Arc::default(), Registry::default());
-    // On a connection of its own, so that no renewal waits behind the rounds.
-    let candidate = Candidate::new(Cluster::new(connect()?), &settings.namespace, name.clone());
+    let election = Election::new(for_election, &config, &settings.namespace, name.clone())?;
     let operator = Arc::new(Operator {
         rollouts: Rollouts::new(settings.clone()),
         settings,
@@ -113,12 +114,10 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     tokio::spawn(reviews::serve(listen(any_address(port::REVIEW))?, operator.management.clone()));
 
     let lead = async {
-        candidate.win(|| health.set_ready(true)).await;
+        let health = health.clone();
+        election.win(move || health.set_ready(true)).await?;
         operator.metrics.leader.set(1);
-        let visits = match listen(any_address(port::VISITS)) {
-            Ok(listener) => listener,
-            Err(error) => return error.into(),
-        };
+        let visits = listen(any_address(port::VISITS))?;
         let controllers = async {
             tokio::join!(
                 control::<TenantCluster>(operator.clone()),
@@ -137,15 +136,14 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
             )
         };
         tokio::select! {
-            _ = controllers => anyhow::anyhow!("the controllers stopped"),
-            error = candidate.hold() => error,
+            error = election.hold() => Err(error),
+            _ = controllers => anyhow::bail!("the controllers stopped"),
         }
     };
     tokio::select! {
-        error = lead => return Err(error),
+        result = lead => return result,
         result = health.clone().serve(any_address(port::HEALTH)) => result?,
         () = berth_net::terminated() => {}
     }
-    candidate.resign().await;
-    Ok(())
+    election.resign().await
 }

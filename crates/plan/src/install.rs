@@ -160,7 +160,8 @@ fn labels(role: &str) -> Value {
 fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> [Object; 3] {
     let images = ImageSource::new(settings);
     let own = json!({
-        "resources": pod::requests("20m", if name == OPERATOR { "64Mi" } else { "32Mi" }),
+        // Far more CPU than they use at rest: it is their share of a node on which tenants are starting.
+        "resources": pod::requests("100m", if name == OPERATOR { "64Mi" } else { "32Mi" }),
         "securityContext": pod::confined(&[]),
         "ports": [{ "name": "metrics", "containerPort": port::HEALTH, "protocol": "TCP" }],
         "readinessProbe": probe(http(port::HEALTH, "/readyz"), 2, 3),

@@ -1,15 +1,19 @@
 //! Leader election by compare-and-swap on a Lease. Times are compared only on this process's own clock.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_api::settings::OPERATOR;
 use berth_plan::objects::{Key, Object, kind, merged, text};
 use jiff::Timestamp;
+use kube::Config;
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Result;
-use crate::client::Cluster;
+use crate::client::{Cluster, transport};
 
 /// A Lease that has not changed for this long is free.
 const DURATION: Duration = Duration::from_secs(30);
@@ -18,7 +22,48 @@ const RENEWAL_DEADLINE: Duration = Duration::from_secs(22);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(1);
 
-pub struct Candidate {
+/// Has a thread and a connection of its own, so that no renewal waits behind the rounds when the node is short of CPU.
+pub struct Election {
+    thread: Handle,
+    candidate: Arc<Candidate>,
+}
+
+impl Election {
+    /// `thread` is a runtime that does nothing else.
+    pub fn new(thread: Handle, config: &Config, namespace: &str, identity: String) -> anyhow::Result<Self> {
+        let client = {
+            let _inside = thread.enter();
+            transport::connect(config, usize::MAX)?
+        };
+        let candidate =
+            Candidate { cluster: Cluster::new(client), key: Key::new(kind::LEASE, namespace, OPERATOR), identity };
+        Ok(Self { thread, candidate: Arc::new(candidate) })
+    }
+
+    /// Calls `in_touch` whenever the API has answered, since a replica that stands by is ready too.
+    pub async fn win(&self, in_touch: impl Fn() + Send + Sync + 'static) -> anyhow::Result<()> {
+        let candidate = self.candidate.clone();
+        self.run(async move { candidate.win(in_touch).await }).await
+    }
+
+    /// Returns when the lead is lost.
+    pub async fn hold(&self) -> anyhow::Error {
+        let candidate = self.candidate.clone();
+        self.run(async move { candidate.hold().await }).await.unwrap_or_else(|error| error)
+    }
+
+    /// Spares the next leader the wait.
+    pub async fn resign(&self) -> anyhow::Result<()> {
+        let candidate = self.candidate.clone();
+        self.run(async move { candidate.resign().await }).await
+    }
+
+    async fn run<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> anyhow::Result<T> {
+        Ok(AbortOnDropHandle::new(self.thread.spawn(work)).await?)
+    }
+}
+
+struct Candidate {
     cluster: Cluster,
     key: Key,
     /// The pod's name, so that a restarted container takes its own Lease back at once.
@@ -26,12 +71,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn new(cluster: Cluster, namespace: &str, identity: String) -> Self {
-        Self { cluster, key: Key::new(kind::LEASE, namespace, OPERATOR), identity }
-    }
-
-    /// Calls `in_touch` whenever the API has answered, since a replica that stands by is ready too.
-    pub async fn win(&self, in_touch: impl Fn()) {
+    async fn win(&self, in_touch: impl Fn()) {
         let mut seen = (Value::Null, Instant::now());
         loop {
             let attempt = async {
@@ -56,8 +96,7 @@ impl Candidate {
         }
     }
 
-    /// Returns when the lead is lost.
-    pub async fn hold(&self) -> anyhow::Error {
+    async fn hold(&self) -> anyhow::Error {
         let mut renewed = Instant::now();
         loop {
             sleep(RENEWAL_INTERVAL).await;
@@ -75,8 +114,7 @@ impl Candidate {
         }
     }
 
-    /// Spares the next leader the wait.
-    pub async fn resign(&self) {
+    async fn resign(&self) {
         let _ = timeout(2 * RETRY, self.write_if_held(json!({ "spec": { "holderIdentity": null } }))).await;
     }
 

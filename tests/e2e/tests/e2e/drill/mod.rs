@@ -5,10 +5,10 @@
 mod deeds;
 mod faults;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
 use berth_e2e::{Lab, Space, eventually, step};
-use berth_plan::objects::{is_ready, is_terminating, text};
+use berth_plan::objects::{is_ready, is_terminating, name, text};
 use berth_sandbox::Version;
 use serde_json::Value;
 
@@ -28,7 +28,7 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
     Lab::apart(Version::V1_34, |lab| {
         Space::test_in(lab, "drill", |space| {
             let (at_rest, mut fleet) = (holdings(lab)?, Fleet::found(space)?);
-            let mut lasting = eventually(|| containers(lab))?;
+            let mut lasting = eventually(|| pods_at_rest(lab))?;
             for (number, (deed, fault)) in script(seed, rounds).into_iter().enumerate() {
                 step(&format!("{number}: {deed:?} with {fault:?}"), || {
                     let subject = fleet.begin(deed, number)?;
@@ -36,8 +36,9 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
                     fleet.converge()
                 })?;
                 if fault.ends_berth() {
-                    lasting = eventually(|| containers(lab))?;
+                    lasting = eventually(|| pods_at_rest(lab))?;
                 }
+                still_run(lab, &lasting)?;
             }
             // So many that one task or descriptor for each would show.
             step("a crowd", || fleet.add(SLACK + 2))?;
@@ -53,8 +54,7 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
                 eprintln!("tasks and descriptors of the operator and the gateway: {at_rest:?} before, {now:?} after");
                 Ok(())
             })?;
-            ensure!(containers(lab)? == lasting, "Berth has restarted for no reason, which also hides any leak");
-            Ok(())
+            still_run(lab, &lasting)
         })
     })
 }
@@ -73,10 +73,28 @@ fn script(seed: u16, rounds: u16) -> Vec<(Deed, Fault)> {
 }
 
 /// Of the operator and the gateway.
-fn containers(lab: &Lab) -> Result<Vec<Value>> {
+fn pods_at_rest(lab: &Lab) -> Result<Vec<Value>> {
     let pods = lab.kubectl.within("berth-system").list("pods")?;
     ensure!(pods.len() == 2 && pods.iter().all(is_ready), "Berth is not at rest");
-    Ok(pods.iter().map(|pod| pod["status"]["containerStatuses"][0]["containerID"].clone()).collect())
+    Ok(pods)
+}
+
+/// A restart would also hide any leak.
+fn still_run(lab: &Lab, lasting: &[Value]) -> Result<()> {
+    let container = |pod: &Value| pod["status"]["containerStatuses"][0].clone();
+    for (before, now) in lasting.iter().zip(eventually(|| pods_at_rest(lab))?) {
+        if container(before)["containerID"] != container(&now)["containerID"] {
+            let log = lab.kubectl.within("berth-system").run(&format!("logs --previous --tail=20 {}", name(&now)));
+            let log = log.unwrap_or_else(|error| error.to_string());
+            bail!(
+                "{} has restarted for no reason: {} became {}\n{log}",
+                name(&now),
+                container(before),
+                container(&now)
+            );
+        }
+    }
+    Ok(())
 }
 
 fn holdings(lab: &Lab) -> Result<Vec<u64>> {
