@@ -53,7 +53,11 @@ impl Selection {
     /// Cargo would not build `berth` for tests that are in another package.
     fn build(&self) -> Result<()> {
         let title = if self.filters.is_empty() { "clippy and build" } else { "Build" };
-        step(title, || execute(&mut self.cargo(["build", "--workspace", "--all-targets", "--test=e2e"])))
+        step(title, || {
+            execute(&mut self.cargo(["build", "--workspace", "--all-targets"]))?;
+            // Not among those, since it runs only when it is named.
+            execute(&mut self.cargo(["test", "--workspace", "--test=e2e", "--no-run"]))
+        })
     }
 
     fn tests(&self) -> Command {
