@@ -1,8 +1,8 @@
 //! Changing the tunnel's provider under running nodes.
 
-use anyhow::{Result, ensure};
-use berth_e2e::{Tenant, eventually, refusal};
-use berth_plan::objects::items;
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{Run, Tenant, eventually, refusal};
+use berth_plan::objects::{is_terminating, items, name};
 use berth_plan::render::images::KONNECTIVITY_VERSION;
 use serde_json::{Value, json};
 
@@ -25,14 +25,29 @@ pub fn konnectivity(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
     let system = tenant.kubectl.within("kube-system");
     system.run("rollout status daemonset/konnectivity-agent --timeout=5m")?;
     wait_for_agents(tenant, 3)?;
-    // The gateway lets replicas take turns, so this passes only once each agent has found both.
-    eventually(|| (0..4).try_for_each(|_| pods.iter().try_for_each(|pod| pod.exec(&tenant.kubectl))))?;
+    eventually(|| every_replica_reaches(tenant, pods))?;
     streams::all_kinds(tenant, &pods[0])?;
     pods[0].reach_the_api(&tenant.kubectl)?;
     assert!(system.run("logs daemonset/konnectivity-agent")?.contains("Start serving"));
     webhooks::management_is_out_of_reach(tenant, "no such host")?;
     is_critical_and_repaired(tenant, "konnectivity-agent")?;
     system.wait_until_gone("clusterrole/berth:tunnel clusterrolebinding/berth:tunnel namespace/berth-tunnel")
+}
+
+/// Konnectivity's replicas are ready before they have their agents. Through the gateway, all checks might meet the same one.
+fn every_replica_reaches(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
+    for replica in tenant.pods("control-plane")?.iter().filter(|pod| !is_terminating(pod)) {
+        let forward = format!("port-forward --address=127.0.0.1 {} :6443", name(replica));
+        let forward = tenant.space.kubectl.command(&forward).start()?;
+        let address =
+            eventually(|| Ok(forward.stdout()?.split(' ').nth(2).context("no port is forwarded")?.to_owned()))?;
+        for Probe { pod, node, .. } in pods {
+            let exec =
+                format!("--server=https://{address} --tls-server-name=kubernetes exec {pod} -- cat /www/index.html");
+            ensure!(tenant.kubectl.run(&exec)? == *node, "an exec for {node} ran elsewhere");
+        }
+    }
+    Ok(())
 }
 
 /// `pods[0]` is behind NAT, and `pods[2]` on the virtual worker.
