@@ -35,10 +35,12 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
                     fault.strike(space, &subject)?;
                     fleet.converge()
                 })?;
+                let pods = eventually(|| pods_at_rest(lab))?;
                 if fault.ends_berth() {
-                    lasting = eventually(|| pods_at_rest(lab))?;
+                    lasting = pods;
+                } else {
+                    still_run(lab, &lasting, &pods)?;
                 }
-                still_run(lab, &lasting)?;
             }
             // So many that one task or descriptor for each would show.
             step("a crowd", || fleet.add(SLACK + 2))?;
@@ -54,7 +56,7 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
                 eprintln!("tasks and descriptors of the operator and the gateway: {at_rest:?} before, {now:?} after");
                 Ok(())
             })?;
-            still_run(lab, &lasting)
+            still_run(lab, &lasting, &pods_at_rest(lab)?)
         })
     })
 }
@@ -80,18 +82,13 @@ fn pods_at_rest(lab: &Lab) -> Result<Vec<Value>> {
 }
 
 /// A restart would also hide any leak.
-fn still_run(lab: &Lab, lasting: &[Value]) -> Result<()> {
+fn still_run(lab: &Lab, lasting: &[Value], pods: &[Value]) -> Result<()> {
     let container = |pod: &Value| pod["status"]["containerStatuses"][0].clone();
-    for (before, now) in lasting.iter().zip(eventually(|| pods_at_rest(lab))?) {
-        if container(before)["containerID"] != container(&now)["containerID"] {
-            let log = lab.kubectl.within("berth-system").run(&format!("logs --previous --tail=20 {}", name(&now)));
+    for (before, now) in lasting.iter().zip(pods) {
+        if container(before)["containerID"] != container(now)["containerID"] {
+            let log = lab.kubectl.within("berth-system").run(&format!("logs --previous --tail=20 {}", name(now)));
             let log = log.unwrap_or_else(|error| error.to_string());
-            bail!(
-                "{} has restarted for no reason: {} became {}\n{log}",
-                name(&now),
-                container(before),
-                container(&now)
-            );
+            bail!("{} has restarted for no reason: {} became {}\n{log}", name(now), container(before), container(now));
         }
     }
     Ok(())
