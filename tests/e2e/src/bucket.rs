@@ -47,9 +47,7 @@ impl<'a> Bucket<'a> {
 
     /// Runs `work` with variables that open the bucket from this computer.
     pub fn forwarded<T>(&self, work: impl FnOnce(Files) -> Result<T>) -> Result<T> {
-        let forward = self.space.kubectl.command(&format!("port-forward --address=127.0.0.1 s3 :{PORT}")).start()?;
-        let address =
-            eventually(|| Ok(forward.stdout()?.split(' ').nth(2).context("no port is forwarded")?.to_owned()))?;
+        let (_forward, address) = self.space.kubectl.forward("s3", PORT)?;
         let mut variables = self.variables();
         variables.insert("AWS_ENDPOINT".into(), format!("http://{address}"));
         work(variables)

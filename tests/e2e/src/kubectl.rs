@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_plan::objects::{condition, items, text};
 use berth_plan::render::secret::{self, Files};
 use serde_json::{Value, json};
 
-use crate::{Run, eventually};
+use crate::{Background, Run, eventually};
 
 #[derive(Clone)]
 pub struct Kubectl {
@@ -28,6 +28,13 @@ impl Kubectl {
         Self { kubeconfig: kubeconfig.into(), namespace: "default".into(), ..self.clone() }
     }
 
+    /// Aimed at one of the cluster's API servers, at an address that its certificate need not name.
+    pub fn through(&self, address: &str) -> Self {
+        let mut aimed = self.clone();
+        aimed.lead_in.extend([format!("--server=https://{address}"), "--tls-server-name=kubernetes".into()]);
+        aimed
+    }
+
     /// `words` is split at spaces. Add words that hold spaces to the result.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(&self.program);
@@ -39,6 +46,14 @@ impl Kubectl {
 
     pub fn run(&self, words: &str) -> Result<String> {
         self.command(words).run()
+    }
+
+    /// An address on loopback, which leads to the pod's port for as long as the process is kept.
+    pub fn forward(&self, pod: &str, port: u16) -> Result<(Background, String)> {
+        let forward = self.command(&format!("port-forward --address=127.0.0.1 {pod} :{port}")).start()?;
+        let address =
+            eventually(|| Ok(forward.stdout()?.split(' ').nth(2).context("no port is forwarded")?.to_owned()))?;
+        Ok((forward, address))
     }
 
     /// Runs a shell script in a pod, such as `web-0` or `deploy/web`.

@@ -1,7 +1,7 @@
 //! Changing the tunnel's provider under running nodes.
 
-use anyhow::{Context, Result, ensure};
-use berth_e2e::{Run, Tenant, eventually, refusal};
+use anyhow::{Result, ensure};
+use berth_e2e::{Tenant, eventually, refusal};
 use berth_plan::objects::{is_terminating, items, name};
 use berth_plan::render::images::KONNECTIVITY_VERSION;
 use serde_json::{Value, json};
@@ -37,15 +37,8 @@ pub fn konnectivity(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
 /// Konnectivity's replicas are ready before they have their agents. Through the gateway, all checks might meet the same one.
 fn every_replica_reaches(tenant: &Tenant, pods: &[Probe]) -> Result<()> {
     for replica in tenant.pods("control-plane")?.iter().filter(|pod| !is_terminating(pod)) {
-        let forward = format!("port-forward --address=127.0.0.1 {} :6443", name(replica));
-        let forward = tenant.space.kubectl.command(&forward).start()?;
-        let address =
-            eventually(|| Ok(forward.stdout()?.split(' ').nth(2).context("no port is forwarded")?.to_owned()))?;
-        for Probe { pod, node, .. } in pods {
-            let exec =
-                format!("--server=https://{address} --tls-server-name=kubernetes exec {pod} -- cat /www/index.html");
-            ensure!(tenant.kubectl.run(&exec)? == *node, "an exec for {node} ran elsewhere");
-        }
+        let (_forward, address) = tenant.space.kubectl.forward(name(replica), 6443)?;
+        pods.iter().try_for_each(|pod| pod.exec(&tenant.kubectl.through(&address)))?;
     }
     Ok(())
 }

@@ -43,8 +43,7 @@ pub fn all_kinds(tenant: &Tenant, probe: &Probe) -> Result<()> {
     kubectl.command(&format!("cp --retries=2 {pod}:/www/copy")).arg(&fetched).run()?;
     assert!(fs::read_to_string(fetched)? == content);
 
-    let forward = kubectl.command(&format!("port-forward --address=127.0.0.1 {pod} :8080")).start()?;
-    let address = eventually(|| Ok(forward.stdout()?.split(' ').nth(2).context("no port is forwarded")?.to_owned()))?;
+    let (_forward, address) = kubectl.forward(pod, 8080)?;
     let mut curl = Command::new("curl");
     assert!(curl.args(["-fsS", "--noproxy", "*", &format!("http://{address}/copy")]).run()? == content);
     Ok(())
