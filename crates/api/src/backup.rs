@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::bucket_login::BucketLogin;
 use crate::condition::{self, Condition, Conditioned, READY};
 use crate::pod::ObjectName;
+use crate::span::Span;
 use crate::time::{Cron, ZoneName};
 
 /// Which tenant is copied, and where to.
@@ -16,13 +17,14 @@ use crate::time::{Cron, ZoneName};
     group = "berth.dev",
     version = "v1alpha1",
     kind = "Backup",
-    doc = "Copies a tenant of this namespace, once, with its spec, pools and keys. Deleting it leaves the file.",
+    doc = "Copies a tenant of this namespace, once, with its volumes, spec, pools and keys. Deleting it leaves the file.",
     category = "berth",
     namespaced,
     status = "BackupStatus",
     printcolumn(name = "Cluster", type_ = "string", json_path = ".spec.cluster"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
     printcolumn(name = "Objects", type_ = "integer", json_path = ".status.objects"),
+    printcolumn(name = "Volumes", type_ = "integer", json_path = ".status.volumes"),
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -38,6 +40,8 @@ pub struct BackupSpec {
     pub target: Option<BackupTarget>,
     /// Who can read it, if not as in the tenant's backup.encryption.
     pub encryption: Option<Encryption>,
+    /// True leaves out what workloads keep in volumes. Unset, the tenant's backup.withoutVolumes decides.
+    pub without_volumes: Option<bool>,
     /// Hands the file to `berth backup`, which sets this.
     #[serde(default)]
     pub download: bool,
@@ -115,6 +119,17 @@ pub struct BackupStatus {
     pub url: Option<String>,
     /// How many objects it holds.
     pub objects: Option<i64>,
+    /// How many volumes it holds.
+    pub volumes: Option<i64>,
+    /// About what those take of a disk.
+    pub volume_bytes: Option<i64>,
+    /// For how long the pods that use them were frozen, on the slowest worker.
+    pub pause_milliseconds: Option<i64>,
+    /// Why a hook failed that ran after the volumes were captured. The file is good all the same.
+    pub hook_failure: Option<String>,
+    /// The volumes that it does not hold, and why. `berth backup verify` has the whole of a long list.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     /// When it succeeded or failed.
     #[schemars(with = "Option<String>")]
     pub finished_at: Option<Timestamp>,
@@ -141,6 +156,10 @@ pub struct BackupPolicy {
     pub target: Option<BackupTarget>,
     /// Who can read them.
     pub encryption: Option<Encryption>,
+    /// True leaves out what workloads keep in volumes.
+    pub without_volumes: Option<bool>,
+    /// For how long a backup or a fork may freeze the pods that use volumes, if not 15s. One that needs longer fails.
+    pub max_pause: Option<Span>,
 }
 
 fn a_week() -> u16 {

@@ -43,9 +43,17 @@ pub fn tag_of(file: &str) -> Option<&str> {
     words.next().filter(|maker| [SCHEDULED, MANUAL].contains(maker)).map(|_| tag)
 }
 
+/// When its Backup was created.
+pub fn time_of(file: &str) -> Option<Timestamp> {
+    stem(file)?.split('-').next()?.parse().ok()
+}
+
+pub fn is_scheduled(file: &str) -> bool {
+    stem(file).is_some_and(|stem| stem.split('-').skip(2).eq([SCHEDULED]))
+}
+
 /// Whether one tenant's schedule made both.
 pub fn is_same_schedule(one: &str, other: &str) -> bool {
-    let is_scheduled = |file| stem(file).is_some_and(|stem| stem.split('-').skip(2).eq([SCHEDULED]));
     is_scheduled(one) && is_scheduled(other) && tag_of(one) == tag_of(other)
 }
 
@@ -61,6 +69,7 @@ mod tests {
     fn no_name_that_a_user_picks_joins_a_schedule() {
         let file = |uid, maker, is_encrypted| name(Timestamp::UNIX_EPOCH, uid, maker, is_encrypted);
         let own = file("a", Maker::Schedule, true);
+        assert_eq!(time_of(&own), Some(Timestamp::UNIX_EPOCH));
         assert!(is_same_schedule(&own, &file("a", Maker::Schedule, false)));
         assert!(!is_same_schedule(&own, &file("b", Maker::Schedule, true)));
         for word in ["scheduled", "x-scheduled", ""] {

@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use crate::address::HostPort;
 use crate::bucket_login::BucketLogin;
+use crate::names::Name;
+use crate::volume::{LeftOut, SavedVolume, VolumeChoice};
 
 /// Upstream's default, which the keys have in a tenant's own etcd.
 pub const OWN_PREFIX: &str = "/registry";
@@ -17,44 +19,24 @@ pub const OWN_PREFIX: &str = "/registry";
 #[serde(rename_all = "camelCase")]
 pub enum JobSpec {
     /// Without a `bucket`, the file goes to the command line.
-    Backup {
-        from: StoreLocation,
-        manifest: PathBuf,
-        recipients: Vec<String>,
-        bucket: Option<BucketFile>,
-    },
+    Backup { from: Original, recipients: Vec<String>, bucket: Option<BucketFile> },
     /// Takes an unencrypted file from `source`, or else from the command line. `key` is a mount of the tenant's
-    /// encryption Secret, and `bytes` what the file is said to need.
-    Load {
-        to: StoreLocation,
-        key: PathBuf,
-        origin: Origin,
-        bytes: i64,
-        source: Option<SourcePod>,
-    },
+    /// encryption Secret.
+    Load { to: StoreLocation, key: PathBuf, origin: Origin, source: Option<SourcePod>, volumes: VolumeTarget },
     /// Checks a backup, keeps it in `scratch`, and hands it to whoever has the certificate in `files`.
-    Serve {
-        from: BackupSource,
-        files: PathBuf,
-        scratch: PathBuf,
-    },
+    Serve { from: BackupSource, files: PathBuf, scratch: PathBuf },
     /// With `margin`, the source still takes writes, and the revision is raised by that much more.
-    Copy {
-        from: StoreLocation,
-        to: StoreLocation,
-        margin: Option<i64>,
-    },
+    Copy { from: StoreLocation, to: StoreLocation, margin: Option<i64> },
     /// Moves the revision on, so that no watch from before can resume.
     Touch(StoreLocation),
-    Erase(StoreLocation),
+    /// With `volumes`, also the directories that only this place's PersistentVolumes name.
+    Erase { place: StoreLocation, volumes: Option<UnusedVolumes> },
     /// Only readies the store for an API server.
     Prepare(StoreLocation),
+    /// Hands the command line a tenant's [`StoredFile`]s, as JSON.
+    List { url: String, login: BucketLogin, wanted: WantedBackup },
     /// Hands a file, or the newest of a tenant's, to the command line.
-    Fetch {
-        url: String,
-        login: BucketLogin,
-        wanted: WantedBackup,
-    },
+    Fetch { url: String, login: BucketLogin, wanted: WantedBackup },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,10 +49,57 @@ pub enum BackupSource {
         wanted: WantedBackup,
         key: Option<PathBuf>,
     },
-    Tenant {
-        from: StoreLocation,
-        manifest: PathBuf,
-    },
+    Tenant(Original),
+}
+
+/// A tenant that is backed up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Original {
+    pub store: StoreLocation,
+    pub manifest: PathBuf,
+    /// `None` for a backup without volumes.
+    pub workers: Option<Workers>,
+    pub max_pause_seconds: u64,
+}
+
+/// A tenant's virtual workers that have a claim for volumes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Workers {
+    /// Has `ca.crt`, `tls.crt` and `tls.key`.
+    pub files: PathBuf,
+    pub all: BTreeMap<String, Worker>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Worker {
+    /// Or why it cannot be asked.
+    pub ip: Result<String, String>,
+    pub claim_mebibytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeTarget {
+    pub choice: VolumeChoice,
+    pub tenant: String,
+    pub workers: Workers,
+    /// Of the directories that belong to the place which is filled.
+    pub suffix: String,
+    /// Of the data that the tenant runs on, in the same store.
+    pub live_prefix: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UnusedVolumes {
+    pub workers: Workers,
+    pub live_prefix: String,
+    /// Whether those go too that were made since the backup.
+    pub erases_newer: bool,
+    /// For a place that the tenant never used: the suffix of its directories.
+    pub suffix: Option<String>,
 }
 
 /// A Restore's pod.
@@ -90,7 +119,9 @@ pub struct Summary {
     pub manifest: Manifest,
     /// Of all keys and values.
     pub bytes: usize,
+    pub objects: usize,
     pub cron_jobs: usize,
+    pub persistent_volumes: usize,
     /// Whether some values can be decrypted only under the prefix that they had.
     pub is_bound_to_prefix: bool,
     /// Of the file, if it is from a bucket.
@@ -115,6 +146,13 @@ pub struct WantedBackup {
     pub tenant: String,
     /// The tenant's, if it exists.
     pub uid: Option<String>,
+}
+
+/// A backup in a bucket.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredFile {
+    pub url: String,
+    pub bytes: u64,
 }
 
 /// One tenant's keys in one store.
@@ -160,9 +198,34 @@ pub struct JobResult {
     pub warning: Option<String>,
     /// The name of the oldest file that the schedule still has, if this backup has deleted any.
     pub oldest_kept: Option<String>,
+    /// How many were saved, or for a restore how many were filled or are to go.
+    pub volumes: usize,
+    pub volume_bytes: u64,
+    pub pause_milliseconds: u64,
+    /// Of a hook that ran after the volumes were captured.
+    pub hook_failure: Option<String>,
+    /// The volumes that a backup has left out, or what a restore has done with some.
+    pub notes: Vec<String>,
 }
 
-/// The start of a backup: all but the data that it takes to make the tenant again. It has no `Debug`, since it has keys.
+impl JobResult {
+    /// Within the 4096 bytes that a kubelet keeps. The last note then counts those that are missing.
+    pub fn into_message(mut self) -> serde_json::Result<String> {
+        let all = self.notes.len();
+        self.notes.truncate(100);
+        self.warning = self.warning.map(|warning| format!("{warning:.500}"));
+        loop {
+            let mut shown = self.clone();
+            shown.notes.extend((self.notes.len() < all).then(|| format!("and {} more", all - self.notes.len())));
+            let message = serde_json::to_string(&shown)?;
+            if message.len() <= 4096 || self.notes.pop().is_none() {
+                return Ok(message);
+            }
+        }
+    }
+}
+
+/// Of a backup: all but the data that it takes to make the tenant again. It has no `Debug`, since it has keys.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Manifest {
@@ -182,9 +245,31 @@ pub struct Manifest {
     pub pools: BTreeMap<String, Value>,
     /// The `data` of the Secrets `NAME-ca`, `NAME-encryption` and so on, by that last word.
     pub keys: BTreeMap<String, BTreeMap<String, String>>,
+    /// `None` if it was made without volumes.
+    pub volumes: Option<Vec<SavedVolume>>,
+    pub left_out: Vec<LeftOut>,
 }
 
 impl Manifest {
+    /// Under another name, a tenant's pools are named after it.
+    pub fn pool_name(&self, pool: &str, tenant: &str) -> String {
+        match pool.strip_prefix(&self.name) {
+            _ if self.name == tenant => pool.into(),
+            Some(rest) if rest.is_empty() || rest.starts_with('-') => format!("{tenant}{rest}"),
+            _ => format!("{tenant}-{pool}"),
+        }
+    }
+
+    /// The same for a virtual worker.
+    pub fn worker_name(&self, worker: &str, tenant: &str) -> String {
+        let lead = |pool: &str| Name::new(pool).workload("worker");
+        let renamed = worker.rsplit_once('-').and_then(|(own, ordinal)| {
+            let pool = self.pools.keys().find(|pool| lead(pool) == own)?;
+            Some(format!("{}-{ordinal}", lead(&self.pool_name(pool, tenant))))
+        });
+        renamed.unwrap_or_else(|| worker.into())
+    }
+
     /// A backup that does not say is taken to have the usual one, if its tenant had an etcd of its own.
     pub fn prefix(&self) -> Option<&str> {
         let had_own_etcd = ["dataStore", "connectionSecret"].iter().all(|field| self.spec["storage"][field].is_null());

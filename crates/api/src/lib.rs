@@ -33,6 +33,7 @@ pub mod tenant_claim;
 pub mod tenant_pool;
 pub mod time;
 pub mod version;
+pub mod volume;
 pub mod workers;
 
 pub use backup::Backup;

@@ -215,6 +215,8 @@ pub struct WorkerPoolStatus {
     /// The version that the tenant runs.
     #[schemars(length(max = 16))]
     pub cluster_version: Option<String>,
+    /// How many of the tenant's volumes are on its workers.
+    pub volumes: Option<i32>,
     /// The storage class of the workers' claims for volumes, once one is bound.
     #[schemars(length(max = 253))]
     pub volume_claim_class: Option<String>,

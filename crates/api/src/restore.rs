@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::backup::BucketUrl;
 use crate::condition::{self, Condition, Conditioned, LOADED};
 use crate::pod::ObjectName;
+use crate::volume::VolumeChoice;
 
 /// The key of `from.keySecret` that holds the private keys.
 pub const KEY_FILE: &str = "key";
@@ -41,6 +42,9 @@ pub struct RestoreSpec {
     pub from: Source,
     /// Where a new tenant keeps its data, if not where the original did. {} is an etcd of its own.
     pub storage: Option<RestoreStorage>,
+    /// Replace gives every volume the backup's contents. KeepIntact fills only those whose data is gone. Skip fills
+    /// none, so a fork's start empty. The default is Replace, and KeepIntact for a tenant that reports DataLost.
+    pub volumes: Option<VolumeChoice>,
     /// Says that the deleted tenant last ran in this very shared etcd or database, so no client has seen a later
     /// revision.
     #[serde(default)]
@@ -103,6 +107,9 @@ pub struct RestoreStatus {
     pub fork: Option<bool>,
     /// How many CronJobs a fork has. They start suspended.
     pub suspended_cron_jobs: Option<i64>,
+    /// The volumes that the backup does not hold, and those that were kept or erased.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The address of the pod that holds the checked file, while there is one.
     #[serde(rename = "podIP")]
     pub pod_ip: Option<String>,

@@ -54,6 +54,8 @@ pub mod port {
     pub const VISITS: u16 = 8082;
     /// On loopback in a backup job, for a port-forward of the command line. A Restore's pod serves it to other pods.
     pub const BACKUP_JOB: u16 = 7070;
+    /// Where a virtual worker serves its volumes to backup jobs.
+    pub const VOLUMES: u16 = 7071;
     /// Where the leading operator talks to the agents of hosts.
     pub const HOSTS: u16 = 8444;
     /// All metrics of a control-plane pod.
@@ -201,6 +203,9 @@ pub struct WorkerConfig {
     pub ca: PathBuf,
     /// Holds a bootstrap token, and may change while the worker joins.
     pub token: PathBuf,
+    /// The certificate and the key for [`port::VOLUMES`], if it has a claim for volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_identity: Option<[PathBuf; 2]>,
     pub cluster_dns: Vec<std::net::IpAddr>,
     pub cluster_domain: String,
     pub pause_image: String,
@@ -238,7 +243,7 @@ pub struct ProxyConfig {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct WorkerOrders {
-    /// The directories that must exist in [`WORKER_VOLUME_DIRECTORY`].
+    /// The directories that must exist in [`crate::volume::WORKER_VOLUME_DIRECTORY`].
     pub make: Vec<String>,
     /// Those that must not. The worker repeats them under [`ERASED_ANNOTATION`] once they are gone.
     pub erase: Vec<String>,
@@ -251,16 +256,8 @@ pub const ORDERS_ANNOTATION: &str = "berth.dev/orders";
 pub const ERASED_ANNOTATION: &str = "berth.dev/erased";
 /// A virtual worker's Node starts with it, and loses it as it gets its pool's labels and taints.
 pub const UNPREPARED_TAINT: &str = "berth.dev/unprepared";
-/// Where a virtual worker's claim for the tenant's volumes is mounted.
-pub const WORKER_VOLUME_DIRECTORY: &str = "/var/lib/berth/volumes";
 /// containerd's root in a virtual worker.
 pub const WORKER_IMAGE_DIRECTORY: &str = "/var/lib/containerd";
-
-/// Whether Berth could have given a volume this name. No other is used as a directory's.
-pub fn is_volume_name(name: &str) -> bool {
-    let is_uid = |uid: &str| uid.len() == 36 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    name.strip_prefix("pvc-").is_some_and(is_uid)
-}
 
 /// The volume that holds all that a virtual worker writes, since overlay mounts cannot sit on the image's own.
 pub const WORKER_STATE_DIRECTORY: &str = "/var/lib";

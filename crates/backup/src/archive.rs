@@ -6,29 +6,50 @@ use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use berth_api::backup_job::Manifest;
 use berth_store::data::Entry;
+use berth_volume::record::{self, Record};
+use berth_volume::syntax::Syntax;
 
 const MAGIC: &[u8] = b"berth-backup\n";
-const VERSION: u32 = 1;
+/// Format 1 has no volumes, and is otherwise the same.
+const VERSION: u32 = 2;
 const LONGEST_MANIFEST: usize = 16 << 20;
 const LONGEST_KEY: usize = 16 << 10;
 const LONGEST_VALUE: usize = 16 << 20;
 /// As a power of two. A reader refuses more, which bounds its memory.
 const WINDOW: u32 = 20;
 
+/// Writes the first part of a backup.
+pub struct VolumeWriter<W: Write>(zstd::Encoder<'static, W>);
+
+impl<W: Write> VolumeWriter<W> {
+    pub fn start(mut sink: W) -> Result<Self> {
+        sink.write_all(&[MAGIC, &VERSION.to_be_bytes()].concat())?;
+        let mut body = zstd::Encoder::new(sink, 3)?;
+        body.window_log(WINDOW)?;
+        // SHA-256 would be the slowest step for volumes.
+        body.include_checksum(true)?;
+        Ok(Self(body))
+    }
+
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        Ok(record.write(&mut self.0)?)
+    }
+
+    pub fn finish(mut self, manifest: &Manifest) -> Result<Writer<W>> {
+        record::write_field(&mut self.0, &[])?;
+        let mut writer = Writer { body: self.0, sum: digest::Context::new(&SHA256) };
+        writer.field(&serde_json::to_vec(manifest)?, LONGEST_MANIFEST)?;
+        Ok(writer)
+    }
+}
+
+/// Writes the rest.
 pub struct Writer<W: Write> {
     body: zstd::Encoder<'static, W>,
     sum: digest::Context,
 }
 
 impl<W: Write> Writer<W> {
-    pub fn start(mut sink: W, manifest: &Manifest) -> Result<Self> {
-        sink.write_all(&[MAGIC, &VERSION.to_be_bytes()].concat())?;
-        let mut writer = Self { body: zstd::Encoder::new(sink, 3)?, sum: digest::Context::new(&SHA256) };
-        writer.body.window_log(WINDOW)?;
-        writer.field(&serde_json::to_vec(manifest)?, LONGEST_MANIFEST)?;
-        Ok(writer)
-    }
-
     pub fn add(&mut self, entry: &Entry) -> Result<()> {
         ensure!(!entry.key.is_empty(), "an entry has no key");
         self.field(&entry.key, LONGEST_KEY)?;
@@ -61,18 +82,25 @@ pub struct Reader<R: Read> {
 }
 
 impl<R: Read> Reader<R> {
-    pub fn open(mut source: R) -> Result<(Self, Manifest)> {
+    /// Hands `take` the records of the volumes, which come before the manifest.
+    pub fn open(mut source: R, mut take: impl FnMut(Record) -> Result<()>) -> Result<(Self, Manifest)> {
         let mut head = [0; MAGIC.len() + 4];
         source.read_exact(&mut head).map_err(damaged)?;
         let version = head.strip_prefix(MAGIC).context("this is not a backup of Berth's")?;
-        match u32::from_be_bytes(version.try_into()?) {
-            VERSION => {}
+        let has_volumes = match u32::from_be_bytes(version.try_into()?) {
             0 => bail!("the backup is damaged: it has no format version"),
+            known @ ..=VERSION => known > 1,
             newer => bail!("the backup has format {newer}, and this Berth reads up to {VERSION}: use a newer Berth"),
-        }
+        };
         let mut body = zstd::Decoder::new(source)?;
         body.window_log_max(WINDOW)?;
         let mut reader = Self { body: BufReader::new(body), sum: digest::Context::new(&SHA256) };
+        let mut syntax = Syntax::default();
+        while has_volumes && let Some(record) = Record::read(&mut reader.body).map_err(damaged)? {
+            syntax.check(&record).context("the backup is damaged")?;
+            take(record)?;
+        }
+        syntax.check_end().context("the backup is damaged")?;
         let manifest = serde_json::from_slice(&reader.field(LONGEST_MANIFEST)?).ok();
         Ok((reader, manifest.context("the backup is damaged: its manifest cannot be read")?))
     }
@@ -121,15 +149,24 @@ mod tests {
 
     use super::*;
 
+    fn start<W: Write>(sink: W) -> Writer<W> {
+        let mut writer = VolumeWriter::start(sink).unwrap();
+        record::sample().iter().try_for_each(|record| writer.add(record)).unwrap();
+        writer.finish(&Manifest { revision: 7, ..Manifest::default() }).unwrap()
+    }
+
     fn write(entries: &[Entry]) -> Vec<u8> {
-        let mut writer = Writer::start(Vec::new(), &Manifest { revision: 7, ..Manifest::default() }).unwrap();
+        let mut writer = start(Vec::new());
         entries.iter().try_for_each(|entry| writer.add(entry)).unwrap();
         writer.finish().unwrap()
     }
 
     fn read(file: &[u8]) -> Result<(i64, Vec<Entry>)> {
-        let (mut reader, manifest) = Reader::open(file)?;
-        Ok((manifest.revision, std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<_>>()?))
+        let mut records = Vec::new();
+        let (mut reader, manifest) = Reader::open(file, |record| Ok(records.extend([record])))?;
+        let entries = std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<_>>()?;
+        assert!(records == record::sample(), "changed records have passed");
+        Ok((manifest.revision, entries))
     }
 
     fn entries() -> impl Strategy<Value = Vec<Entry>> {
@@ -156,7 +193,7 @@ mod tests {
 
         #[test]
         fn no_body_makes_it_panic_or_pass(body in prop::collection::vec(0_u8..3, 0..64)) {
-            let body = zstd::encode_all(&[&[0, 0, 0, 2, b'{', b'}'], &body[..]].concat()[..], 1).unwrap();
+            let body = zstd::encode_all(&[&[0, 0, 0, 0, 0, 0, 0, 2, b'{', b'}'], &body[..]].concat()[..], 1).unwrap();
             prop_assert!(read(&[MAGIC, &VERSION.to_be_bytes(), &body].concat()).is_err());
         }
     }
@@ -167,7 +204,7 @@ mod tests {
         let longest = [entry(LONGEST_KEY, LONGEST_VALUE)];
         assert!(read(&write(&longest)).unwrap().1 == longest);
         for (entry, limit) in [(entry(LONGEST_KEY + 1, 0), LONGEST_KEY), (entry(1, LONGEST_VALUE + 1), LONGEST_VALUE)] {
-            let refusal = Writer::start(io::sink(), &Manifest::default()).unwrap().add(&entry).unwrap_err();
+            let refusal = start(io::sink()).add(&entry).unwrap_err();
             assert!(refusal.to_string().contains(&format!("longer than {limit} bytes")), "{refusal}");
         }
     }
@@ -175,7 +212,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_named() {
         let mut file = write(&[]);
-        file[MAGIC.len() + 3] = 2;
-        assert!(read(&file).unwrap_err().to_string().contains("has format 2"));
+        file[MAGIC.len() + 3] = 3;
+        assert!(read(&file).unwrap_err().to_string().contains("has format 3"));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::backup_file;
-use berth_api::backup_job::WantedBackup;
+use berth_api::backup_job::{StoredFile, WantedBackup};
 use berth_api::bucket_login::BucketLogin;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -13,8 +13,6 @@ use object_store::{ObjectStore, ObjectStoreExt, PutPayloadMut};
 
 use crate::bucket_client;
 
-/// The least that S3 takes. One part is held at a time, and S3 takes 10,000.
-const PART: usize = 5 << 20;
 const MOST_LISTED: usize = 100_000;
 
 /// A file, or a directory of files.
@@ -34,12 +32,12 @@ impl Place {
     pub async fn write(&self, file: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         let (mut upload, mut file) = (self.store.put_multipart(&self.path).await?, std::pin::pin!(file));
         let outcome = async {
-            let mut part = PutPayloadMut::new();
+            let (mut part, mut sent) = (PutPayloadMut::new(), 0);
             while let Some(mut bytes) = file.try_next().await? {
-                // Some stores want all parts but the last to be of one size.
-                while part.content_length() + bytes.len() > PART {
-                    part.push(bytes.split_to(PART - part.content_length()));
+                while part.content_length() + bytes.len() > part_size(sent) {
+                    part.push(bytes.split_to(part_size(sent) - part.content_length()));
                     upload.put_part(std::mem::take(&mut part).freeze()).await?;
+                    sent += 1;
                 }
                 part.push(bytes);
             }
@@ -57,23 +55,34 @@ impl Place {
 
     /// This file, or else the tenant's newest below `NAMESPACE/TENANT/`, with its URL.
     pub async fn read(self, wanted: &WantedBackup) -> Result<(String, impl Stream<Item = Result<Bytes>> + use<>)> {
-        let (mut path, mut url) = (self.path.clone(), self.url.clone());
+        let (mut path, mut url) = (self.path.clone(), self.url.to_string());
         if !path.filename().is_some_and(backup_file::is_backup) {
             let directory = path.join(&*wanted.namespace).join(&*wanted.tenant);
-            let files = self.list(&directory).await?;
+            let files: Vec<_> = self.list(&directory).await?.into_keys().collect();
             let newest = newest(&files, wanted.uid.as_deref()).with_context(|| format!("in {directory}/"))?;
-            path = directory.join(newest);
-            if let Ok(mut segments) = url.path_segments_mut() {
-                segments.pop_if_empty().extend([&wanted.namespace, &wanted.tenant, newest]);
-            }
+            (path, url) = (directory.join(newest), self.url_of(wanted, newest));
         }
-        Ok((url.into(), self.store.get(&path).await?.into_stream().err_into()))
+        Ok((url, self.store.get(&path).await?.into_stream().err_into()))
+    }
+
+    /// Those below `NAMESPACE/TENANT/`, from the oldest.
+    pub async fn files_of(&self, wanted: &WantedBackup) -> Result<Vec<StoredFile>> {
+        let files = self.list(&self.path.clone().join(&*wanted.namespace).join(&*wanted.tenant)).await?;
+        Ok(files.into_iter().map(|(name, bytes)| StoredFile { url: self.url_of(wanted, &name), bytes }).collect())
+    }
+
+    fn url_of(&self, wanted: &WantedBackup, file: &str) -> String {
+        let mut url = self.url.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend([&wanted.namespace, &wanted.tenant, file]);
+        }
+        url.into()
     }
 
     /// Deletes the files of this one's schedule, except the newest. If any go, returns the oldest that stays.
     pub async fn prune(&self, keep: usize) -> Result<Option<String>> {
         let (directory, own) = (self.path.parent().unwrap_or_default(), self.path.filename().unwrap_or_default());
-        let mut files = self.list(&directory).await?;
+        let mut files: Vec<_> = self.list(&directory).await?.into_keys().collect();
         // A file from the future must not push out this one.
         files.retain(|file| backup_file::is_same_schedule(file, own) && **file <= *own);
         let (old, kept) = files.split_at(files.len().saturating_sub(keep));
@@ -83,19 +92,24 @@ impl Place {
         Ok(kept.first().filter(|_| !old.is_empty()).cloned())
     }
 
-    /// The names of the backups in it, from the oldest.
-    async fn list(&self, directory: &Path) -> Result<Vec<String>> {
-        let files = self.store.list(Some(directory)).take(MOST_LISTED + 1).map_ok(|file| file.location);
-        let files: Vec<_> = files.try_collect().await?;
+    /// The sizes of the backups in it, by their names, which sort from the oldest.
+    async fn list(&self, directory: &Path) -> Result<BTreeMap<String, u64>> {
+        let files = self.store.list(Some(directory)).take(MOST_LISTED + 1);
+        let files: Vec<_> = files.map_ok(|file| (file.location, file.size)).try_collect().await?;
         ensure!(
             files.len() <= MOST_LISTED,
             "{directory}/ has over {MOST_LISTED} files, which is more than Berth reads"
         );
-        let beside = files.iter().filter(|file| file.parent().as_ref() == Some(directory)).filter_map(Path::filename);
-        let mut names: Vec<_> = beside.filter(|name| backup_file::is_backup(name)).map(str::to_owned).collect();
-        names.sort();
-        Ok(names)
+        let beside = files.iter().filter(|(file, _)| file.parent().as_ref() == Some(directory));
+        let named = beside.filter_map(|(file, bytes)| Some((file.filename()?.to_owned(), *bytes)));
+        Ok(named.filter(|(name, _)| backup_file::is_backup(name)).collect())
     }
+}
+
+/// One part is held at a time, so they begin with the least that S3 takes. It takes 10,000, so they grow at last. That is
+/// put off, since some stores want all but the last to be of one size.
+fn part_size(sent: usize) -> usize {
+    (5 << 20) << (sent.saturating_sub(4500) / 600).min(9)
 }
 
 /// `files` are sorted from the oldest.
@@ -122,6 +136,12 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
+
+    #[test]
+    fn the_parts_that_s3_takes_hold_terabytes_and_the_first_are_alike() {
+        assert_eq!((part_size(0), part_size(5000)), (5 << 20, 5 << 20));
+        assert!((0..10_000).map(part_size).sum::<usize>() > 1 << 40);
+    }
 
     #[test]
     fn a_namesakes_newer_file_is_never_taken_unasked() {

@@ -1,6 +1,6 @@
 //! Makes a backup's entries fit for the tenant that gets them: under its key, and for a fork without the other's identity.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
@@ -8,47 +8,31 @@ use base64::engine::general_purpose::STANDARD;
 use berth_store::data::Entry;
 use crypto_secretbox::aead::Aead;
 use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
-use prost::encoding::{self, DecodeContext, WireType};
+use prost::encoding::WireType;
+
+use crate::protobuf::{self, Message, field};
+use crate::volumes::objects::{self, Volume};
+use crate::volumes::placement::Placement;
 
 /// Then come the key's name, a colon, the nonce and the box.
 const SEALED: &[u8] = b"k8s:enc:secretbox:v1:";
 const NONCE: usize = 24;
 /// These providers, which only a user's own configuration has, sign the whole key along with the value.
 const BOUND_TO_THE_KEY: [&[u8]; 2] = [b"k8s:enc:kms:", b"k8s:enc:aesgcm:"];
-/// Then comes a message whose second field is the object.
-const PROTOBUF: &[u8] = b"k8s\0";
 /// The API server only ever adds CAs to it, and makes it anew when it is gone.
 const PUBLISHED_AUTHORITIES: &[u8] = b"configmaps/kube-system/extension-apiserver-authentication";
-/// What names the other tenant's nodes, disks or credentials.
-const NOT_FOR_A_FORK: [&str; 9] = [
+/// What names the other tenant's nodes or credentials.
+const NOT_FOR_A_FORK: [&str; 8] = [
     "certificatesigningrequests/",
     "configmaps/kube-public/cluster-info",
     "csinodes/",
     "events/",
     "leases/",
     "minions/",
-    "persistentvolumes/",
     "resourceslices/",
     "volumeattachments/",
 ];
 const TOKENS: [&[u8]; 2] = [b"bootstrap.kubernetes.io/token", b"kubernetes.io/service-account-token"];
-
-/// Numbers of fields, which Kubernetes never changes.
-mod field {
-    pub const OBJECT: u32 = 2;
-    pub const METADATA: u32 = 1;
-    pub const SPEC: u32 = 2;
-    pub const STATUS: u32 = 3;
-    pub const ANNOTATIONS: u32 = 12;
-    pub const OWNERS: u32 = 13;
-    pub const MAP_KEY: u32 = 1;
-    pub const SECRET_TYPE: u32 = 3;
-    pub const NODE_NAME: u32 = 10;
-    pub const VOLUME_NAME: u32 = 3;
-    pub const PHASE: u32 = 1;
-    pub const QOS_CLASS: u32 = 9;
-    pub const SUSPEND: u32 = 4;
-}
 
 pub fn is_bound_to_its_key(entry: &Entry) -> bool {
     BOUND_TO_THE_KEY.iter().any(|lead| entry.value.starts_with(lead))
@@ -107,49 +91,71 @@ pub struct Converter {
     pub theirs: Vec<SecretKey>,
     pub own: SecretKey,
     pub is_fork: bool,
+    pub placement: Placement,
+    /// The workers that have lost a volume to another. PersistentVolumes come before pods.
+    pub vacated: BTreeSet<String>,
 }
 
 impl Converter {
     /// `None` for an entry that is left out.
-    pub fn convert(&self, mut entry: Entry) -> Result<Option<Entry>> {
+    pub fn convert(&mut self, mut entry: Entry) -> Result<Option<Entry>> {
         let is_below = |lead: &str| entry.key.starts_with(lead.as_bytes());
         if entry.key == PUBLISHED_AUTHORITIES || (self.is_fork && NOT_FOR_A_FORK.into_iter().any(is_below)) {
             return Ok(None);
         }
         // One that none of Berth's keys opens was sealed by a provider of the user's own, and stays as it is.
         let opened = self.theirs.iter().find_map(|key| key.open(&entry.value));
-        let mut plain = opened.clone().unwrap_or_else(|| entry.value.clone());
-        if self.is_fork {
-            let unreadable =
-                || format!("cannot tell what {} holds, so it cannot be forked", String::from_utf8_lossy(&entry.key));
-            let Some(forked) = fork(&entry.key, plain).with_context(unreadable)? else { return Ok(None) };
-            plain = forked;
-        }
-        entry.value = if opened.is_some() { self.own.seal(&plain)? } else { plain };
+        let (is_sealed, plain) = (opened.is_some(), opened.unwrap_or(entry.value));
+        let unreadable =
+            || format!("cannot tell what {} holds, so it cannot be changed", String::from_utf8_lossy(&entry.key));
+        let Some(plain) = self.change(&entry.key, plain).with_context(unreadable)? else { return Ok(None) };
+        entry.value = if is_sealed { self.own.seal(&plain)? } else { plain };
         Ok(Some(entry))
+    }
+
+    fn change(&mut self, key: &[u8], value: Vec<u8>) -> Result<Option<Vec<u8>>> {
+        let change: fn(&mut Self, &mut Message) -> Result<bool> =
+            match (key.split(|byte| *byte == b'/').next().unwrap_or_default(), self.is_fork) {
+                (b"persistentvolumes", is_fork) if !protobuf::is_readable(&value) => {
+                    return Ok((!is_fork).then_some(value));
+                }
+                (b"persistentvolumes", _) => Self::relocate,
+                (b"pods", false) if !self.vacated.is_empty() => |this, pod| {
+                    let is_stranded = this.vacated.contains(&pod.inner(field::SPEC)?.text(field::NODE_NAME));
+                    if is_stranded { unbind_pod(pod) } else { Ok(true) }
+                },
+                (b"pods", true) => |_, pod| unbind_pod(pod),
+                (b"secrets", true) => {
+                    |_, secret| Ok(secret.get(field::SECRET_TYPE).is_none_or(|it| !TOKENS.contains(&it)))
+                }
+                (b"persistentvolumeclaims", true) => |this, claim| {
+                    let has_data =
+                        this.placement.filled.contains_key(&claim.inner(field::SPEC)?.text(field::VOLUME_NAME));
+                    if has_data { Ok(true) } else { unbind_claim(claim) }
+                },
+                (b"cronjobs", true) => |_, cron_job| suspend_cron_job(cron_job),
+                _ => return Ok(Some(value)),
+            };
+        protobuf::change(&value, |object| change(self, object))
+    }
+
+    /// Points a PersistentVolume at where its data now is. Returns whether it stays.
+    fn relocate(&mut self, object: &mut Message) -> Result<bool> {
+        let Volume { name, location, .. } = Volume::read(object)?;
+        let Some(old) = location.filter(|_| !self.is_fork || self.placement.filled.contains_key(&name)) else {
+            return Ok(!self.is_fork);
+        };
+        let new = self.placement.location(&name, &old);
+        self.vacated.extend((new.worker != old.worker).then_some(old.worker));
+        objects::relocate(object, &new).map(|()| true)
     }
 }
 
-fn fork(key: &[u8], value: Vec<u8>) -> Result<Option<Vec<u8>>> {
-    let change: fn(&mut Message) -> Result<bool> = match key.split(|byte| *byte == b'/').next().unwrap_or_default() {
-        b"secrets" => |secret| Ok(secret.get(field::SECRET_TYPE).is_none_or(|it| !TOKENS.contains(&it))),
-        b"pods" => fork_pod,
-        b"persistentvolumeclaims" => unbind_claim,
-        b"cronjobs" => suspend_cron_job,
-        _ => return Ok(Some(value)),
-    };
-    let mut envelope = Message::parse(value.strip_prefix(PROTOBUF).context("it is not protobuf")?)?;
-    let mut object = envelope.inner(field::OBJECT)?;
-    let is_kept = change(&mut object)?;
-    envelope.set(field::OBJECT, object.to_bytes());
-    Ok(is_kept.then(|| [PROTOBUF, &envelope.to_bytes()].concat()))
-}
-
-/// Returns whether the fork gets it.
-fn fork_pod(pod: &mut Message) -> Result<bool> {
+/// Takes it off its node. Returns whether it stays.
+fn unbind_pod(pod: &mut Message) -> Result<bool> {
     // A finished pod keeps its status, and no scheduler looks at it. Its Job may not have counted it yet.
     if !matches!(pod.inner(field::STATUS)?.get(field::PHASE), Some(b"Succeeded" | b"Failed")) {
-        // Its controller makes it again, for the fork's own nodes.
+        // Its controller makes it again.
         if pod.inner(field::METADATA)?.get(field::OWNERS).is_some() {
             return Ok(false);
         }
@@ -181,58 +187,4 @@ fn suspend_cron_job(cron_job: &mut Message) -> Result<bool> {
         spec.0.push((field::SUSPEND, WireType::Varint, vec![1]));
     };
     cron_job.edit(field::SPEC, suspend).map(|()| true)
-}
-
-/// A message's fields in their order, so that those which Berth does not know stay.
-struct Message(Vec<(u32, WireType, Vec<u8>)>);
-
-impl Message {
-    fn parse(mut bytes: &[u8]) -> Result<Self> {
-        let mut fields = Vec::new();
-        while !bytes.is_empty() {
-            let ((number, kind), mut content) = (encoding::decode_key(&mut bytes)?, Vec::new());
-            if kind == WireType::LengthDelimited {
-                encoding::bytes::merge(kind, &mut content, &mut bytes, DecodeContext::default())?;
-            } else {
-                let start = bytes;
-                encoding::skip_field(kind, number, &mut bytes, DecodeContext::default())?;
-                content.extend(&start[..start.len() - bytes.len()]);
-            }
-            fields.push((number, kind, content));
-        }
-        Ok(Self(fields))
-    }
-
-    fn get(&self, number: u32) -> Option<&[u8]> {
-        self.0.iter().find(|field| field.0 == number).map(|field| &*field.2)
-    }
-
-    fn inner(&self, number: u32) -> Result<Self> {
-        Self::parse(self.get(number).unwrap_or_default())
-    }
-
-    fn edit(&mut self, number: u32, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let mut inner = self.inner(number)?;
-        change(&mut inner);
-        self.set(number, inner.to_bytes());
-        Ok(())
-    }
-
-    fn set(&mut self, number: u32, content: Vec<u8>) {
-        self.0.retain(|field| field.0 != number);
-        self.0.push((number, WireType::LengthDelimited, content));
-    }
-
-    fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        for (number, kind, content) in &self.0 {
-            if *kind == WireType::LengthDelimited {
-                encoding::bytes::encode(*number, content, &mut bytes);
-            } else {
-                encoding::encode_key(*number, *kind, &mut bytes);
-                bytes.extend(content);
-            }
-        }
-        bytes
-    }
 }

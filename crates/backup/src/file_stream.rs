@@ -1,7 +1,7 @@
 //! A file between a backup job and the command line, over a port-forward, which passes on no half-close.
 //!
 //! The backup job greets with one byte. The file goes in parts, each after its length, and ends with an empty one. Its
-//! receiver answers that with one byte.
+//! receiver answers that with one byte. A sender that has nothing for a while says so.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -15,7 +15,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 const LONGEST_PART: usize = 256 << 10;
-const PATIENCE: Duration = Duration::from_mins(3);
+/// A receiver may wait so long for a worker, or for an etcd to make room.
+const PATIENCE: Duration = Duration::from_mins(5);
+/// In place of a length.
+const STILL_AT_WORK: u32 = u32::MAX;
 
 pub async fn answer() -> Result<TcpStream> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port::BACKUP_JOB)).await?;
@@ -38,7 +41,13 @@ pub async fn send(
     file: impl Stream<Item = Result<Bytes>>,
 ) -> Result<()> {
     let mut file = std::pin::pin!(file);
-    while let Some(bytes) = file.try_next().await? {
+    loop {
+        let Ok(next) = timeout(PATIENCE / 10, file.try_next()).await else {
+            in_time(line.write_u32(STILL_AT_WORK)).await?;
+            in_time(line.flush()).await?;
+            continue;
+        };
+        let Some(bytes) = next? else { break };
         for part in bytes.chunks(LONGEST_PART) {
             in_time(line.write_all(&[&u32::try_from(part.len())?.to_be_bytes(), part].concat())).await?;
         }
@@ -50,7 +59,11 @@ pub async fn send(
 
 pub fn receive(line: impl AsyncRead + AsyncWrite + Unpin) -> impl Stream<Item = Result<Bytes>> {
     futures::stream::try_unfold(line, async |mut line| {
-        let length = usize::try_from(in_time(line.read_u32()).await?)?;
+        let mut length = STILL_AT_WORK;
+        while length == STILL_AT_WORK {
+            length = in_time(line.read_u32()).await?;
+        }
+        let length = usize::try_from(length)?;
         ensure!(length <= LONGEST_PART, "a part is too long");
         if length == 0 {
             in_time(line.write_u8(1)).await?;

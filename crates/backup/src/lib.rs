@@ -1,9 +1,9 @@
 //! Backups, and the backup job that makes and loads them and moves data between stores.
 //!
 //! ```text
-//! store ─► archive ─► age ─► bucket, or line ─► command line
-//! store ◄─ sync ◄─ convert ◄─ archive ◄─ line ◄─ command line, which has checked and decrypted the file
-//!                                     or ◄─ source: a Restore's pod, which has done the same
+//! workers, then store ─► archive ─► age ─► bucket, or the command line
+//! workers ◄─────────────────┬─ archive ◄─ the command line or a Restore's pod, which has checked and decrypted the file
+//! store ◄─ sync ◄─ convert ◄┘
 //! store ◄─ sync ◄─ store
 //! ```
 
@@ -14,7 +14,11 @@ mod bucket_client;
 mod convert;
 pub mod file_stream;
 pub mod keys;
+mod load;
+mod protobuf;
 mod revision;
+mod save;
 pub mod source;
 pub mod summary;
 mod sync;
+mod volumes;

@@ -1,6 +1,6 @@
 //! A Restore's pod, and how it is asked. It speaks TLS, and only to the holders of its own certificate.
 //!
-//! A caller sends one byte, and gets the summary or the decrypted file in the parts of [`line`].
+//! A caller sends one byte, and gets the summary or the decrypted file in the parts of [`file_stream`].
 
 use std::fs::File;
 use std::io::{BufReader, Write};
@@ -13,6 +13,7 @@ use berth_api::backup_job::{SOURCE_NAME, SourcePod, Summary};
 use berth_api::roles::port;
 use berth_net::socket;
 use berth_net::tls::{self, Identity, TlsAcceptor};
+use berth_volume::record::write_field;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -67,17 +68,19 @@ impl Stored {
             return file_stream::send(&mut stream, stream::iter([Ok(summary)])).await;
         }
         let Self { path, keys } = self.clone();
-        file_stream::send(&mut stream, decrypted(move || File::open(path), keys)).await
+        file_stream::send(&mut stream, upload(summary, move || File::open(path), keys)).await
     }
 }
 
-/// The file that `open` gives, without its encryption.
-pub fn decrypted(
+/// What a backup job loads: the [`Summary`] as JSON, and then the file that `open` gives, without its encryption.
+pub fn upload(
+    summary: Bytes,
     open: impl FnOnce() -> std::io::Result<File> + Send + 'static,
     keys: Keys,
 ) -> impl Stream<Item = Result<Bytes>> {
     from_thread(move |send| {
         let mut sink = parts(send);
+        write_field(&mut sink, &summary)?;
         std::io::copy(&mut keys.open(BufReader::new(open()?))?, &mut sink)?;
         Ok(sink.flush()?)
     })

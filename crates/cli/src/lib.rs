@@ -62,7 +62,7 @@ enum ClusterCommand {
     /// Replace a tenant's certificates, CA or keys, while it serves
     Rotate(rotate::Options),
     /// Copy a tenant, with its spec, pools and keys, to a file or a bucket
-    Backup(backup::Save),
+    Backup(backup::Backup),
     /// Bring a backup back, in place of a tenant's data or as a new tenant
     Restore(backup::Restore),
     /// Make a new tenant with another's objects, and an identity of its own

@@ -42,15 +42,16 @@ pub async fn finish(target: &Target, key: &Key) -> Result<Backup> {
     target.wait_for("the backup", check).await
 }
 
-/// Hands the file to `take`, part by part.
+/// Hands the file to `take`, part by part. `spec` is as for [`start`].
 pub async fn download(
     target: &Target,
     tenant: &str,
-    encryption: &Value,
+    mut spec: Value,
     take: impl AsyncFnOnce(BoxStream<'_, Result<Bytes>>) -> Result<()>,
-) -> Result<()> {
+) -> Result<Backup> {
     port_forward::require_right(&target.cluster, &target.namespace).await?;
-    let key = start(target, tenant, json!({ "download": true, "encryption": encryption })).await?;
+    spec["download"] = true.into();
+    let key = start(target, tenant, spec).await?;
     let call = async || match look(target, &key).await? {
         (Backup { status: Some(BackupStatus { pod: Some(pod), .. }), .. }, _) => file_stream::call(target, &pod).await,
         (_, why) => Ok(Check::NotYet(why)),
@@ -62,7 +63,8 @@ pub async fn download(
         // If the backup job broke off, it knows better why.
         match taken {
             Err(error) if error.to_string().starts_with("the connection") => finish(target, &key).await.and(Err(error)),
-            taken => taken,
+            Err(error) => Err(error),
+            Ok(()) => finish(target, &key).await,
         }
     };
     let outcome = outcome.await;

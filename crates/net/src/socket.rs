@@ -109,3 +109,11 @@ pub fn raise_descriptor_limit() {
         }
     }
 }
+
+/// For a thread of its own. Each read and each write fails after `patience`.
+pub fn blocking(stream: TcpStream, patience: Duration) -> io::Result<std::net::TcpStream> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(patience))?;
+    stream.set_write_timeout(Some(patience)).map(|()| stream)
+}

@@ -14,6 +14,9 @@ use rustls::version::TLS13;
 use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use tokio_rustls::TlsAcceptor;
+
+pub type BlockingClient = rustls::StreamOwned<rustls::ClientConnection, std::net::TcpStream>;
+pub type BlockingServer = rustls::StreamOwned<rustls::ServerConnection, std::net::TcpStream>;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -47,6 +50,17 @@ pub fn mutual_acceptor(ca: &str, certificate: &str, key: &str) -> io::Result<Tls
     let mut config = builder.with_single_cert(blocks(certificate), private(key)?).map_err(io::Error::other)?;
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
+}
+
+/// For a thread of its own. Returns after the handshake, with the client's certificate in DER form.
+pub fn accept_blocking(
+    acceptor: &TlsAcceptor,
+    mut stream: std::net::TcpStream,
+) -> io::Result<(BlockingServer, Option<Vec<u8>>)> {
+    let mut session = rustls::ServerConnection::new(acceptor.config().clone()).map_err(io::Error::other)?;
+    session.complete_io(&mut stream)?;
+    let client = session.peer_certificates().and_then(<[_]>::first).map(|it| it.to_vec());
+    Ok((BlockingServer::new(session, stream), client))
 }
 
 fn blocks(pem: &str) -> Vec<CertificateDer<'static>> {
@@ -99,6 +113,13 @@ impl Identity {
         let stream = self.connect(host, stream).await?;
         let first = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         first.map(|it| it.to_vec()).ok_or_else(|| io::Error::other("it shows no certificate"))
+    }
+
+    /// For a thread of its own. The handshake comes with the first read or write.
+    pub fn connect_blocking(&self, host: &str, stream: std::net::TcpStream) -> io::Result<BlockingClient> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let session = rustls::ClientConnection::new(self.0.config().clone(), name).map_err(io::Error::other)?;
+        Ok(BlockingClient::new(session, stream))
     }
 
     pub async fn connect<S>(&self, host: &str, stream: S) -> io::Result<TlsStream<S>>

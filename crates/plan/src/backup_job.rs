@@ -1,10 +1,16 @@
 //! The pod that carries a tenant's data, with a kine for each end that is an SQL database.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use berth_api::backup::BackupTarget;
 use berth_api::backup_job::{JobResult, JobSpec, Origin, SourcePod, StoreAccess, StoreLocation};
+use berth_api::backup_job::{Original, UnusedVolumes, VolumeTarget, Worker, Workers};
 use berth_api::data_store::Driver;
 use berth_api::pod::{Container, PodSettings};
+use berth_api::tenant::StorageRecord;
 use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
+use berth_api::volume::{SUFFIX_LENGTH, VolumeChoice};
 use berth_api::without_empty_fields;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::{Value, json};
@@ -27,6 +33,8 @@ const ENDS: [Kine; 2] = [
 ];
 /// How many revisions a tenant may write between the first copy and its pause, before the second must add filler.
 const MARGIN: i64 = 2000;
+/// Short of the 30 s after which the usual liveness probe has a container killed.
+const MAX_PAUSE_SECONDS: u64 = 15;
 const LONGEST_LIFE: u32 = 24 * 3600;
 
 /// A pod in the making.
@@ -42,8 +50,8 @@ pub struct BackupJob {
 
 /// What a transfer's backup job must be told beside the record.
 pub struct Orders {
-    /// Of the backup's keys and values, or zero.
-    pub bytes: i64,
+    /// Those that it needs.
+    pub workers: BTreeMap<String, Worker>,
     /// Of the etcd that is filled, if it is in use.
     pub quota: Option<i64>,
     /// Whether a tenant that is made anew last ran on this store.
@@ -69,11 +77,7 @@ impl BackupJob {
         let end = &ENDS[self.ends % ENDS.len()];
         let own_files = || {
             let files = [("etcd-ca.crt", "ca.crt"), ("etcd-client.crt", "tls.crt"), ("etcd-client.key", "tls.key")];
-            let (name, files) = (
-                secret_key(&tenant.home, Holder::ApiServer).name,
-                files.map(|(key, path)| json!({ "key": key, "path": path })),
-            );
-            json!({ "name": end.volume, "secret": { "secretName": name, "items": files, "defaultMode": 0o440 } })
+            merged(certificates(tenant, files), json!({ "name": end.volume }))
         };
         self.ends += 1;
         self.volumes.push(storage::volume(tenant, end.volume).unwrap_or_else(own_files));
@@ -82,17 +86,41 @@ impl BackupJob {
         depot(tenant, end)
     }
 
+    /// All that it takes to back a tenant up. `manifest` is a file that it has.
+    pub fn original(
+        &mut self,
+        tenant: &Tenant,
+        manifest: PathBuf,
+        workers: Option<BTreeMap<String, Worker>>,
+    ) -> Original {
+        let max_pause = tenant.spec.backup.as_ref().and_then(|policy| policy.max_pause.as_ref());
+        Original {
+            store: self.reach(tenant),
+            manifest,
+            workers: workers.map(|all| self.reach_workers(tenant, all)),
+            max_pause_seconds: max_pause.map_or(MAX_PAUSE_SECONDS, |span| span.duration().as_secs().unsigned_abs()),
+        }
+    }
+
+    fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {
+        if all.is_empty() {
+            return Workers::default();
+        }
+        let files = [("ca.crt", "ca.crt"), ("kubelet-client.crt", "tls.crt"), ("kubelet-client.key", "tls.key")];
+        Workers { files: self.add(certificates(tenant, files)), all }
+    }
+
     /// Returns the directory.
-    pub fn mount(&mut self, secret: &Key) -> std::path::PathBuf {
+    pub fn mount(&mut self, secret: &Key) -> PathBuf {
         self.add(json!({ "secret": { "secretName": secret.name, "defaultMode": 0o440 } }))
     }
 
     /// Returns a directory that it can write in.
-    pub fn scratch(&mut self) -> std::path::PathBuf {
+    pub fn scratch(&mut self) -> PathBuf {
         self.add(json!({ "emptyDir": {} }))
     }
 
-    fn add(&mut self, source: Value) -> std::path::PathBuf {
+    fn add(&mut self, source: Value) -> PathBuf {
         let name = format!("files-{}", self.volumes.len());
         let directory = format!("/run/berth-{name}");
         self.mounts.push(pod::mount(&name, &directory));
@@ -151,6 +179,7 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
         }
         depot
     };
+    let live_prefix = storage::prefix(&tenant.record.storage, tenant.link.as_ref());
     let job_spec = match (transfer.purpose, transfer.stage) {
         (_, TransferStage::Pausing) | (TransferPurpose::Move, TransferStage::Clearing) => return None,
         (TransferPurpose::Move, stage) => JobSpec::Copy {
@@ -167,12 +196,39 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
             let key = job.mount(&authorities::key(&tenant.home, Purpose::Encryption));
             let source =
                 orders.source.as_ref().map(|(ip, secret)| SourcePod { ip: ip.clone(), files: job.mount(secret) });
-            JobSpec::Load { to: limited(job.reach(other)), key, origin, bytes: orders.bytes, source }
+            let volumes = VolumeTarget {
+                choice: transfer.volumes,
+                tenant: tenant.home.name.as_str().into(),
+                workers: job.reach_workers(tenant, orders.workers.clone()),
+                suffix: volume_suffix(&transfer.other),
+                live_prefix: (!tenant.record.awaits_data).then_some(live_prefix),
+            };
+            JobSpec::Load { to: limited(job.reach(other)), key, origin, source, volumes }
         }
         (TransferPurpose::Restore, TransferStage::Sealing) => JobSpec::Touch(job.reach(other)),
-        (TransferPurpose::Restore, TransferStage::Clearing) => JobSpec::Erase(job.reach(other)),
+        (TransferPurpose::Restore, TransferStage::Clearing) => {
+            let volumes = (!orders.workers.is_empty()).then(|| UnusedVolumes {
+                workers: job.reach_workers(tenant, orders.workers.clone()),
+                live_prefix,
+                erases_newer: transfer.volumes == VolumeChoice::Replace,
+                suffix: transfer.was_given_up.then(|| volume_suffix(&transfer.other)),
+            });
+            JobSpec::Erase { place: job.reach(other), volumes }
+        }
     };
     Some(job.pod_for(tenant, &key(&tenant.home, transfer).name, &job_spec))
+}
+
+/// Of the directories that a restore fills for a place. A later try at the same place finds what an earlier one has left.
+fn volume_suffix(place: &StorageRecord) -> String {
+    berth_api::names::digest(&json!([place.identity, place.moves, place.restores]).to_string(), SUFFIX_LENGTH)
+}
+
+/// Some of the API server's files, each under another name.
+fn certificates(tenant: &Tenant, files: [(&str, &str); 3]) -> Value {
+    let items = files.map(|(key, path)| json!({ "key": key, "path": path }));
+    let name = secret_key(&tenant.home, Holder::ApiServer).name;
+    json!({ "secret": { "secretName": name, "items": items, "defaultMode": 0o440 } })
 }
 
 pub fn progress(pod: &Pod, events: &[Event]) -> Progress {

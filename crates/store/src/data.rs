@@ -55,6 +55,7 @@ pub struct Scan<'a> {
     limit: i64,
     /// The last key that was read, until the end.
     resume: Option<Vec<u8>>,
+    end: Vec<u8>,
     ttls: HashMap<i64, u32>,
 }
 
@@ -149,13 +150,20 @@ impl Data {
     }
 
     pub async fn scan(&self) -> Result<Scan<'_>> {
-        Ok(Scan {
-            data: self,
-            revision: self.revision().await?,
-            limit: 64,
-            resume: Some(self.whole(b"")),
-            ttls: [].into(),
-        })
+        Ok(self.scan_at(self.revision().await?))
+    }
+
+    /// Only the objects of one resource, such as `pods`.
+    pub fn scan_of(&self, resource: &str, revision: i64) -> Scan<'_> {
+        self.scan_between(format!("{resource}/").as_bytes(), format!("{resource}0").as_bytes(), revision)
+    }
+
+    pub fn scan_at(&self, revision: i64) -> Scan<'_> {
+        self.scan_between(b"", b"~", revision)
+    }
+
+    fn scan_between(&self, start: &[u8], end: &[u8], revision: i64) -> Scan<'_> {
+        Scan { data: self, revision, limit: 64, resume: Some(self.whole(start)), end: self.whole(end), ttls: [].into() }
     }
 
     pub async fn put(&self, entry: Entry) -> Result<()> {
@@ -245,8 +253,7 @@ impl Scan<'_> {
         let Some(from) = self.resume.take() else { return Ok(None) };
         let answer: RangeAnswer = loop {
             // From the last key itself, since the databases do not agree on which key follows it.
-            let page =
-                Page { key: from.clone(), end: self.data.whole(b"~"), limit: self.limit, revision: self.revision };
+            let page = Page { key: from.clone(), end: self.end.clone(), limit: self.limit, revision: self.revision };
             match self.data.client.call_slowly("KV/Range", &page).await {
                 Err(Error::TooLong) if self.limit > 2 => self.limit = (self.limit / 4).max(2),
                 answer => break answer?,

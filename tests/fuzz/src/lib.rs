@@ -6,11 +6,12 @@ use anyhow::Result;
 use berth_api::backup_job::Manifest;
 use berth_api::host::protocol::{Enrolment, Orders, Report, Task};
 use berth_api::host::{Inventory, Phase};
-use berth_backup::archive::Writer;
+use berth_backup::archive::VolumeWriter;
 use berth_backup::summary;
 use berth_pki::{BootstrapToken, Request};
 use berth_plan::host::health;
 use berth_store::data::Entry;
+use berth_volume::record;
 use serde_json::json;
 
 pub const TARGET_VARIABLE: &str = "BERTH_FUZZ_TARGET";
@@ -48,7 +49,9 @@ fn backup(bytes: &[u8]) -> bool {
 }
 
 fn backups() -> Result<Vec<Vec<u8>>> {
-    let mut writer = Writer::start(Vec::new(), &Manifest::default())?;
+    let mut writer = VolumeWriter::start(Vec::new())?;
+    record::sample().iter().try_for_each(|record| writer.add(record))?;
+    let mut writer = writer.finish(&Manifest::default())?;
     writer.add(&Entry { key: b"secrets/default/a".into(), value: b"k8s\0value".into(), ttl: 60 })?;
     let file = writer.finish()?;
     let plain = [&file[..BACKUP_HEAD], &zstd::decode_all(&file[BACKUP_HEAD..])?].concat();

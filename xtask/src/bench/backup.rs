@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use berth_backup::archive::{Reader, Writer};
+use berth_backup::archive::{Reader, VolumeWriter};
 use berth_e2e::{Run, Space};
 use berth_store::data::Entry;
 use serde_json::json;
@@ -31,8 +31,8 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
 
 /// Much faster than through the API.
 fn restore_with(space: &Space, objects: u32) -> Result<()> {
-    let (mut reader, manifest) = Reader::open(File::open(space.path("empty"))?)?;
-    let mut writer = Writer::start(File::create(space.path("full"))?, &manifest)?;
+    let (mut reader, manifest) = Reader::open(File::open(space.path("empty"))?, |_| Ok(()))?;
+    let mut writer = VolumeWriter::start(File::create(space.path("full"))?)?.finish(&manifest)?;
     while let Some(entry) = reader.next_entry()? {
         writer.add(&entry)?;
     }

@@ -12,11 +12,15 @@ pub const ROOT: &str = "/sys/fs/cgroup";
 
 pub fn enter() -> anyhow::Result<()> {
     let root = Path::new(ROOT);
-    let unified = root.join("cgroup.controllers").exists();
+    let unified = is_unified(root);
     unshare(CloneFlags::CLONE_NEWCGROUP).context("cannot enter a cgroup namespace")?;
     // A mount keeps the view of the namespace in which it was made.
     while umount2(root, MntFlags::MNT_DETACH).is_ok() {}
     if unified { mount_unified(root) } else { mount_hierarchies(root) }
+}
+
+pub fn is_unified(root: &Path) -> bool {
+    root.join("cgroup.controllers").exists()
 }
 
 fn mount_unified(root: &Path) -> anyhow::Result<()> {

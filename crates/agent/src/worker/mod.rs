@@ -3,6 +3,7 @@
 mod capacity;
 mod cgroups;
 mod containerd;
+mod cri;
 mod daemon;
 mod disk;
 mod machine;
@@ -11,6 +12,7 @@ mod orders;
 mod pods;
 mod readiness;
 mod settings;
+mod volumes;
 
 use std::time::Duration;
 
@@ -75,6 +77,7 @@ impl Worker {
             () = orders::follow(&config, &name, standing.subscribe(), &awaits_kube_proxy, &restart_kubelet) => Ok(()),
             () = membership::retry_serving_request(standing.subscribe(), &restart_kubelet) => Ok(()),
             () = disk::guard(&config, &name) => Ok(()),
+            result = volumes::serve(&config) => result,
             () = readiness::report(&health, pods_restarted, standing.subscribe(), awaits_kube_proxy.subscribe()) => Ok(()),
             result = health.clone().serve(any_address(port::HEALTH)) => result.map_err(Into::into),
             () = berth_net::terminated() => Ok(()),

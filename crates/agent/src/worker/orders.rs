@@ -7,9 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_api::roles::{
-    ERASED_ANNOTATION, ORDERS_ANNOTATION, WORKER_VOLUME_DIRECTORY, WorkerConfig, WorkerOrders, is_volume_name,
-};
+use berth_api::roles::{ERASED_ANNOTATION, ORDERS_ANNOTATION, WorkerConfig, WorkerOrders};
+use berth_api::volume::{WORKER_VOLUME_DIRECTORY, split_directory};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
@@ -71,7 +70,7 @@ async fn obey(nodes: &Api<Node>, node: &Node, awaits_kube_proxy: &watch::Sender<
 }
 
 fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
-    let path = |name: &String| is_volume_name(name).then(|| root.join(name));
+    let path = |name: &String| split_directory(name).map(|_| root.join(name));
     for volume in orders.make.iter().filter_map(path).filter(|volume| !volume.exists()) {
         // Open to any user, as a pod with no fsGroup needs, before the kubelet can find it.
         let draft = volume.with_extension("draft");

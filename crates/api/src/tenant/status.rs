@@ -102,6 +102,9 @@ pub struct Record {
     /// Whether it was created for a backup that has not come yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_data: bool,
+    /// Whether what is left of a store that lost its data is being removed, for a restore.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub discards_store: bool,
     /// The move or restore that is under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,

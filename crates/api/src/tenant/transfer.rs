@@ -3,11 +3,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::StorageRecord;
+use crate::schema::is_default;
+use crate::volume::VolumeChoice;
 
 /// Each new value makes the tenant take one upload from `berth restore`. A new tenant that has it waits for one.
 pub const RESTORE_ANNOTATION: &str = "berth.dev/restore";
-/// Beside it: how many bytes the backup's keys and values have, so that a store without room refuses at once.
-pub const RESTORE_BYTES_ANNOTATION: &str = "berth.dev/restore-bytes";
+/// Beside it: a [`VolumeChoice`].
+pub const RESTORE_VOLUMES_ANNOTATION: &str = "berth.dev/restore-volumes";
 /// Beside it, on a new tenant: the prefix that the backup's keys must keep.
 pub const RESTORE_PREFIX_ANNOTATION: &str = "berth.dev/restore-prefix";
 /// Beside it, as "true" on a new tenant: it last ran on this very store, whose revision therefore need not be raised.
@@ -30,9 +32,29 @@ pub struct Transfer {
     pub since: Timestamp,
     /// The place that is not in use: the one that is being filled, or while Clearing the one that is being erased.
     pub other: StorageRecord,
+    /// What a restore does with volumes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volumes: VolumeChoice,
+    /// Whether volumes change under running pods. The workers are then stopped together with the control plane.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stops_workers: bool,
+    /// While Clearing: whether the tenant never used the place.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was_given_up: bool,
+    /// Which volumes are kept or erased.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// Why that could not be erased at the last try.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
+}
+
+impl Transfer {
+    pub fn begin(id: String, purpose: TransferPurpose, other: StorageRecord, now: Timestamp) -> Self {
+        let (volumes, stops_workers, was_given_up, notes, failure) = Default::default();
+        let stage = TransferStage::Filling;
+        Self { id, purpose, stage, since: now, other, volumes, stops_workers, was_given_up, notes, failure }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -58,4 +80,7 @@ pub struct TransferEnd {
     pub at: Timestamp,
     /// Why the tenant stayed on its old data, if it did.
     pub failure: Option<String>,
+    /// Which volumes a restore has kept or erased.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use berth_api::backup_job::Summary;
 use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
 use berth_api::tenant::TransferStage;
+use berth_api::volume::VolumeChoice;
 use berth_api::{TenantCluster, WorkerPool};
 use berth_backup::keys::Keys;
 use berth_backup::{source, summary};
@@ -14,6 +15,7 @@ use berth_plan::backup_job;
 use berth_plan::objects::{Typed, kind};
 use berth_plan::restore::{Decision, Way};
 use berth_plan::tenant::Home;
+use berth_plan::tenant::transfer::has_lost_its_data;
 
 use super::new_tenant::create_with_warnings;
 use crate::wait::{Check, FinalFault};
@@ -35,8 +37,8 @@ impl CheckedFile {
     }
 
     /// Returns once the tenant is ready on the data, and a new one with its virtual workers. The user must have agreed
-    /// to the decision's question.
-    pub async fn restore(&self, target: &Target, name: &str, decision: &Decision) -> Result<()> {
+    /// to the decision's question. Returns which volumes were kept or erased.
+    pub async fn restore(&self, target: &Target, name: &str, decision: &Decision) -> Result<Vec<String>> {
         let key = target.key(kind::TENANT_CLUSTER, name);
         match &decision.way {
             Way::InPlace(patch) => drop(target.cluster.patch(&key, patch).await?),
@@ -46,34 +48,39 @@ impl CheckedFile {
                 }
             }
         }
-        self.upload(target, name, &decision.transfer).await?;
+        let notes = self.upload(target, name, &decision.transfer).await?;
         target.wait_until::<TenantCluster>(&key, &[READY]).await?;
-        if matches!(decision.way, Way::Anew(_)) {
+        let has_volumes =
+            decision.volumes != VolumeChoice::Skip && self.summary.manifest.volumes.iter().any(|it| !it.is_empty());
+        if has_volumes || matches!(decision.way, Way::Anew(_)) {
             for pool in target.pools_of(name).await? {
                 if pool.spec.hosts.is_none() && !pool.is_deleted() {
                     target.wait_until::<WorkerPool>(&pool.key(), &[READY]).await?;
                 }
             }
         }
-        Ok(())
+        Ok(notes)
     }
 
     /// Returns once the tenant, which was asked for the transfer `id`, has taken the data.
-    async fn upload(&self, target: &Target, name: &str, id: &str) -> Result<()> {
+    async fn upload(&self, target: &Target, name: &str, id: &str) -> Result<Vec<String>> {
         let fault = FinalFault::default();
-        // The tenant, what it waits for, and whether it has taken the data.
+        // The tenant, what it waits for, and the notes once it has taken the data.
         let look = async || {
             let tenant = target.tenant(name).await?;
             let end = tenant.record().and_then(|record| record.last_restore.as_ref()).filter(|end| end.id == id);
             if let Some(why) = end.and_then(|end| end.failure.as_ref()) {
                 bail!("{FAILED}: {}", harmless(why));
             }
-            fault.check(&tenant)?;
+            // `DataLost` lasts until the operator has seen the request.
+            if end.is_some() || !has_lost_its_data(&tenant) {
+                fault.check(&tenant)?;
+            }
             let mut faults =
                 [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
             let why = faults.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned();
-            let has_ended = end.is_some();
-            Ok((tenant, why, has_ended))
+            let notes = end.map(|end| end.notes.clone());
+            Ok((tenant, why, notes))
         };
         let call = async || {
             let (tenant, why, _) = look().await?;
@@ -87,16 +94,18 @@ impl CheckedFile {
         };
         let mut line = target.wait_for("the tenant's storage", call).await?;
         let mut file = self.file.try_clone()?;
-        let plain = source::decrypted(move || file.rewind().map(|()| file), self.keys.clone());
+        let plain = source::upload(
+            serde_json::to_vec(&self.summary)?.into(),
+            move || file.rewind().map(|()| file),
+            self.keys.clone(),
+        );
         // If it breaks off, the backup job fails, and the tenant tells why.
         if let Err(error) = berth_backup::file_stream::send(&mut line.stream, plain).await {
             target.reporter.note(&format!("berth: {error:#}"));
         }
         drop(line);
 
-        let taken = async || {
-            look().await.map(|(_, why, has_ended)| if has_ended { Check::Done(()) } else { Check::NotYet(why) })
-        };
+        let taken = async || look().await.map(|(_, why, notes)| notes.map_or(Check::NotYet(why), Check::Done));
         target.wait_for("the restore, which goes on without this command", taken).await
     }
 }

@@ -7,6 +7,7 @@ use berth_api::backup_job::{Manifest, Summary};
 use berth_api::condition::{Conditioned, READY};
 use berth_api::names::Name;
 use berth_api::restore::{RestoreStatus, RestoreStorage};
+use berth_api::volume::VolumeChoice;
 use berth_api::{Restore, without_empty_fields};
 use berth_kube::Query;
 use berth_plan::objects::{Key, Object, Typed, kind, name};
@@ -24,10 +25,13 @@ pub async fn fork(
     original: &str,
     new: &str,
     storage: Option<RestoreStorage>,
+    volumes: Option<VolumeChoice>,
 ) -> Result<RestoreStatus> {
     let spec = json!(target.tenant(original).await?.spec);
     let is_same = |it: &Restore| {
-        *it.spec.cluster == *new && it.spec.from.cluster.as_deref() == Some(original) && it.spec.storage == storage
+        *it.spec.cluster == *new
+            && it.spec.from.cluster.as_deref() == Some(original)
+            && (&it.spec.storage, it.spec.volumes) == (&storage, volumes)
     };
     let all = target.cluster.all::<Restore>(Query::within(&target.namespace)).await?;
     let key = if let Some(earlier) = all.iter().find(|it| is_same(it) && !it.has_ended()) {
@@ -36,7 +40,7 @@ pub async fn fork(
         let manifest =
             Manifest { name: original.into(), namespace: target.namespace.clone(), spec, ..Manifest::default() };
         check_name(target, manifest, new, storage.as_ref()).await?;
-        start(target, original, new, storage.as_ref()).await?
+        start(target, original, new, storage.as_ref(), volumes).await?
     };
     let fault = FinalFault::default();
     let check = async || {
@@ -63,6 +67,7 @@ async fn check_name(target: &Target, manifest: Manifest, new: &str, storage: Opt
         storage: storage.map(|storage| json!(storage)),
         is_same_store: false,
         replaces_another_tenant: false,
+        volumes: None,
         is_fork: true,
         asker: Asker::Command,
     };
@@ -70,10 +75,16 @@ async fn check_name(target: &Target, manifest: Manifest, new: &str, storage: Opt
     request.decide(&around).map(drop).map_err(|why| anyhow!(harmless(&why)))
 }
 
-async fn start(target: &Target, original: &str, new: &str, storage: Option<&RestoreStorage>) -> Result<Key> {
+async fn start(
+    target: &Target,
+    original: &str,
+    new: &str,
+    storage: Option<&RestoreStorage>,
+    volumes: Option<VolumeChoice>,
+) -> Result<Key> {
     let body = json!({
         "metadata": { "generateName": Name::new(new).workload("") },
-        "spec": { "cluster": new, "from": { "cluster": original }, "storage": storage },
+        "spec": { "cluster": new, "from": { "cluster": original }, "storage": storage, "volumes": volumes },
     });
     let mut restore = Object::verbatim(target.key(kind::RESTORE, ""), without_empty_fields(body));
     let created = match target.cluster.create(&restore).await {

@@ -10,7 +10,7 @@ mod fork;
 mod new_tenant;
 mod reads;
 
-pub use self::fetch::fetch;
+pub use self::fetch::{fetch, list};
 pub use self::file::CheckedFile;
 pub use self::fork::fork;
 pub use self::new_tenant::create;

@@ -55,5 +55,6 @@ pub(super) async fn original(tenant: &Key, context: &Context<'_>) -> Result<Opti
         context.policy(&home.namespace),
         context.read.inventory(&home.set)
     )?;
-    Ok(Some(Original { resource, stored, pools, policy, inventory }))
+    let volume_servers = super::pool::volume_servers(&resource, context).await?;
+    Ok(Some(Original { resource, stored, pools, policy, inventory, volume_servers }))
 }

@@ -66,7 +66,8 @@ pub fn cause(store: &str, error: &berth_store::Error) -> Cause {
             Cause::new(Reason::DataStoreUnfit, format!("DataStore {store} cannot be used: {why}"))
         }
         DataGone => {
-            let mend = "Berth starts no empty cluster in its place: restore it, or delete the tenant";
+            let mend =
+                "Berth starts no empty cluster in its place: restore the database, or a backup with `berth restore`";
             Cause::new(Reason::DataLost, format!("the tenant's data is gone from DataStore {store}. {mend}"))
         }
     }

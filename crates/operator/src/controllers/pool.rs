@@ -9,6 +9,7 @@ use berth_plan::install::gateway_service_key;
 use berth_plan::objects::{Filter, Key, Typed, kind, text};
 use berth_plan::pool::claims::volume_set;
 use berth_plan::pool::planner::{self, Hosts, HostsInside, Nodes, Observed, Virtual, VirtualInside, Workers};
+use berth_plan::pool::volume_servers::{PoolPods, VolumeServers, have_volumes};
 use berth_plan::pool::volumes::{self, Volumes, Waiting};
 use berth_plan::pool::{Pool, ROLE, steps};
 use berth_plan::{bootstrap_token, drain};
@@ -40,6 +41,7 @@ impl Controller for Pools {
             neighbours = context.read.all(Some(&pool.namespace), Filter::All).await?;
         }
         let (access, cluster) = match &tenant {
+            Some(tenant) if tenant.is_asleep() => (context.access(tenant).await?.map(|(access, _)| access), None),
             Some(tenant) => context.connect(tenant).await?.unzip(),
             None => (None, None),
         };
@@ -48,7 +50,14 @@ impl Controller for Pools {
         let workers = if resource.spec.hosts.is_some() {
             Workers::Hosts(hosts(&pool, &key, cluster, context).await?)
         } else {
-            Workers::Virtual(Box::new(virtual_workers(&pool, &key, cluster, context).await?))
+            let mut found = virtual_workers(&pool, &key, cluster, context).await?;
+            if tenant.as_ref().is_some_and(TenantCluster::is_asleep) {
+                (found.backups, found.restores) = tokio::try_join!(
+                    context.naming(&pool.namespace, &key.name),
+                    context.naming(&pool.namespace, &key.name)
+                )?;
+            }
+            Workers::Virtual(Box::new(found))
         };
         let (settings, pass) = (context.settings, context.pass);
         let observed = Observed { resource, settings, pass, tenant, access, namespace, policy, neighbours, workers };
@@ -82,7 +91,18 @@ async fn virtual_workers(
         Some(cluster) => Some(virtual_inside(pool, cluster).await),
         None => None,
     };
-    Ok(Virtual { inventory, volume_claims, pods, events, limit_ranges, gateway, management, inside })
+    let (backups, restores) = Default::default();
+    Ok(Virtual { inventory, volume_claims, pods, events, limit_ranges, gateway, management, backups, restores, inside })
+}
+
+pub(super) async fn volume_servers(tenant: &TenantCluster, context: &Context<'_>) -> Result<VolumeServers> {
+    let (namespace, mut servers) = (tenant.namespace_name(), VolumeServers::default());
+    for pool in context.naming(namespace, tenant.name()).await?.into_iter().filter(have_volumes) {
+        let (key, set) = (Pool::of(&pool).workers_key(), Filter::Set(Pool::of(&pool).set().id().into()));
+        let (stateful_set, pods) = tokio::try_join!(context.read.find(&key), context.read.all(Some(namespace), set))?;
+        servers.0.push(PoolPods { pool, stateful_set, pods });
+    }
+    Ok(servers)
 }
 
 async fn virtual_inside(pool: &Pool<'_>, cluster: &Cluster) -> Result<VirtualInside> {

@@ -42,7 +42,16 @@ impl<'a> Context<'a> {
 
     /// `None` until the tenant has its CA and an address, and while it sleeps.
     pub async fn connect(&self, tenant: &TenantCluster) -> Result<Option<(ApiAccess, &Cluster)>> {
-        if tenant.is_asleep() || tenant.status.as_ref().is_none_or(|status| status.endpoint.is_none()) {
+        let found = if tenant.is_asleep() { None } else { self.access(tenant).await? };
+        let Some((access, service)) = found else { return Ok(None) };
+        let host = service.spec.and_then(|spec| spec.cluster_ip).unwrap_or_default();
+        let connection = self.operator.connections.open(&tenant.key(), &access.signer, &host)?;
+        Ok(Some((access, &self.tenant.get_or_init(|| connection).cluster)))
+    }
+
+    /// Without dialling, so also while it sleeps. With the Service of its API.
+    pub async fn access(&self, tenant: &TenantCluster) -> Result<Option<(ApiAccess, Service)>> {
+        if tenant.status.as_ref().is_none_or(|status| status.endpoint.is_none()) {
             return Ok(None);
         }
         let (home, read) = (Home::of(tenant), self.read.cached());
@@ -56,9 +65,7 @@ impl<'a> Context<'a> {
         let (Ok(signer), Some(address)) = (Signer::read(&secret, Timestamp::now()), Address::read(&address)) else {
             return Ok(None);
         };
-        let host = service.spec.and_then(|spec| spec.cluster_ip).unwrap_or_default();
-        let connection = self.operator.connections.open(&tenant.key(), &signer, &host)?;
-        Ok(Some((ApiAccess { address, signer }, &self.tenant.get_or_init(|| connection).cluster)))
+        Ok(Some((ApiAccess { address, signer }, service)))
     }
 
     /// The same, for a tenant whose API is thought to run.

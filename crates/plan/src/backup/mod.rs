@@ -3,8 +3,11 @@
 pub mod planner;
 pub mod schedule;
 
+use std::collections::BTreeMap;
+
 use berth_api::backup::BackupTarget;
 use berth_api::backup_file::{self, Maker};
+use berth_api::backup_job::Worker;
 use berth_api::backup_job::{BucketFile, JobSpec, Manifest};
 use berth_api::bucket_login::BucketLogin;
 use berth_api::names::Name;
@@ -96,8 +99,13 @@ fn missing(field: &str, advice: &str) -> Cause {
     Cause::new(Reason::BackupFailed, format!("set {field} here or in the tenant's spec.backup{advice}"))
 }
 
-/// Its Secret and its pod.
-pub fn objects(backup: &Backup, tenant: &Tenant, manifest: &Manifest) -> Result<[Object; 2], Cause> {
+/// Its Secret and its pod. Without `workers`, it leaves the volumes out.
+pub fn objects(
+    backup: &Backup,
+    tenant: &Tenant,
+    manifest: &Manifest,
+    workers: Option<BTreeMap<String, Worker>>,
+) -> Result<[Object; 2], Cause> {
     let (policy, home, name) = (tenant.spec.backup.as_ref(), &tenant.home, Name::new(backup.name_any()));
     let encryption = backup.spec.encryption.as_ref().or(policy.and_then(|it| it.encryption.as_ref()));
     let recipients =
@@ -122,9 +130,9 @@ pub fn objects(backup: &Backup, tenant: &Tenant, manifest: &Manifest) -> Result<
 
     let (mut job, key) = (BackupJob::default(), home.key(kind::SECRET, name.data("manifest")));
     job.bucket = target.cloned();
+    let manifest_file = job.mount(&key).join(FILE);
     let job_spec = JobSpec::Backup {
-        from: job.reach(tenant),
-        manifest: job.mount(&key).join(FILE),
+        from: job.original(tenant, manifest_file, workers),
         recipients: recipients.iter().map(|it| it.0.clone()).collect(),
         bucket: url.clone().zip(target).map(shelf),
     };

@@ -1,6 +1,7 @@
 //! The planner of Backups.
 
 use berth_api::backup::BackupStatus;
+use berth_api::backup_job::JobResult;
 use berth_api::backup_job::Manifest;
 use berth_api::condition::{self, Conditioned, READY, STORAGE_READY, UP_TO_DATE};
 use berth_api::settings::Settings;
@@ -13,6 +14,7 @@ use serde_json::Value;
 use super::schedule::has_lost_its_file;
 use crate::objects::{Inventory, Key, PodExt, Typed, kind};
 use crate::pool::health::waiting_for;
+use crate::pool::volume_servers::{Need, VolumeServers, backup_wants_them};
 use crate::reconcile::{Api, Event, Members, Next, Pass, Plan};
 use crate::tenant::Tenant;
 use crate::tenant::planners::Admission;
@@ -44,6 +46,7 @@ pub struct Original {
     pub pools: Vec<Value>,
     pub policy: Option<TenantPolicy>,
     pub inventory: Inventory,
+    pub volume_servers: VolumeServers,
 }
 
 impl Original {
@@ -108,11 +111,10 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<BackupStatus> {
                 return Ok(Next::WATCHING);
             }
             Progress::Pending(why) | Progress::Failed(why) => Err(Cause::new(Reason::BackupFailed, why)),
-            Progress::Done(receipt) => {
-                plan.status.objects = Some(receipt.objects);
-                plan.events.extend(receipt.warning.map(|warning| Event::warning("NotPruned", warning)));
+            Progress::Done(result) => {
+                report(&result, plan);
                 // A Backup whose file the schedule has deleted must not stay ready.
-                if let Some((url, oldest)) = plan.status.url.as_ref().zip(receipt.oldest_kept) {
+                if let Some((url, oldest)) = plan.status.url.as_ref().zip(result.oldest_kept) {
                     let pruned = observed.others.iter().filter(|it| has_lost_its_file(it, url, &oldest));
                     plan.actions.run_all(pruned.map(|old| Api::Management.delete(old)))?;
                 }
@@ -126,6 +128,17 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<BackupStatus> {
     })
 }
 
+fn report(result: &JobResult, plan: &mut Plan<BackupStatus>) {
+    let status = &mut plan.status;
+    (status.objects, status.volumes) = (Some(result.objects), result.volumes.try_into().ok());
+    status.volume_bytes = result.volume_bytes.try_into().ok().filter(|_| result.volumes > 0);
+    status.pause_milliseconds = result.pause_milliseconds.try_into().ok().filter(|_| result.volumes > 0);
+    status.left_out.clone_from(&result.notes);
+    plan.events.extend(result.warning.iter().map(|warning| Event::warning("NotPruned", warning)));
+    status.hook_failure.clone_from(&result.hook_failure);
+    plan.events.extend(result.hook_failure.iter().map(|why| Event::warning("HookFailed", why)));
+}
+
 fn start(observed: &Observed, members: &mut Members, plan: &mut Plan<BackupStatus>) -> Result<Progress> {
     let backup = observed.resource;
     let original = observed.original.as_ref().ok_or_else(|| crate::tenant::missing(backup, &backup.spec.cluster))?;
@@ -133,7 +146,9 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan<BackupStatu
         if let Some(target) = super::target(backup, tenant.spec)? {
             super::check_target(target, observed.secret.as_ref())?;
         }
-        super::objects(backup, tenant, &manifest)
+        let workers = backup_wants_them(backup, &original.resource)
+            .then(|| original.volume_servers.addresses(Need::Reading, backup.created_at(), plan.now));
+        super::objects(backup, tenant, &manifest, workers.transpose()?)
     })?;
     members.apply(&mut plan.actions, objects)?;
     Ok(Progress::Pending("the backup job is starting".into()))

@@ -1,5 +1,6 @@
 //! What a stock `kubeadm join`, and a kubelet after it, needs of the tenant.
 
+use berth_api::volume::KUBELET_CLIENT_USER;
 use serde_json::{Value, json};
 
 use super::{Inside, SYSTEM};
@@ -9,7 +10,6 @@ use crate::render::flags::comma_separated;
 use crate::render::kubeconfig::yaml;
 use crate::render::rbac::{self, bind, group, rule, user};
 use crate::render::secret::encode;
-use crate::tenant::credentials::KUBELET_CLIENT_USER;
 
 const CERTIFICATES: &str = "system:certificates.k8s.io:certificatesigningrequests";
 

@@ -5,7 +5,8 @@
 
 use berth_api::names::{Name, POOL_LABEL, TENANT_LABEL};
 use berth_api::pod::Claim;
-use berth_api::roles::{WORKER_IMAGE_DIRECTORY, WORKER_VOLUME_DIRECTORY};
+use berth_api::roles::WORKER_IMAGE_DIRECTORY;
+use berth_api::volume::WORKER_VOLUME_DIRECTORY;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde_json::{Value, json};
 

@@ -11,6 +11,7 @@ pub mod planner;
 pub(crate) mod resources;
 pub mod steps;
 pub mod token;
+pub mod volume_servers;
 pub mod volumes;
 mod workers;
 

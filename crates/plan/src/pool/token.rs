@@ -37,8 +37,8 @@ impl PoolToken {
     }
 
     /// For the workers.
-    pub fn secret(&self, pool: &Pool, bundle: &str) -> Object {
-        let data = secret::data([("token", self.token.reveal().as_str()), ("ca.crt", bundle)]);
+    pub fn secret(&self, pool: &Pool, bundle: &str, more: Vec<(&str, String)>) -> Object {
+        let data = secret::data([("token", self.token.reveal()), ("ca.crt", bundle.into())].into_iter().chain(more));
         Object::verbatim(pool.secret_key(), json!({ "type": "Opaque", "data": data }))
     }
 

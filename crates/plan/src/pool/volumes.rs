@@ -8,7 +8,8 @@
 use std::collections::BTreeMap;
 
 use berth_api::Reason;
-use berth_api::roles::{ERASED_ANNOTATION, WORKER_VOLUME_DIRECTORY, WorkerOrders, is_volume_name};
+use berth_api::roles::{ERASED_ANNOTATION, WorkerOrders};
+use berth_api::volume::{Location, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name};
 use berth_api::workers::OnRemoval;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -28,8 +29,6 @@ pub const MOST_PER_WORKER: usize = 256;
 /// What one reconciliation takes on. Each answer causes another.
 const MOST_CLAIMS: usize = 100;
 
-const PROVISIONER: &str = "berth.dev/worker";
-const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 
@@ -54,6 +53,7 @@ pub fn storage_class(existing: &[StorageClass]) -> Option<Object> {
 pub struct Volume {
     pub name: String,
     pub uid: String,
+    directory: String,
     /// As NAMESPACE/NAME.
     claim: String,
     /// Its claim is gone, and its policy is to be deleted.
@@ -72,11 +72,16 @@ impl Volumes {
         let terms = spec.node_affinity.iter().flat_map(|it| &it.required).flat_map(|it| &it.node_selector_terms);
         let mut workers =
             terms.flat_map(|it| it.match_expressions.iter().flatten()).flat_map(|it| &it.values).flatten();
-        let Some(ordinal) = workers.next().and_then(|worker| pool.ordinal(worker)) else { return };
+        let path = spec.local.as_ref().map_or("", |local| &local.path);
+        let location = workers.next().and_then(|worker| Location::new(found.name(), worker, path));
+        let Some((ordinal, directory)) = location.and_then(|it| Some((pool.ordinal(&it.worker)?, it.directory))) else {
+            return;
+        };
         let (claim, on_worker) = (spec.claim_ref.clone().unwrap_or_default(), self.0.entry(ordinal).or_default());
         let volume = Volume {
             name: found.name().to_owned(),
             uid: found.metadata.uid.clone().unwrap_or_default(),
+            directory,
             claim: format!("{:.63}/{:.253}", claim.namespace.unwrap_or_default(), claim.name.unwrap_or_default()),
             is_abandoned: found.status.iter().any(|status| status.phase.as_deref() == Some("Released"))
                 && spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete"),
@@ -88,6 +93,10 @@ impl Volumes {
 
     pub fn on(&self, ordinal: i32) -> &[Volume] {
         self.0.get(&ordinal).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.values().map(Vec::len).sum()
     }
 
     /// Whether the worker's claim must outlast it.
@@ -113,7 +122,7 @@ impl Volumes {
     pub fn orders(&self, ordinal: i32, awaits_kube_proxy: bool) -> WorkerOrders {
         let names = |abandoned| {
             let chosen = self.on(ordinal).iter().filter(|volume| volume.is_abandoned == abandoned);
-            let mut names: Vec<_> = chosen.map(|volume| volume.name.clone()).collect();
+            let mut names: Vec<_> = chosen.map(|volume| volume.directory.clone()).collect();
             names.sort();
             names
         };
@@ -123,7 +132,7 @@ impl Volumes {
     /// The abandoned volumes whose data the worker of `node` has erased.
     pub fn erased<'a>(&'a self, ordinal: i32, node: &'a Node) -> impl Iterator<Item = &'a Volume> {
         let erased = node.annotation(ERASED_ANNOTATION).unwrap_or_default();
-        self.on(ordinal).iter().filter(move |it| it.is_abandoned && erased.split(',').any(|name| name == it.name))
+        self.on(ordinal).iter().filter(move |it| it.is_abandoned && erased.split(',').any(|name| name == it.directory))
     }
 
     /// What to do with a claim that waits, while the pool keeps its first `staying` workers.

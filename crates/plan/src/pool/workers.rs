@@ -61,6 +61,9 @@ impl Workers<'_> {
             server: self.address.nodes.https_url(),
             ca: format!("{BOOTSTRAP_DIRECTORY}/ca.crt").into(),
             token: format!("{BOOTSTRAP_DIRECTORY}/token").into(),
+            volume_identity: (settings.volumes.enabled.0).then(|| {
+                super::volume_servers::IDENTITY_FILES.map(|file| format!("{BOOTSTRAP_DIRECTORY}/{file}").into())
+            }),
             cluster_dns: vec![self.tenant.dns_service_ip()],
             cluster_domain: self.tenant.record.domain.clone(),
             pause_image,

@@ -6,10 +6,11 @@ use berth_api::backup_job::{Manifest, Summary};
 use berth_api::condition::{self, Conditioned, STORAGE_READY};
 use berth_api::names::Name;
 use berth_api::tenant::{
-    Backend, FORK_MARK, RESTORE_ANNOTATION, RESTORE_BYTES_ANNOTATION, RESTORE_PREFIX_ANNOTATION,
-    RESTORE_SAME_STORE_ANNOTATION, Record,
+    Backend, FORK_MARK, RESTORE_ANNOTATION, RESTORE_PREFIX_ANNOTATION, RESTORE_SAME_STORE_ANNOTATION,
+    RESTORE_VOLUMES_ANNOTATION, Record,
 };
 use berth_api::version::Version;
+use berth_api::volume::{VolumeChoice, title};
 use berth_api::{Reason, TenantCluster, WorkerPool, without_empty_fields};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use serde_json::{Value, json};
@@ -18,6 +19,7 @@ use super::resources::Resources;
 use crate::objects::{HasFiles, Inventory, Key, Object, Typed, kind, merge, text};
 use crate::render::secret::encode;
 use crate::tenant::etcd::volume::claim_key;
+use crate::tenant::transfer::has_lost_its_data;
 use crate::tenant::{Home, record, storage};
 
 const ANEW: &str = "delete it with spec.deletion.data: Delete and restore it anew, or restore under another name";
@@ -36,6 +38,8 @@ pub struct Request<'a> {
     pub storage: Option<Value>,
     pub is_same_store: bool,
     pub replaces_another_tenant: bool,
+    /// If the user has chosen.
+    pub volumes: Option<VolumeChoice>,
     /// Whether it must make a new tenant, with an identity of its own.
     pub is_fork: bool,
     pub asker: Asker,
@@ -64,6 +68,12 @@ pub struct Surroundings {
     pub pools: Vec<WorkerPool>,
 }
 
+impl Surroundings {
+    fn is_lost(&self) -> bool {
+        self.tenant.as_ref().is_some_and(has_lost_its_data)
+    }
+}
+
 pub struct Decision {
     /// Whether the tenant has keys and nodes of its own, and not those of the backup.
     pub is_fork: bool,
@@ -72,6 +82,9 @@ pub struct Decision {
     /// What to ask the user, if data is replaced.
     pub question: Option<String>,
     pub way: Way,
+    pub volumes: VolumeChoice,
+    /// What the tenant will lack.
+    pub notes: Vec<String>,
 }
 
 pub enum Way {
@@ -136,8 +149,8 @@ impl Request<'_> {
         match (awaits_data, self.is_fork && !(awaits_data && was_fork)) {
             (_, true) => Err(format!("tenant {name} exists: choose another name")),
             // It has the keys that an interrupted restore gave it.
-            (true, false) => self.anew(was_fork, around),
-            (false, false) => self.in_place(tenant, around),
+            (true, false) if !has_lost_its_data(tenant) => self.anew(was_fork, around),
+            (_, false) => self.in_place(tenant, around),
         }
     }
 
@@ -145,19 +158,24 @@ impl Request<'_> {
         if tenant.spec.paused {
             return Err("the tenant is paused: set spec.paused to false first".into());
         }
-        let record = tenant.record().filter(|it| it.version.is_some()).ok_or(format!("it has never run: {ANEW}"))?;
+        // That of a lost store has no version.
+        let version = tenant.status.as_ref().and_then(|status| status.version.clone());
+        let record = tenant.record().map(|it| Record { version: it.version.clone().or(version), ..it.clone() });
+        let record = &record.filter(|it| it.version.is_some()).ok_or(format!("it has never run: {ANEW}"))?;
         let storage = condition::find(tenant.conditions(), STORAGE_READY).and_then(Reason::of);
-        if let Some(unfit @ (Reason::DataLost | Reason::DataCorrupt | Reason::NoSpace)) = storage {
+        if let Some(unfit @ (Reason::DataCorrupt | Reason::NoSpace)) = storage {
             return Err(format!("its storage cannot take it ({unfit}): mend that, {ANEW}"));
         }
         let (is_fork, question) = self.check_replacement(record, around)?;
-        let patch = json!({ "metadata": { "annotations": self.annotations(is_fork), "uid": tenant.metadata.uid } });
-        Ok(self.decision(is_fork, Some(question), Way::InPlace(patch)))
+        let patch =
+            json!({ "metadata": { "annotations": self.annotations(is_fork, around), "uid": tenant.metadata.uid } });
+        Ok(self.decision(is_fork, around, Some(question), Way::InPlace(patch)))
     }
 
     fn anew(&self, is_fork: bool, around: &Surroundings) -> Result<Decision, String> {
         let resources = self.resources(is_fork);
-        let tenant = resources.tenant(&self.annotations(is_fork), self.storage.clone(), &self.absent_secrets(around));
+        let tenant =
+            resources.tenant(&self.annotations(is_fork, around), self.storage.clone(), &self.absent_secrets(around));
         let store = tenant.body["spec"]["storage"]["dataStore"].as_str();
         if around.tenant.as_ref().is_some_and(|found| found.spec.storage.data_store.as_deref() != store) {
             return Err(format!(
@@ -181,7 +199,7 @@ impl Request<'_> {
         }
         let new =
             NewTenant { tenant, exists: around.tenant.is_some(), keys, pools: self.missing_pools(&resources, around)? };
-        Ok(self.decision(is_fork, None, Way::Anew(Box::new(new))))
+        Ok(self.decision(is_fork, around, None, Way::Anew(Box::new(new))))
     }
 
     /// The new tenant adopts the data and its keys, and is then restored in place. So a failure loses nothing.
@@ -190,7 +208,7 @@ impl Request<'_> {
         let (resources, recorded) = (self.resources(is_fork), &record.storage);
         let named = serde_json::from_value(self.summary.manifest.spec["storage"].clone()).unwrap_or_default();
         let storage = storage::is_elsewhere(&named, recorded).then(|| json!(storage::spec_of(recorded)));
-        let mut tenant = resources.tenant(&self.annotations(is_fork), storage, &self.absent_secrets(around));
+        let mut tenant = resources.tenant(&self.annotations(is_fork, around), storage, &self.absent_secrets(around));
         let mut kept = json!({ "version": record.version, "deletion": { "data": "Retain" } });
         let claim =
             around.inventory.get::<PersistentVolumeClaim>(&claim_key(&Home::named(self.namespace, self.name), 0));
@@ -201,7 +219,7 @@ impl Request<'_> {
         }
         merge(&mut tenant.body["spec"], without_empty_fields(kept));
         let new = NewTenant { tenant, exists: false, keys: Vec::new(), pools: self.missing_pools(&resources, around)? };
-        Ok(self.decision(is_fork, Some(question), Way::Anew(Box::new(new))))
+        Ok(self.decision(is_fork, around, Some(question), Way::Anew(Box::new(new))))
     }
 
     /// The record of the data that a deleted tenant has left. Fails for data that no tenant could adopt.
@@ -235,12 +253,17 @@ impl Request<'_> {
             };
             return Err(format!("the backup is of another tenant, {whose}. To replace {data} with it, {consent}"));
         }
-        self.check_fit(record)?;
+        self.check_fit(record, around)?;
         let source = if is_own { String::new() } else { format!(" of tenant {whose},") };
+        let data = match self.volume_choice(around) {
+            VolumeChoice::Replace => format!("{data}, and what its volumes hold,"),
+            VolumeChoice::KeepIntact => format!("{data}, except the volumes that are intact,"),
+            VolumeChoice::Skip => format!("{data}, except what its volumes hold,"),
+        };
         Ok((!is_shared, format!("Replace {data} with the backup{source} made at {:.0}?", manifest.created_at)))
     }
 
-    fn check_fit(&self, record: &Record) -> Result<(), String> {
+    fn check_fit(&self, record: &Record, around: &Surroundings) -> Result<(), String> {
         let spec = &self.summary.manifest.spec;
         let network =
             json!({ "podCIDRs": record.pod_cidrs, "serviceCIDRs": record.service_cidrs, "domain": record.domain });
@@ -249,7 +272,7 @@ impl Request<'_> {
             Err(format!("the backup has other network settings than the tenant: {ANEW}"))
         } else if let Some(own) = record.version.as_deref().filter(|own| minor(theirs) > minor(own)) {
             Err(format!("the backup is of {theirs}, and the tenant of {own}: upgrade it first"))
-        } else if self.summary.is_bound_to_prefix {
+        } else if self.summary.is_bound_to_prefix && !around.is_lost() {
             let why = "the backup has values that a KMS or aesgcm has bound to their keys";
             Err(format!("{why}, so it cannot be written beside the tenant's data: {ANEW}"))
         } else {
@@ -279,10 +302,10 @@ impl Request<'_> {
     }
 
     /// They make a tenant take the backup.
-    fn annotations(&self, is_fork: bool) -> Value {
+    fn annotations(&self, is_fork: bool, around: &Surroundings) -> Value {
         json!({
             RESTORE_ANNOTATION: self.transfer(is_fork),
-            RESTORE_BYTES_ANNOTATION: self.summary.bytes.to_string(),
+            RESTORE_VOLUMES_ANNOTATION: self.volume_choice(around).to_string(),
             RESTORE_SAME_STORE_ANNOTATION: self.is_same_store.to_string(),
             RESTORE_PREFIX_ANNOTATION: self.summary.manifest.prefix().filter(|_| self.summary.is_bound_to_prefix),
         })
@@ -292,8 +315,27 @@ impl Request<'_> {
         format!("{}{}", if is_fork { FORK_MARK } else { "" }, self.id)
     }
 
-    fn decision(&self, is_fork: bool, question: Option<String>, way: Way) -> Decision {
-        Decision { is_fork, transfer: self.transfer(is_fork), question, way }
+    fn decision(&self, is_fork: bool, around: &Surroundings, question: Option<String>, way: Way) -> Decision {
+        let (volumes, manifest) = (self.volume_choice(around), &self.summary.manifest);
+        let mut notes: Vec<_> = manifest.left_out.iter().map(|it| format!("not in the backup: {it}")).collect();
+        if manifest.volumes.is_none() && notes.is_empty() && self.summary.persistent_volumes > 0 {
+            notes.push(format!("not in the backup: the data of its {} volumes", self.summary.persistent_volumes));
+        }
+        let skipped = manifest.volumes.iter().flatten().filter(|_| self.volumes == Some(VolumeChoice::Skip));
+        notes.extend(skipped.map(|it| format!("not restored, as asked: {}", title(&it.name, &it.claim))));
+        Decision { is_fork, transfer: self.transfer(is_fork), question, way, volumes, notes }
+    }
+
+    fn volume_choice(&self, around: &Surroundings) -> VolumeChoice {
+        let is_new = around.tenant.is_none() && record::is_vacant(&around.inventory);
+        match (&self.summary.manifest.volumes, self.volumes) {
+            (None, _) => VolumeChoice::Skip,
+            // It need not wait for its workers.
+            (Some(saved), _) if saved.is_empty() && is_new => VolumeChoice::Skip,
+            (_, Some(chosen)) => chosen,
+            (_, None) if around.is_lost() => VolumeChoice::KeepIntact,
+            (_, None) => VolumeChoice::Replace,
+        }
     }
 
     fn resources(&self, is_fork: bool) -> Resources<'_> {

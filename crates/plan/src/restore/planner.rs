@@ -6,6 +6,7 @@ use berth_api::condition::{self, CHECKED, Conditioned, LOADED, READY, UP_TO_DATE
 use berth_api::restore::RestoreStatus;
 use berth_api::settings::Settings;
 use berth_api::tenant::{FORK_MARK, RESTORE_ANNOTATION, TransferPurpose};
+use berth_api::volume::VolumeChoice;
 use berth_api::{Backup, Reason, Restore, TenantCluster, WorkerPool};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Pod};
@@ -15,6 +16,7 @@ use super::{Asker, NewTenant, Request, Surroundings, Way, has_asked_for, pod};
 use crate::backup::planner::Original;
 use crate::backup_job::{self, BACKUP_JOB};
 use crate::objects::{Inventory, PodExt, Typed, kind};
+use crate::pool::volume_servers::Need;
 use crate::reconcile::{Api, Members, Next, Pass, Verb};
 use crate::tenant::transfer::Progress;
 use crate::verdict::{self, Cause, Verdict};
@@ -22,6 +24,8 @@ use crate::{Error, Result, secret_access, tenant};
 
 type Plan = crate::reconcile::Plan<RestoreStatus>;
 
+/// Of the volumes that a backup does not hold.
+const MOST_NOTES: usize = 200;
 const MOST_RETRIES: i32 = 3;
 /// For its pod to run, counted from the pod's creation.
 const TIME_TO_START: SignedDuration = SignedDuration::from_mins(30);
@@ -68,6 +72,7 @@ impl<'a> Observed<'a> {
             storage: spec.storage.as_ref().map(|storage| json!(storage)),
             is_same_store: spec.same_store,
             replaces_another_tenant: spec.replace_with_another_tenant,
+            volumes: spec.volumes,
             is_fork: spec.from.cluster.is_some(),
             asker: Asker::Resource,
         }
@@ -174,7 +179,11 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
     let objects = if let Some(name) = &restore.spec.from.cluster {
         let original = observed.original.as_ref().ok_or_else(|| tenant::missing(restore, name));
         original.and_then(|it| {
-            it.with_tenant(settings, |tenant, manifest| pod::for_fork(restore, tenant, &manifest, plan.now))
+            it.with_tenant(settings, |tenant, manifest| {
+                let workers = (restore.spec.volumes != Some(VolumeChoice::Skip))
+                    .then(|| it.volume_servers.addresses(Need::Reading, restore.created_at(), plan.now));
+                pod::for_fork(restore, tenant, &manifest, workers.transpose()?, plan.now)
+            })
         })
     } else {
         let uid = observed.tenant.as_ref().and_then(|tenant| tenant.metadata.uid.clone());
@@ -233,6 +242,8 @@ fn ask(observed: &Observed, summary: &Summary, around: &Surroundings, plan: &mut
     (plan.status.url, plan.status.data_of) =
         (summary.url.clone(), Timestamp::from_second(summary.manifest.created_at.as_second()).ok());
     plan.status.suspended_cron_jobs = summary.cron_jobs.try_into().ok().filter(|_| decision.is_fork);
+    plan.status.notes = decision.notes;
+    plan.status.notes.truncate(MOST_NOTES);
     match plan.run(action) {
         Err(error) if error.has_code(422) => return Err(Failure::Final(error.to_string())),
         asked => asked?,
@@ -274,7 +285,10 @@ fn follow(observed: &Observed, plan: &mut Plan) -> Result<Verdict, Failure> {
         let end = tenant.record().and_then(|record| record.last_restore.as_ref());
         match end.filter(|end| has_asked_for(observed.resource, &end.id)).map(|end| end.failure.clone()) {
             Some(Some(why)) => return Err(Failure::Interrupted(format!("the tenant's data is unchanged: {why}"))),
-            Some(None) => plan.conditions.set(LOADED, Ok(())),
+            Some(None) => {
+                plan.status.notes.extend(end.iter().flat_map(|end| end.notes.clone()));
+                plan.conditions.set(LOADED, Ok(()));
+            }
             None if observed.asked().is_none() => {
                 return Err(Failure::Final("another restore has taken its place".into()));
             }

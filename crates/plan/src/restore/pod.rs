@@ -1,6 +1,9 @@
 //! A Restore's pod, which holds the checked file. Only the holders of its Secret can fetch that.
 
+use std::collections::BTreeMap;
+
 use berth_api::backup::BackupTarget;
+use berth_api::backup_job::Worker;
 use berth_api::backup_job::{BackupSource, JobSpec, Manifest, SOURCE_NAME, WantedBackup};
 use berth_api::names::Name;
 use berth_api::pod::PodSettings;
@@ -65,11 +68,12 @@ pub(super) fn for_fork(
     restore: &Restore,
     original: &Tenant,
     manifest: &Manifest,
+    workers: Option<BTreeMap<String, Worker>>,
     now: Timestamp,
 ) -> Result<[Object; 3], Cause> {
     let mut job = BackupJob::default();
     let files = job.mount(&secret_key(restore));
-    let from = BackupSource::Tenant { from: job.reach(original), manifest: files.join(crate::backup::FILE) };
+    let from = BackupSource::Tenant(job.original(original, files.join(crate::backup::FILE), workers));
     let job_spec = JobSpec::Serve { from, files, scratch: job.scratch() };
     objects(restore, job.pod_for(original, &pod_key(restore).name, &job_spec), Some(manifest), original.settings, now)
 }

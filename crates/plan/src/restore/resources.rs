@@ -54,15 +54,10 @@ impl Resources<'_> {
         Purpose::ALL.into_iter().filter(|_| !self.is_fork).filter_map(secret).collect()
     }
 
-    /// Under another name they are named after it. Pools of hosts are only for the tenant itself.
+    /// Pools of hosts are only for the tenant itself.
     pub fn pools(&self) -> Vec<Object> {
-        let (old, new) = (&*self.manifest.name, self.name);
         let pool = |(name, spec): (&String, &Value)| {
-            let name = match name.strip_prefix(old) {
-                _ if old == new => name.clone(),
-                Some(rest) if rest.is_empty() || rest.starts_with('-') => format!("{new}{rest}"),
-                _ => format!("{new}-{name}"),
-            };
+            let (name, new) = (self.manifest.pool_name(name, self.name), self.name);
             let spec = merged(spec.clone(), json!({ "cluster": new }));
             Object::verbatim(Key::new(kind::WORKER_POOL, self.namespace, name), json!({ "spec": spec }))
         };

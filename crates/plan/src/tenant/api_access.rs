@@ -3,7 +3,7 @@
 use super::address::Address;
 use super::authorities::Signer;
 
-/// A tenant has it once it has its CA and an address, and not while it sleeps.
+/// A tenant has it once it has its CA and an address.
 pub struct ApiAccess {
     pub address: Address,
     pub signer: Signer,

@@ -5,6 +5,7 @@ use berth_api::address::HostPort;
 use berth_api::names::digest;
 use berth_api::roles::port;
 use berth_api::span::Span;
+use berth_api::volume::KUBELET_CLIENT_USER;
 use berth_pki::{Certificate, KeyPair, Leaf};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
@@ -20,7 +21,6 @@ use crate::verdict::Cause;
 
 /// Where each container finds its own files. Not under `/etc/ssl`, so the image's trust roots stay visible.
 pub const DIRECTORY: &str = "/etc/berth";
-pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_USER: &str = "front-proxy-client";
 pub const TUNNEL_USER: &str = "berth:tunnel";
 /// On a pod template: a digest of its files, so that pods which read them only at their start are replaced.

@@ -84,13 +84,20 @@ pub fn objects(
             "couriers",
             BACKUP_JOB,
             json!([]),
-            outward(vec![json!({ "to": [own(ETCD)] }), database(tenant), json!(next.map(database)), to_restores]),
+            outward(vec![
+                json!({ "to": [own(ETCD)] }),
+                database(tenant),
+                json!(next.map(database)),
+                to_restores,
+                json!({ "to": [own(WORKER)], "ports": tcp(&[port::VOLUMES]) }),
+            ]),
         ),
         policy(
             "workers",
             WORKER,
             json!([
                 { "from": [own(CONTROL_PLANE), own(WORKER)] },
+                { "from": [own(BACKUP_JOB)], "ports": tcp(&[port::VOLUMES]) },
                 { "ports": (["TCP", "UDP", "SCTP"].map(|protocol| json!({ "protocol": protocol, "port": 30000, "endPort": 32767 }))) },
             ]),
             outward(vec![

@@ -167,7 +167,7 @@ impl<'a> Tenant<'a> {
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
             link: None,
             stopped: Stopped::None,
-            has_run: resource.status.as_ref().is_some_and(|status| status.version.is_some()),
+            has_run: !record.awaits_data && resource.status.as_ref().is_some_and(|status| status.version.is_some()),
             leaves_request: resource.annotations().get(&Rotatable::Leaves.annotation()).cloned(),
             home,
             spec,

@@ -122,6 +122,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         storage: storage::first_record(resource),
         retains_data: false,
         awaits_data: resource.annotations().contains_key(RESTORE_ANNOTATION),
+        discards_store: false,
         transfer: None,
         leftovers: Vec::new(),
         last_move: None,

@@ -10,7 +10,9 @@
 //! All of the state is in the record. A reconcile acts only on the record as it found it stored.
 
 use berth_api::backup_job::{JobResult, revision_at};
+use berth_api::condition::{self, Conditioned, STORAGE_READY};
 use berth_api::names::digest;
+use berth_api::tenant::RESTORE_VOLUMES_ANNOTATION;
 use berth_api::tenant::TransferPurpose::{Move, Restore};
 use berth_api::tenant::TransferStage::{Clearing, Filling, Pausing, Sealing};
 use berth_api::tenant::{Backend, RESTORE_ANNOTATION, Record, Storage, StorageRecord, Transfer, TransferEnd};
@@ -74,9 +76,7 @@ pub fn steer(
     }
 
     if let Some(wanted) = wanted.filter(|_| !is_resting) {
-        // A leftover still needs the link that has its number.
-        let numbers = record.leftovers.iter().map(|it| it.other.moves);
-        let moves = numbers.fold(record.storage.moves, u16::max).wrapping_add(1);
+        let moves = next_number(record);
         let flags = &resource.spec.control_plane.api_server.extra_args;
         let has_own_encryption = flags.iter().any(|flag| flags::name(flag) == "encryption-provider-config");
         let other = StorageRecord {
@@ -87,20 +87,60 @@ pub fn steer(
         };
         // An etcd's claims have the same names each time.
         record.leftovers.retain(|it| it.other.backend != Backend::Claim || other.backend != Backend::Claim);
-        record.transfer = Some(Transfer { id, purpose: Move, stage: Filling, since: now, other, failure: None });
+        record.transfer = Some(Transfer::begin(id, Move, other, now));
         // A tenant that has never run has nothing to carry.
         if record.version.is_none() {
             end(record, Ok(()), now);
         }
     } else if let Some(id) = restore.cloned() {
+        if has_lost_its_data(resource) && !record.awaits_data {
+            replace_store(record, resource, &id, now);
+        }
         let restores = record.storage.restores.wrapping_add(u16::from(!record.awaits_data));
         let other = StorageRecord { restores, ..record.storage.clone() };
         record.leftovers.retain(|it| it.other != other);
-        record.transfer = Some(Transfer { id, purpose: Restore, stage: Filling, since: now, other, failure: None });
+        let volumes = resource.annotations().get(RESTORE_VOLUMES_ANNOTATION).and_then(|it| it.parse().ok());
+        record.transfer =
+            Some(Transfer { volumes: volumes.unwrap_or_default(), ..Transfer::begin(id, Restore, other, now) });
     } else if !resource.is_asleep() {
         let due = record.leftovers.iter().position(|it| now >= after(it.since, CLEARING_RETRY));
         record.transfer = due.map(|index| Transfer { since: now, ..record.leftovers.remove(index) });
     }
+}
+
+/// A leftover still needs the link that has its number.
+fn next_number(record: &Record) -> u16 {
+    record.leftovers.iter().map(|it| it.other.moves).fold(record.storage.moves, u16::max).wrapping_add(1)
+}
+
+/// Also while a restore of it has not succeeded yet.
+pub fn has_lost_its_data(resource: &TenantCluster) -> bool {
+    let has_run = resource.status.as_ref().is_some_and(|status| status.version.is_some());
+    condition::find(resource.conditions(), STORAGE_READY).is_some_and(|it| it.reason == Reason::DataLost)
+        || (has_run && resource.record().is_some_and(|record| record.awaits_data))
+}
+
+/// Gives a tenant whose data is lost an empty store of the same kind, in which it waits for the backup as a new one does.
+fn replace_store(record: &mut Record, resource: &TenantCluster, id: &str, now: Timestamp) {
+    let (moves, first) = (next_number(record), storage::first_record(resource));
+    let new = StorageRecord {
+        moves,
+        prefix: first.prefix,
+        first_revision: first.first_revision.map(|_| revision_at(now)),
+        ..storage::new_record(resource, &storage::spec_of(&record.storage), &format!("{moves} {now}"))
+    };
+    let old = std::mem::replace(&mut record.storage, new);
+    record.leftovers.retain(|it| it.purpose == Move);
+    // Claims go with the old etcd, and Berth never erases a database that a tenant has brought.
+    if matches!(old.backend, Backend::DataStore | Backend::HostPath) {
+        let failure = Some("the restore comes first".into());
+        record.leftovers.push(Transfer {
+            stage: Clearing,
+            failure,
+            ..Transfer::begin(format!("{id}-lost"), Move, old, now)
+        });
+    }
+    (record.version, record.awaits_data, record.discards_store) = (None, true, true);
 }
 
 /// Whether the place that is being cleared holds a copy that the tenant never used.
@@ -138,7 +178,9 @@ pub fn advance(record: &mut Record, progress: Progress, now: Timestamp) {
             end(record, Err(why), now);
         }
         (_, Progress::Pending(_)) => {}
-        (Filling, Progress::Done(_)) if !record.awaits_data => (transfer.stage, transfer.since) = (Pausing, now),
+        (Filling, Progress::Done(_)) if !record.awaits_data || transfer.stops_workers => {
+            (transfer.stage, transfer.since) = (Pausing, now);
+        }
         // The pause is one stretch, with one deadline.
         (Pausing, Progress::Done(_)) => transfer.stage = Sealing,
         (Filling | Sealing, Progress::Done(_)) => end(record, Ok(()), now),
@@ -154,7 +196,9 @@ fn end(record: &mut Record, outcome: Result<(), String>, now: Timestamp) {
         record.leftovers.retain(|it| transfer.purpose == Restore || it.purpose == Move);
     }
     let last = if transfer.purpose == Move { &mut record.last_move } else { &mut record.last_restore };
-    *last = Some(TransferEnd { id: transfer.id.clone(), at: now, failure: outcome.err() });
+    transfer.was_given_up = outcome.is_err();
+    let notes = Some(std::mem::take(&mut transfer.notes)).filter(|_| outcome.is_ok()).unwrap_or_default();
+    *last = Some(TransferEnd { id: transfer.id.clone(), at: now, failure: outcome.err(), notes });
     record.transfer =
         (transfer.other != record.storage).then_some(Transfer { stage: Clearing, since: now, ..transfer });
 }

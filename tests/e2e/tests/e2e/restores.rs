@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use berth_api::backup_job::Summary;
 use berth_api::roles::port;
-use berth_backup::file_stream;
+use berth_backup::keys::Keys;
+use berth_backup::{file_stream, source};
 use berth_e2e::databases::{NEW_ETCD, push_etcd};
 use berth_e2e::{Contents, Run, Space, Tenant, eventually, refusal, step};
 use berth_plan::objects::{is_ready, name};
@@ -74,7 +76,7 @@ fn a_copy_never_fills_the_store(tenant: &Tenant) -> Result<()> {
     tenant.wait_until(&["Ready", "UpToDate"])?;
 
     // An upload that does not say how large it is.
-    space.kubectl.run("annotate tc demo --overwrite berth.dev/restore=unsized berth.dev/restore-bytes-")?;
+    space.kubectl.run("annotate tc demo --overwrite berth.dev/restore=unsized")?;
     upload(tenant, &space.path("large"))?;
     tenant.wait_for_status("/record/lastRestore/id", "unsized")?;
     tenant.wait_for_status("/record/lastRestore/failure", "etcd has no room for the copy")?;
@@ -92,8 +94,11 @@ fn upload(tenant: &Tenant, file: &Path) -> Result<()> {
         ensure!(runtime.block_on(file_stream::is_answered(&mut stream)), "the backup job is starting");
         Ok((forward, stream))
     })?;
+    let (summary, file) = (serde_json::to_vec(&Summary::default())?, std::fs::File::open(file)?);
     // The backup job may hang up before the end.
-    let _ = runtime.block_on(file_stream::send(&mut stream, futures::stream::iter([Ok(std::fs::read(file)?.into())])));
+    let _ = runtime.block_on(async {
+        file_stream::send(&mut stream, source::upload(summary.into(), || Ok(file), Keys::default())).await
+    });
     Ok(())
 }
 

@@ -12,9 +12,9 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::cri::{Container, Runtime};
 use super::usage;
 use crate::mounts;
+use crate::worker::cri::{Container, Runtime};
 use crate::worker::membership;
 use crate::worker::pods::MOST_PODS;
 

@@ -2,7 +2,6 @@
 //!
 //! The kubelet cannot: it goes by the free space of a file system, and this one is shared with the whole computer.
 
-mod cri;
 mod eviction;
 mod usage;
 
@@ -13,8 +12,8 @@ use berth_api::roles::{WORKER_STATE_DIRECTORY, WorkerConfig};
 use nix::sys::statvfs::{Statvfs, statvfs};
 use tokio::time::{Instant, sleep};
 
-use self::cri::Runtime;
 use self::eviction::Disk;
+use super::cri::Runtime;
 use crate::complaints::RepeatedErrors;
 
 const COLLECTION_PERCENT: u64 = 70;

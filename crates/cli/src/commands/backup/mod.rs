@@ -1,16 +1,48 @@
 //! `berth backup`, `restore` and `fork`. A fork is a backup that is restored at once, under another identity.
 
+mod list;
 mod restore;
 mod save;
+mod verify;
 
 use anyhow::{Result, ensure};
 use berth_api::backup::BackupTarget;
 use berth_api::restore::RestoreStorage;
+use berth_api::volume::VolumeChoice;
 use berth_client::restore::fork;
 
 pub use self::restore::Restore;
-pub use self::save::Save;
+
 use crate::target::Global;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+pub struct Backup {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[arg(required = true)]
+    name: Option<String>,
+    #[command(flatten)]
+    save: save::Save,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show a tenant's backups in a bucket
+    List(list::List),
+    /// Read a backup to its end, and show what it holds
+    Verify(verify::Verify),
+}
+
+impl Backup {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        match self.command {
+            Some(Command::List(list)) => list.run(global).await,
+            Some(Command::Verify(verify)) => verify.run(global).await,
+            None => self.save.run(&self.name.unwrap_or_default(), global).await,
+        }
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Fork {
@@ -19,21 +51,42 @@ pub struct Fork {
     new: String,
     #[command(flatten)]
     storage: StorageChoice,
+    /// Give it empty volumes, and not copies of the original's
+    #[arg(long)]
+    without_volumes: bool,
 }
 
 impl Fork {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        let status = fork(&target, &self.name, &self.new, self.storage.spec()).await?;
+        let status = fork(
+            &target,
+            &self.name,
+            &self.new,
+            self.storage.spec(),
+            self.without_volumes.then_some(VolumeChoice::Skip),
+        )
+        .await?;
         eprintln!(
             "Tenant {0} is a fork of {1}. Open it with `{2} connect {0}`.",
             self.new,
             self.name,
             global.invocation()
         );
+        tell_of_volumes(&status.notes);
         tell_of_cron_jobs(status.suspended_cron_jobs.unwrap_or_default());
         Ok(())
     }
+}
+
+fn tell_of_volumes(notes: &[String]) {
+    for note in notes {
+        eprintln!("  {}", berth_client::harmless(note));
+    }
+}
+
+fn size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string()
 }
 
 /// For a fork.

@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::volume::VolumeChoice;
 use berth_client::restore::{self, CheckedFile};
 use berth_client::{port_forward, unique};
 use berth_plan::restore::{Asker, Request};
@@ -36,6 +37,12 @@ pub struct Restore {
     /// Replace a tenant's data although the backup is of another tenant
     #[arg(long)]
     replace_with_another_tenant: bool,
+    /// Restore no volume. Those that the tenant has stay as they are, and others start empty
+    #[arg(long)]
+    objects_only: bool,
+    /// For a tenant that reports DataLost, also replace the volumes that are intact
+    #[arg(long, conflicts_with = "objects_only")]
+    replace_volumes: bool,
 }
 
 impl Restore {
@@ -53,6 +60,8 @@ impl Restore {
             storage: self.storage.spec().map(|storage| json!(storage)),
             is_same_store: self.same_store,
             replaces_another_tenant: self.replace_with_another_tenant,
+            volumes: (self.objects_only.then_some(VolumeChoice::Skip))
+                .or(self.replace_volumes.then_some(VolumeChoice::Replace)),
             is_fork: false,
             asker: Asker::Command,
         };
@@ -69,18 +78,21 @@ impl Restore {
         if let Some(twin) = &around.twin {
             eprintln!("{} may still have the backup's keys, so {name} gets its own.", harmless(&twin.to_string()));
         }
-        backup.restore(&target, name, &decision).await?;
+        let notes = [decision.notes.clone(), backup.restore(&target, name, &decision).await?].concat();
+        let except = if notes.is_empty() { "." } else { ", but for these volumes:" };
 
         let manifest = &backup.summary.manifest;
         if decision.is_fork {
             let original = harmless(&format!("{}/{}", manifest.namespace, manifest.name));
             eprintln!(
-                "Tenant {name} is a fork of {original} as it was at {:.0}, with its own keys and nodes.",
+                "Tenant {name} is a fork of {original} as it was at {:.0}, with its own keys and nodes{except}",
                 manifest.created_at
             );
+            super::tell_of_volumes(&notes);
             tell_of_cron_jobs(backup.summary.cron_jobs.try_into()?);
         } else {
-            eprintln!("Tenant {name} is as it was at {:.0}.", manifest.created_at);
+            eprintln!("Tenant {name} is as it was at {:.0}{except}", manifest.created_at);
+            super::tell_of_volumes(&notes);
         }
         Ok(())
     }

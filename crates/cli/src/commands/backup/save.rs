@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use berth_api::backup::BackupStatus;
 use berth_api::backup_file::{self, Maker};
 use berth_api::bucket_login::BucketLogin;
 use berth_backup::bucket::Place;
@@ -20,7 +21,6 @@ use crate::target::Global;
 
 #[derive(clap::Args)]
 pub struct Save {
-    name: String,
     /// A file, a directory, or s3://, gs:// or az:// with a bucket and a path [default: the tenant's backup.target, or
     /// this directory]
     #[arg(long, value_name = "URL")]
@@ -36,12 +36,15 @@ pub struct Save {
     /// Leave it open to whoever gets the file, with the tenant's CA and all its Secrets
     #[arg(long, conflicts_with_all = ["key", "recipient"])]
     no_encrypt: bool,
+    /// Leave out what workloads keep in volumes [default: the tenant's backup.withoutVolumes]
+    #[arg(long)]
+    without_volumes: bool,
 }
 
 impl Save {
-    pub async fn run(self, global: &Global) -> Result<()> {
+    pub async fn run(self, name: &str, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        let tenant = target.tenant(&self.name).await?;
+        let tenant = target.tenant(name).await?;
         let (uid, policy) = (tenant.metadata.uid.unwrap_or_default(), tenant.spec.backup);
         let (default_target, default_encryption) = policy.map(|it| (it.target, it.encryption)).unwrap_or_default();
         let own = self.key.as_deref().map(key_file).transpose()?.map(|keys| keys.recipients());
@@ -55,29 +58,44 @@ impl Save {
         let ending = if encryption["recipients"].is_array() { ".berth.age" } else { ".berth" };
         let to = self.to.as_deref().unwrap_or(".");
         let bucket = self.login.target(to)?.or(default_target.filter(|_| self.to.is_none()));
-        let place = if let Some(bucket) = bucket {
-            let key = backup::start(&target, &self.name, json!({ "target": bucket, "encryption": encryption })).await?;
-            backup::finish(&target, &key).await?.status.and_then(|status| status.url).unwrap_or_default()
+        let spec = json!({ "target": bucket, "encryption": encryption, "withoutVolumes": self.without_volumes.then_some(true) });
+        let (made, place) = if bucket.is_some() {
+            let made = backup::finish(&target, &backup::start(&target, name, spec).await?).await?;
+            let url = made.status.as_ref().and_then(|status| status.url.clone());
+            (made, url.unwrap_or_default())
         } else if is_bucket(to) {
             let file =
                 backup_file::name(Timestamp::now(), &uid, Maker::User(&unique()?), encryption["recipients"].is_array());
-            let url = file_url(to, &target.namespace, &self.name, &file)?;
+            let url = file_url(to, &target.namespace, name, &file)?;
             let place = Place::open(&url, BucketLogin::Any)?;
-            download(&target, &self.name, &encryption, async |parts| place.write(parts).await).await.map(|()| url)?
+            (download(&target, name, spec, async |parts| place.write(parts).await).await?, url)
         } else {
             let mut path = local_path(to).to_owned();
             if path.is_dir() {
-                path.push(format!("{}-{}{ending}", self.name, Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
+                path.push(format!("{}-{}{ending}", name, Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
             }
             let mut draft = output::draft_of(&path)?;
-            download(&target, &self.name, &encryption, async |parts| write(parts, &mut draft).await).await?;
+            let made = download(&target, name, spec, async |parts| write(parts, &mut draft).await).await?;
             draft.as_file().sync_all()?;
             draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
-            path.display().to_string()
+            (made, path.display().to_string())
         };
-        eprintln!("Tenant {} is backed up, without what its workloads keep in volumes.", self.name);
+        report(name, &made.status.unwrap_or_default());
         output::print(&place)
     }
+}
+
+fn report(name: &str, status: &BackupStatus) {
+    let [bytes, pause] =
+        [status.volume_bytes, status.pause_milliseconds].map(|it| it.unwrap_or_default().unsigned_abs());
+    let volumes = match status.volumes.unwrap_or_default() {
+        0 => String::new(),
+        count => format!(", with {count} volume{} ({})", if count == 1 { "" } else { "s" }, super::size(bytes)),
+    };
+    let pause = if pause == 0 { String::new() } else { format!(" The pods that use them were frozen for {pause} ms.") };
+    eprintln!("Tenant {name} is backed up{volumes}.{pause}");
+    super::tell_of_volumes(&Vec::from_iter(status.left_out.iter().map(|it| format!("not in the backup: {it}"))));
+    status.hook_failure.iter().for_each(|why| eprintln!("warning: {}", berth_client::harmless(why)));
 }
 
 fn key_file(path: &Path) -> Result<Keys> {

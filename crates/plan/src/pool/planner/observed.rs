@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use berth_api::condition::{self, Conditioned, READY};
 use berth_api::settings::Settings;
+use berth_api::{Backup, Restore};
 use berth_api::{Host, TenantCluster, TenantPolicy, WorkerPool};
 use k8s_openapi::api::core::v1::{Event, LimitRange, Namespace, Node, Pod, Service};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -47,6 +48,9 @@ pub struct Virtual {
     pub limit_ranges: Vec<LimitRange>,
     pub gateway: Option<Service>,
     pub management: Arc<Management>,
+    /// Those that name the tenant, while it sleeps.
+    pub backups: Vec<Backup>,
+    pub restores: Vec<Restore>,
     pub inside: Option<Result<VirtualInside>>,
 }
 

@@ -15,43 +15,54 @@ use crate::objects::{Inventory, Key, Typed};
 use crate::pool::claims::Purpose;
 use crate::pool::steps::{self, Seen, Worker};
 use crate::pool::token::PoolToken;
+use crate::pool::volume_servers::{self, STOPPED_ANNOTATION};
 use crate::pool::{Pool, ROLE, Workers, health};
 use crate::reconcile::{Action, Api, Members, Next};
 use crate::rollout::Rollout;
 use crate::tenant::Tenant;
+use crate::tenant::authorities::Signer;
 use crate::verdict::{Cause, Verdict};
 use crate::{Error, Result, bootstrap_token, drain};
-
-/// On the StatefulSet: how many workers it had when the tenant fell asleep.
-const ASLEEP_ANNOTATION: &str = "berth.dev/asleep";
 
 /// How many workers it has. Those that sleep keep their places, and start again here once their tenant wakes.
 pub fn size(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<i32> {
     let stateful_set = found.inventory.get::<StatefulSet>(&pool.workers_key());
-    let asleep = stateful_set.as_ref().and_then(|it| it.annotation(ASLEEP_ANNOTATION)?.parse().ok());
-    if let Some(size) = asleep.filter(|_| !tenant.is_asleep()) {
+    let size = stateful_set.as_ref().map_or(0, volume_servers::size);
+    if stateful_set.is_some_and(|it| it.annotation(STOPPED_ANNOTATION).is_some()) && !is_stopped(tenant) {
         plan.run(Api::Management.patch(pool.workers_key(), resized(size, None)))?;
         plan.actions.plan_again();
     }
-    Ok(asleep.or_else(|| stateful_set?.spec?.replicas).unwrap_or_default())
+    Ok(size)
+}
+
+fn is_stopped(tenant: &TenantCluster) -> bool {
+    tenant.is_asleep() || tenant.record().is_some_and(volume_servers::are_stopped_by)
 }
 
 fn resized(replicas: i32, asleep: Option<i32>) -> Value {
     let asleep = asleep.map(|size| size.to_string());
-    json!({ "metadata": { "annotations": { ASLEEP_ANNOTATION: asleep } }, "spec": { "replicas": replicas } })
+    json!({ "metadata": { "annotations": { STOPPED_ANNOTATION: asleep } }, "spec": { "replicas": replicas } })
 }
 
 /// With no drain: the Nodes and their pods stay in the tenant's data, and come back with the workers.
-fn sleep(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<Next> {
-    if pool.resource.is_deleted() {
+fn stop(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<Next> {
+    if pool.resource.is_deleted() && tenant.is_asleep() {
         return plan.run(Action::wake(tenant.key())).map(|()| Next::WATCHING);
     }
     if let Some(size @ 1..) = found.inventory.workload(&pool.workers_key()).map(|it| it.wanted) {
         plan.run(Api::Management.patch(pool.workers_key(), resized(0, Some(size))))?;
     }
     plan.status.ready_replicas = Some(0);
-    plan.conditions.set(READY, Err(Cause::new(Reason::Asleep, "its tenant sleeps")));
+    plan.conditions.set(READY, Err(why_stopped(tenant)));
     Ok(Next::DORMANT)
+}
+
+fn why_stopped(tenant: &TenantCluster) -> Cause {
+    if tenant.is_asleep() {
+        Cause::new(Reason::Asleep, "its tenant sleeps")
+    } else {
+        Cause::new(Reason::Restoring, "its workers are stopped for the change to the restored volumes")
+    }
 }
 
 /// Leaves the claims that may hold the tenant's volumes, which are not in the pool's set.
@@ -68,8 +79,12 @@ pub fn keep(
     may_replace: bool,
     plan: &mut Plan,
 ) -> Result<Next> {
-    if resource.is_asleep() {
-        return sleep(pool, found, resource, plan);
+    let is_read = resource.is_asleep()
+        && !pool.resource.is_deleted()
+        && volume_servers::may_hold_volumes(pool.resource)
+        && volume_servers::are_being_read(resource, &found.backups, &found.restores);
+    if is_stopped(resource) && !is_read {
+        return stop(pool, found, resource, plan);
     }
     let (Some(access), Some(record)) = (&observed.access, resource.record()) else {
         plan.conditions.set(READY, Err(health::waiting_for(resource)));
@@ -96,7 +111,14 @@ pub fn keep(
         gateway_ip: found.gateway.as_ref().and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref()),
         limit_ranges: &found.limit_ranges,
     };
-    let mut outside = Outside::new(&workers, found, &access.signer.bundle);
+    let mut outside = Outside::new(&workers, found, &access.signer);
+    if is_read {
+        let size = found.inventory.get(&pool.workers_key()).as_ref().map_or(0, volume_servers::size);
+        let token = PoolToken::ensure(pool, &found.inventory, &Inventory::default(), false, plan.now)?;
+        plan.status.ready_replicas = Some(0);
+        plan.conditions.set(READY, Err(why_stopped(resource)));
+        return outside.apply(size, &token, plan).map(|()| Next::DORMANT);
+    }
     let asked = if is_deleted { 0 } else { pool.resource.spec.replicas };
     let existing = stateful_set.as_ref().map_or(0, |it| it.wanted);
 
@@ -168,7 +190,7 @@ fn serve(pool: &Pool, tenant: &TenantCluster, inside: &VirtualInside, staying: i
 /// The pool's part of the management cluster.
 struct Outside<'a> {
     workers: &'a Workers<'a>,
-    bundle: &'a str,
+    signer: &'a Signer,
     own: Members<'a>,
     volume_claims: Members<'a>,
     /// Why a claim or the workers stay as they were, which holds nothing else up.
@@ -176,14 +198,14 @@ struct Outside<'a> {
 }
 
 impl<'a> Outside<'a> {
-    fn new(workers: &'a Workers<'a>, found: &'a Virtual, bundle: &'a str) -> Self {
+    fn new(workers: &'a Workers<'a>, found: &'a Virtual, signer: &'a Signer) -> Self {
         let members = |purpose: Purpose, inventory| {
             let set = purpose.set(workers.pool).with_common(&workers.tenant.spec.common_metadata);
             Members::new(Api::Management, set, inventory)
         };
         let (own, volume_claims) =
             (members(Purpose::Images, &found.inventory), members(Purpose::Volumes, &found.volume_claims));
-        Self { workers, bundle, own, volume_claims, applied: Ok(()) }
+        Self { workers, signer, own, volume_claims, applied: Ok(()) }
     }
 
     fn apply(&mut self, replicas: i32, token: &PoolToken, plan: &mut Plan) -> Result<()> {
@@ -197,7 +219,9 @@ impl<'a> Outside<'a> {
                 self.applied = Err(error.cause());
             }
         }
-        let objects = vec![token.secret(pool, self.bundle), self.workers.object(replicas, self.own.inventory)];
+        let identity = volume_servers::identity(pool, self.own.inventory, self.signer, plan.now)?;
+        let objects =
+            vec![token.secret(pool, &self.signer.bundle, identity), self.workers.object(replicas, self.own.inventory)];
         let rollout = Rollout {
             resource: pool.resource.key(),
             settings: self.workers.tenant.settings,

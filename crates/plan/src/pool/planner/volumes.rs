@@ -12,6 +12,7 @@ use crate::{Result, unless_overtaken};
 
 /// Answers the claims that wait for the pool, which keeps its first `staying` workers.
 pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Plan) -> Result<()> {
+    plan.status.volumes = inside.volumes.count().try_into().ok();
     let (classes, waiting) = inside.claims.as_ref().map_err(Clone::clone)?;
     let class = volumes::storage_class(classes).filter(|_| pool.resource.spec.r#virtual.volumes.enabled.0);
     unless_overtaken(plan.actions.run_all(class.map(|class| Api::Tenant.create(class))))?;
@@ -32,6 +33,7 @@ pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Pla
             Answer::Refuse(cause) => refused.push((claim, cause)),
         }
     }
+    plan.status.volumes = known.count().try_into().ok();
     let (claims, actions): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
     for (claim, outcome) in claims.into_iter().zip(plan.actions.run_each(actions)) {
         match unless_overtaken(outcome) {

@@ -207,7 +207,7 @@ pub fn readiness(view: &View, evidence: &Evidence) -> Verdict {
         } else {
             format!("{empty} of {size} etcd members have lost their data")
         };
-        let mend = "Berth starts no empty cluster in its place: bring the volumes back, or delete the tenant";
+        let mend = "Berth starts no empty cluster in its place: bring its claims back, or restore a backup with `berth restore`";
         return Err(Cause::new(Reason::DataLost, format!("{what}. {mend}")));
     }
     Err(evidence.cause())

@@ -63,7 +63,9 @@ impl Observed<'_> {
     }
 
     fn admission(&self) -> Option<Admission> {
-        Admission::as_running(self.basics.resource, self.basics.policy.as_ref(), &self.basics.inventory)
+        let Basics { resource, policy, inventory, .. } = &self.basics;
+        Admission::as_running(resource, policy.as_ref(), inventory)
+            .filter(|_| !resource.record().is_some_and(|it| it.discards_store))
     }
 
     /// The tenant on its etcd, and whether its data is there yet.

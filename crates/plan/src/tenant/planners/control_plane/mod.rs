@@ -3,6 +3,7 @@
 //! One planner has both, since no API server may run while a move or a restore changes to the new data.
 
 mod build;
+mod discard;
 mod erase;
 mod link;
 mod observed;
@@ -98,6 +99,9 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     }
     if transfer::steer(observed, &admission, plan) {
         return Ok(Next::POLLING);
+    }
+    if resource.record().is_some_and(|record| record.discards_store) {
+        return discard::plan(&observed.basics, plan);
     }
     let workloads = observed.basics.workloads();
     let built = build::build(observed, &admission, stopped(observed, &workloads), plan)?;

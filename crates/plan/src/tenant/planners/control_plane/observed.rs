@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::{Namespace, Pod, Secret, Service};
 
 use super::super::{Admission, Basics};
 use crate::objects::{Inventory, Key, Typed, kind};
+use crate::pool::volume_servers::VolumeServers;
 use crate::tenant::etcd::{roster, volume};
 use crate::tenant::storage::{Link, spec_of};
 use crate::tenant::upgrade::Kubelet;
@@ -41,6 +42,8 @@ pub struct Around {
     /// Those that name it.
     pub backups: Vec<Backup>,
     pub restores: Vec<Restore>,
+    /// While it is being restored.
+    pub volume_servers: VolumeServers,
     /// If [`Observed::needs_kubelets`], and it can be asked.
     pub kubelets: Option<Result<Vec<Kubelet>>>,
     /// The pods and the Nodes of [`Observed::host_paths`] that exist.

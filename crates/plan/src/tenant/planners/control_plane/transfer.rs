@@ -4,9 +4,9 @@ use berth_api::Reason;
 use berth_api::backup_job::JobResult;
 use berth_api::condition::{CLEANED_UP, Conditioned, ETCD_UP_TO_DATE, STORAGE_READY};
 use berth_api::names::COMPONENT_LABEL;
-use berth_api::tenant::{
-    Backend, RESTORE_BYTES_ANNOTATION, RESTORE_SAME_STORE_ANNOTATION, Record, Transfer, TransferPurpose, TransferStage,
-};
+use berth_api::tenant::{Backend, RESTORE_SAME_STORE_ANNOTATION, Record, Transfer, TransferPurpose, TransferStage};
+use berth_api::volume::VolumeChoice;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Resource;
 use serde_json::json;
@@ -16,7 +16,9 @@ use super::build::Built;
 use super::erase::erase;
 use super::{Observed, link};
 use crate::backup_job::{self, BACKUP_JOB, Orders};
+use crate::objects::Workload;
 use crate::objects::{Key, PodExt, Typed, is_terminating, kind, merged};
+use crate::pool::volume_servers::Need;
 use crate::reconcile::{Api, Members};
 use crate::tenant::etcd::roster::{self, MemberConfig};
 use crate::tenant::health::Workloads;
@@ -90,6 +92,13 @@ pub fn advance(
     let progress = if own.is_empty() { stages::unless_overdue(&tenant.record, progress, plan.now) } else { progress };
     let note = if let Progress::Pending(note) = &progress { note.clone() } else { "a stage has ended".into() };
     let Some(record) = &mut plan.status.record else { return Ok(Ok(())) };
+    if let (Some(transfer), Progress::Done(result)) = (&mut record.transfer, &progress)
+        && transfer.stage == TransferStage::Filling
+    {
+        // The workers of a new tenant have run no pod yet.
+        transfer.stops_workers = result.volumes > 0 && plan.status.version.is_some();
+        transfer.notes.clone_from(&result.notes);
+    }
     stages::advance(record, progress, plan.now);
     if tenant.record.awaits_data && !record.awaits_data {
         record.version = Some(tenant.version.to_string());
@@ -113,11 +122,11 @@ impl Stage<'_> {
         let Self { observed: Observed { basics, .. }, built: Built { tenant, other, .. }, workloads, transfer } = *self;
         if transfer.stage == TransferStage::Pausing {
             let control_plane = &workloads.control_plane;
+            let is_idle = |it: &Workload| it.is_observed && it.wanted == 0 && it.replicas == 0;
             let has_stopped = control_plane.pods.iter().all(|pod| pod.has_ended())
-                && control_plane
-                    .workload
-                    .as_ref()
-                    .is_some_and(|it| it.is_observed && it.wanted == 0 && it.replicas == 0);
+                && control_plane.workload.as_ref().is_some_and(is_idle);
+            let has_stopped =
+                has_stopped && (!transfer.stops_workers || self.observed.around.volume_servers.have_stopped());
             // The last copy must miss no write, whatever a cache says.
             return Ok(if has_stopped && plan.actions.require_fresh_reads() {
                 Progress::Done(JobResult::default())
@@ -149,7 +158,7 @@ impl Stage<'_> {
         if tenant.link.is_none() && !is_clearing && !plan.conditions.is_true(STORAGE_READY) {
             return not_ready();
         }
-        if let Some(mut job) = backup_job::for_transfer(tenant, other, transfer, &self.orders(other)) {
+        if let Some(mut job) = backup_job::for_transfer(tenant, other, transfer, &self.orders(other, plan.now)?) {
             let owned = json!({ "metadata": { "ownerReferences": [basics.resource.owner_ref(&())] } });
             job.body = merged(merged(job.body, json!({ "metadata": tenant.home.set.metadata() })), owned);
             plan.run(Api::Management.create(job))?;
@@ -158,7 +167,7 @@ impl Stage<'_> {
     }
 
     /// `filled` is the tenant on the place that the transfer fills.
-    fn orders(&self, filled: &Tenant) -> Orders {
+    fn orders(&self, filled: &Tenant, now: Timestamp) -> Result<Orders> {
         let (Observed { basics, around }, recorded) = (self.observed, &filled.record.storage);
         let quota = if recorded.backend == Backend::DataStore {
             link::find_store(self.observed, recorded.place.as_deref().unwrap_or_default())
@@ -168,16 +177,19 @@ impl Stage<'_> {
             is_in_use.then(|| etcd::quota(filled, &basics.inventory))
         };
         let mut restores = around.restores.iter().filter(|it| *it.spec.cluster == *basics.resource.name());
-        Orders {
-            bytes: basics
-                .resource
-                .annotation(RESTORE_BYTES_ANNOTATION)
-                .and_then(|it| it.parse().ok())
-                .unwrap_or_default(),
+        // Without a store, only the claims tell where the volumes are.
+        let touches_volumes = self.transfer.volumes != VolumeChoice::Skip || stages::has_lost_its_data(basics.resource);
+        let need = match self.transfer.stage {
+            TransferStage::Filling | TransferStage::Clearing => Some(Need::Writing).filter(|_| touches_volumes),
+            TransferStage::Pausing | TransferStage::Sealing => None,
+        };
+        let workers = need.map(|need| around.volume_servers.addresses(need, self.transfer.since, now)).transpose()?;
+        Ok(Orders {
+            workers: workers.unwrap_or_default(),
             quota,
             is_same_store: basics.resource.annotation(RESTORE_SAME_STORE_ANNOTATION) == Some("true"),
             source: restores.find_map(|restore| restore::source_for(restore, &self.transfer.id)),
-        }
+        })
     }
 
     /// The place that a move has left, or has given up on.

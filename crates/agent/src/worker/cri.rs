@@ -1,9 +1,9 @@
-//! The calls to containerd by which disk space is accounted for and freed, with the fields of the CRI that they need.
+//! The calls to containerd by which disk space is accounted for and freed and hooks are run, with the fields of the CRI that they need.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berth_store::etcd::grpc::Channel;
 use prost::Message;
 use tokio::net::UnixStream;
@@ -36,6 +36,16 @@ impl Runtime {
         self.call("RuntimeService/StopContainer", &Id { id: container.id.clone() }).await
     }
 
+    /// Fails unless the command ends well within `seconds`.
+    pub async fn execute(&self, container: &Container, command: &[String], seconds: u32) -> Result<()> {
+        let request = Execution { container: container.id.clone(), command: command.into(), seconds: seconds.into() };
+        let answer = self.0.call_in::<Outcome>("runtime.v1", "RuntimeService/ExecSync", &request);
+        let outcome = timeout(DEADLINE + Duration::from_secs(seconds.into()), answer).await??;
+        let words = String::from_utf8_lossy(&outcome.errors[outcome.errors.len().saturating_sub(300)..]);
+        ensure!(outcome.code == 0, "it ended with code {}: {}", outcome.code, words.trim());
+        Ok(())
+    }
+
     pub async fn images(&self) -> Result<Vec<Image>> {
         Ok(self.call::<Images>("ImageService/ListImages", &()).await?.all)
     }
@@ -56,6 +66,8 @@ pub struct Container {
     pub id: String,
     #[prost(string, tag = "5")]
     image: String,
+    #[prost(int32, tag = "6")]
+    state: i32,
     #[prost(btree_map = "string, string", tag = "8")]
     labels: BTreeMap<String, String>,
 }
@@ -64,6 +76,10 @@ impl Container {
     /// `field` is `namespace`, `name` or `uid`.
     pub fn pod(&self, field: &str) -> String {
         self.labels.get(&format!("io.kubernetes.pod.{field}")).cloned().unwrap_or_default()
+    }
+
+    pub fn is_running_as(&self, name: &str) -> bool {
+        self.state == 1 && self.labels.get("io.kubernetes.container.name").is_some_and(|own| own == name)
     }
 
     pub fn uses(&self, image: &Image) -> bool {
@@ -104,6 +120,24 @@ struct Images {
 struct Id {
     #[prost(string, tag = "1")]
     id: String,
+}
+
+#[derive(Message)]
+struct Execution {
+    #[prost(string, tag = "1")]
+    container: String,
+    #[prost(string, repeated, tag = "2")]
+    command: Vec<String>,
+    #[prost(int64, tag = "3")]
+    seconds: i64,
+}
+
+#[derive(Message)]
+struct Outcome {
+    #[prost(bytes, tag = "2")]
+    errors: Vec<u8>,
+    #[prost(int32, tag = "3")]
+    code: i32,
 }
 
 #[derive(Message)]

@@ -1,0 +1,92 @@
+//! One backup's passes over the worker's volumes.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Seek};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use berth_volume::protocol::{Answer, Directories, Hook};
+use berth_volume::record::Record;
+use berth_volume::{Pass, Scanner};
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::time::timeout;
+
+use super::hooks::Hooks;
+use super::pause::{Pause, pods_using};
+use super::{Connection, claim};
+
+/// Held from a backup's first hooks to its last, so that none thaws the pods of another.
+static PODS: Mutex<()> = Mutex::const_new(());
+const TIME_FOR_ANOTHER_BACKUP: Duration = Duration::from_mins(25);
+
+/// When it is dropped, its pods are thawed, and then their hooks run.
+#[derive(Default)]
+pub struct Backup {
+    pause: Option<Pause>,
+    hooks: Hooks,
+    lock: Option<MutexGuard<'static, ()>>,
+    scanners: BTreeMap<String, Scanner>,
+    last_pass: Option<File>,
+}
+
+impl Backup {
+    pub fn copy(&mut self, directories: &Directories, connection: &mut Connection) -> Result<()> {
+        self.scanners.retain(|volume, _| directories.contains_key(volume));
+        for (volume, directory) in directories {
+            let path = claim::path(directory)?;
+            if !self.scanners.contains_key(volume) && path.exists() {
+                self.scanners.insert(volume.clone(), Scanner::new(volume, &path, claim::scratch())?);
+            }
+        }
+        let pass = Pass::live(claim::root())?;
+        for scanner in self.scanners.values_mut() {
+            scanner.pass(pass, &mut |record| connection.send_record(&record))?;
+        }
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, mut hooks: Vec<Hook>) -> Result<()> {
+        let lock = Handle::current().block_on(async { timeout(TIME_FOR_ANOTHER_BACKUP, PODS.lock()).await });
+        self.lock = Some(lock.context("another backup does not let go of the pods")?);
+        let pods = pods_using(&self.volumes())?;
+        hooks.retain(|hook| pods.contains(&hook.uid));
+        self.hooks.run_first(hooks)
+    }
+
+    /// The pass goes to the disk, so that the pause does not depend on the network or on a bucket.
+    pub fn freeze(&mut self, limit: Duration) -> Result<()> {
+        ensure!(self.lock.is_some(), "the backup is not prepared");
+        let (mut file, volumes) = (BufWriter::new(tempfile::tempfile_in(claim::scratch())?), self.volumes());
+        let pause = self.pause.insert(Pause::begin(volumes, limit)?);
+        loop {
+            let freezes = pause.wait_until_frozen()?;
+            for scanner in self.scanners.values_mut() {
+                scanner.pass(Pass::Frozen, &mut |record| pause.check().and_then(|()| Ok(record.write(&mut file)?)))?;
+            }
+            // A process that started meanwhile may have written.
+            if pause.wait_until_frozen()? == freezes {
+                self.last_pass = Some(file.into_inner()?);
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn thaw(&mut self, connection: &mut Connection) -> Result<Answer> {
+        let (pause, mut file) = self.pause.take().zip(self.last_pass.take()).context("nothing is frozen")?;
+        let milliseconds = pause.end()?.as_millis().try_into()?;
+        let warnings = self.hooks.run_last();
+        self.lock = None;
+        file.rewind()?;
+        let mut records = BufReader::new(file);
+        while !records.fill_buf()?.is_empty() {
+            connection.send_record(&Record::read(&mut records)?.context("the last pass is damaged")?)?;
+        }
+        Ok(Answer::Thawed { milliseconds, warnings })
+    }
+
+    fn volumes(&self) -> Vec<String> {
+        self.scanners.keys().cloned().collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! Fills new directories. A restore never writes to one that is in use.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+
+use anyhow::{Context, Result, bail};
+use berth_volume::Filler;
+use berth_volume::protocol::{Directories, Frame, Request};
+use berth_volume::record::Record;
+
+use super::{Connection, claim};
+use crate::files;
+
+/// Takes the records up to `Commit`.
+pub fn fill(directories: &Directories, connection: &mut Connection) -> Result<()> {
+    let mut is_committed = false;
+    let outcome = take(directories, connection).and_then(|fillers| {
+        is_committed = true;
+        commit(directories, fillers)
+    });
+    if outcome.is_err() {
+        directories.values().try_for_each(|directory| files::remove_tree(claim::draft(directory)?))?;
+        // A job that is cut off in the middle of a write would never read why.
+        while !is_committed && matches!(connection.receive::<Request>(), Ok(Frame::Record(_))) {}
+    }
+    outcome
+}
+
+fn take<'a>(directories: &'a Directories, connection: &mut Connection) -> Result<BTreeMap<&'a str, Filler>> {
+    let start = |(volume, directory): (&'a String, &String)| Ok((&**volume, Filler::new(&claim::draft(directory)?)?));
+    let (mut fillers, mut volume) = (directories.iter().map(start).collect::<Result<BTreeMap<_, _>>>()?, String::new());
+    loop {
+        match connection.receive()? {
+            Frame::Message(Request::Commit) => return Ok(fillers),
+            Frame::Message(_) => bail!("the volumes are not committed"),
+            Frame::Record(record) => {
+                if let Record::Begin(name) = &record {
+                    volume.clone_from(name);
+                }
+                let filler = fillers.get_mut(&*volume).context("a record is of no volume that is being filled")?;
+                filler.add(record).with_context(|| format!("in {volume}"))?;
+            }
+        }
+    }
+}
+
+fn commit(directories: &Directories, fillers: BTreeMap<&str, Filler>) -> Result<()> {
+    let root = File::open(claim::root())?;
+    std::thread::scope(|scope| {
+        let synced = scope.spawn(|| nix::unistd::syncfs(&root));
+        for (volume, filler) in fillers {
+            filler.verify(claim::scratch()).with_context(|| format!("cannot verify {volume}"))?;
+        }
+        synced.join().ok().context("the sync has ended early")?.context("cannot write the volumes to the disk")
+    })?;
+    for directory in directories.values() {
+        std::fs::rename(claim::draft(directory)?, claim::path(directory)?)?;
+    }
+    Ok(root.sync_all()?)
+}

@@ -1,0 +1,78 @@
+//! Loads a backup into a place that the tenant does not use yet.
+//!
+//! The upload begins with its [`Summary`], since the volumes must be placed before the file's own manifest has come.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use berth_api::backup_job::{JobResult, Origin, SourcePod, StoreLocation, Summary, VolumeTarget};
+use berth_volume::record::read_field;
+use futures::{StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::backup_job::{from_thread, open, volumes_at};
+use crate::convert::{Converter, SecretKey, check_prefix};
+use crate::revision::{self, MOST_FILLER_FOR_A_RESTORE};
+use crate::volumes::load::Loader;
+use crate::{archive, file_stream, source, sync};
+
+pub async fn run(
+    to: &StoreLocation,
+    key: &Path,
+    origin: Origin,
+    source: Option<SourcePod>,
+    target: VolumeTarget,
+) -> Result<JobResult> {
+    let own = SecretKey::new(std::fs::read_to_string(key.join("name"))?, &std::fs::read_to_string(key.join("key"))?)?;
+    let (store, mut live) = (open(to).await?, None);
+    if let Some(prefix) = &target.live_prefix {
+        live = Some(volumes_at(to, prefix).await?);
+    }
+    if store.needs_room() {
+        // What an earlier try has left would count twice.
+        sync::erase(&store).await?;
+    }
+    let upload = match source {
+        Some(pod) => source::file(&pod).await?.boxed(),
+        None => file_stream::receive(file_stream::answer().await?).boxed(),
+    };
+    let mut upload = SyncIoBridge::new(StreamReader::new(upload.map_err(std::io::Error::other).fuse()));
+    let (Summary { manifest, bytes, .. }, upload) =
+        spawn_blocking(move || read_summary(&mut upload).map(|summary| (summary, upload))).await??;
+    store.make_room(bytes.try_into()?).await?;
+    let mut floor = 0;
+    if let Origin::NewTenant { is_ahead } = origin {
+        let advice = "If the tenant last ran in this very store, add --same-store (sameStore in a Restore). If not, delete it \
+                      and add --own-etcd (storage: {})";
+        floor = revision::after_restore(&manifest, store.can_skip(), is_ahead, Timestamp::now());
+        revision::check_reach(&store, floor, MOST_FILLER_FOR_A_RESTORE, advice).await?;
+    }
+    let theirs = manifest.keys.get("encryption").map(SecretKey::all_in).transpose()?.unwrap_or_default();
+    let (is_fork, prefix, (loaded, loader)) = (origin == Origin::OtherTenant, to.prefix.clone(), oneshot::channel());
+    let entries = from_thread(move |send| {
+        let mut volumes = Loader::start(&manifest, &target, is_fork, live.as_ref())?;
+        let (mut reader, _) = archive::Reader::open(upload, |record| volumes.add(&record))?;
+        let mut converter = Converter { theirs, own, is_fork, placement: volumes.commit()?, vacated: [].into() };
+        while let Some(entry) = reader.next_entry()? {
+            check_prefix(&entry, manifest.prefix(), &prefix)?;
+            converter.convert(entry)?.map(send).transpose()?;
+        }
+        drop(loaded.send(volumes));
+        Ok(())
+    });
+    let objects = sync::run(entries, &store).await?;
+    store.raise_past(floor).await?;
+    let loader = loader.await?;
+    let outcome = spawn_blocking(|| loader.finish()).await??;
+    Ok(JobResult { objects, volumes: outcome.changed, notes: outcome.notes, ..JobResult::default() })
+}
+
+fn read_summary(upload: &mut impl Read) -> Result<Summary> {
+    let summary = read_field(upload).and_then(|field| Ok(serde_json::from_slice(&field)?));
+    // Its own words could quote a key.
+    summary.ok().context("the upload has no summary: it broke off, or the command is older than the installation")
+}

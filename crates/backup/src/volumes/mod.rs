@@ -1,0 +1,11 @@
+//! The backup job's side of volumes. The workers read and write them.
+
+pub mod erase;
+pub mod load;
+pub mod objects;
+pub mod placement;
+pub mod save;
+mod worker;
+
+/// Of one tenant, whoever provides them.
+pub const MOST_VOLUMES: usize = 20_000;

@@ -1,0 +1,185 @@
+//! What the tenant's store says of its volumes. It is read directly, since no API server need be running.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use berth_api::volume::{BACKUP_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER};
+use berth_store::data::Data;
+use berth_volume::protocol::Hook;
+use futures::{TryStreamExt, future};
+
+use super::MOST_VOLUMES;
+use crate::protobuf::{self, Message, field};
+use crate::sync;
+
+const HOOK_BEFORE: &str = "berth.dev/backup-hook-before";
+const HOOK_AFTER: &str = "berth.dev/backup-hook-after";
+const HOOK_CONTAINER: &str = "berth.dev/backup-hook-container";
+const HOOK_TIMEOUT: &str = "berth.dev/backup-hook-timeout";
+const USUAL_HOOK_SECONDS: u32 = 60;
+const MOST_HOOK_SECONDS: u32 = 600;
+const MOST_HOOKS: usize = 1000;
+const LONGEST_HOOK: usize = 8 << 10;
+const LOCAL_PATH: [u32; 4] = [field::SPEC, field::VOLUME_SOURCE, field::LOCAL, field::FIRST];
+const EXPRESSION: [u32; 5] = [field::SPEC, field::NODE_AFFINITY, field::FIRST, field::FIRST, field::FIRST];
+
+#[derive(Clone, Debug, Default)]
+pub struct Volume {
+    pub name: String,
+    /// As NAMESPACE/NAME.
+    pub claim: String,
+    /// If it is Berth's.
+    pub location: Option<Location>,
+    pub csi_driver: String,
+    pub is_retained: bool,
+    /// Its claim is gone, and it is being erased.
+    pub is_abandoned: bool,
+    pub is_readable: bool,
+}
+
+impl Volume {
+    pub fn read(object: &Message) -> Result<Self> {
+        let (metadata, spec) = (object.inner(field::METADATA)?, object.inner(field::SPEC)?);
+        let (name, claim) = (metadata.text(field::NAME), spec.inner(field::CLAIM_REFERENCE)?);
+        let (path, worker) =
+            (object.at(&LOCAL_PATH[..3])?.text(field::FIRST), object.at(&EXPRESSION)?.text(field::EXPRESSION_VALUES));
+        let is_ours = annotations(&metadata)?.get(PROVISIONED_BY).is_some_and(|by| by == PROVISIONER);
+        let claim =
+            format!("{:.63}/{:.253}", claim.text(field::REFERENCE_NAMESPACE), claim.text(field::REFERENCE_NAME));
+        let is_retained = spec.text(field::RECLAIM_POLICY) != "Delete";
+        Ok(Self {
+            location: Location::new(&name, &format!("{worker:.253}"), &path).filter(|_| is_ours),
+            claim: if claim == "/" { String::new() } else { claim },
+            csi_driver: spec.at(&[field::VOLUME_SOURCE, field::CSI])?.text(field::FIRST),
+            is_abandoned: !is_retained && object.inner(field::STATUS)?.text(field::PHASE) == "Released",
+            is_retained,
+            is_readable: true,
+            name,
+        })
+    }
+}
+
+pub fn relocate(volume: &mut Message, to: &Location) -> Result<()> {
+    volume.set_at(&LOCAL_PATH, &to.path())?;
+    volume.set_at(&[&EXPRESSION[..], &[field::EXPRESSION_VALUES]].concat(), &to.worker)
+}
+
+/// By their names.
+pub async fn volumes(store: &Data, revision: i64) -> Result<BTreeMap<String, Volume>> {
+    let mut all = BTreeMap::new();
+    each(store, "persistentvolumes", revision, |name, object| {
+        let unreadable = || Volume { name: name.into(), ..Volume::default() };
+        all.insert(name.to_owned(), object.as_ref().map(Volume::read).transpose()?.unwrap_or_else(unreadable));
+        ensure!(all.len() <= MOST_VOLUMES, "the tenant has over {MOST_VOLUMES} PersistentVolumes");
+        Ok(())
+    })
+    .await?;
+    Ok(all)
+}
+
+/// The claims, as NAMESPACE/NAME, that do not want their volumes in backups.
+pub async fn opted_out(store: &Data, revision: i64) -> Result<BTreeSet<String>> {
+    let mut claims = BTreeSet::new();
+    each(store, "persistentvolumeclaims", revision, |name, object| {
+        let Some(claim) = object else { return Ok(()) };
+        let wish = annotations(&claim.inner(field::METADATA)?)?.remove(BACKUP_ANNOTATION);
+        let is_bound = !claim.inner(field::SPEC)?.text(field::VOLUME_NAME).is_empty();
+        claims.extend(wish.filter(|it| is_bound && it.trim().eq_ignore_ascii_case("false")).map(|_| name.to_owned()));
+        Ok(())
+    })
+    .await?;
+    Ok(claims)
+}
+
+/// By the worker, of those pods that run on one of `workers`.
+pub async fn hooks(store: &Data, workers: &BTreeSet<String>) -> Result<BTreeMap<String, Vec<Hook>>> {
+    let mut all = BTreeMap::<_, Vec<_>>::new();
+    each(store, "pods", store.revision().await?, |name, object| {
+        let pod = object.context("the tenant's own encryption hides its pods, and with them their hooks")?;
+        let worker = pod.inner(field::SPEC)?.text(field::NODE_NAME);
+        if workers.contains(&worker) {
+            let on_worker = all.entry(worker).or_default();
+            on_worker.extend(hook(name, &pod).with_context(|| format!("pod {name}"))?);
+            ensure!(on_worker.len() <= MOST_HOOKS, "a worker has over {MOST_HOOKS} pods with hooks");
+        }
+        Ok(())
+    })
+    .await?;
+    Ok(all)
+}
+
+fn hook(name: &str, pod: &Message) -> Result<Option<Hook>> {
+    let (metadata, spec) = (pod.inner(field::METADATA)?, pod.inner(field::SPEC)?);
+    let containers = [spec.all(field::CONTAINERS)?, spec.all(field::INIT_CONTAINERS)?].concat();
+    let containers: Vec<_> = containers.iter().map(|container| container.text(field::NAME)).collect();
+    let hook = parse_hook(&annotations(&metadata)?, &containers)?;
+    Ok(hook.map(|hook| Hook { pod: name.into(), uid: metadata.text(field::UID), ..hook }))
+}
+
+fn parse_hook(annotations: &BTreeMap<String, String>, containers: &[String]) -> Result<Option<Hook>> {
+    let get = |name: &str| annotations.get(name).map(|value| value.trim());
+    let command = |name: &str| {
+        let Some(text) = get(name) else { return Ok(Vec::new()) };
+        ensure!(text.len() <= LONGEST_HOOK, "{name} has over {LONGEST_HOOK} bytes");
+        serde_json::from_str(text)
+            .with_context(|| format!(r#"{name} must be a JSON list such as ["sh", "-c", "sync"]"#))
+    };
+    let (before, after): (Vec<String>, _) = (command(HOOK_BEFORE)?, command(HOOK_AFTER)?);
+    if before.is_empty() && after.is_empty() {
+        return Ok(None);
+    }
+    let container = containers.iter().find(|it| get(HOOK_CONTAINER).is_none_or(|name| name == *it));
+    let container = container.with_context(|| format!("{HOOK_CONTAINER} names none of its containers"))?.clone();
+    let seconds = |text: &str| {
+        let seconds = u32::try_from(text.parse::<jiff::SignedDuration>().ok()?.as_secs()).ok();
+        seconds.filter(|it| (1..=MOST_HOOK_SECONDS).contains(it))
+    };
+    let seconds = get(HOOK_TIMEOUT).map_or(Some(USUAL_HOOK_SECONDS), seconds);
+    let seconds = seconds.with_context(|| format!("{HOOK_TIMEOUT} must be a time from 1s to 10m"))?;
+    Ok(Some(Hook { pod: String::new(), uid: String::new(), container, before, after, seconds }))
+}
+
+fn annotations(metadata: &Message) -> Result<BTreeMap<String, String>> {
+    Ok(metadata
+        .all(field::ANNOTATIONS)?
+        .iter()
+        .map(|it| (it.text(field::MAP_KEY), it.text(field::MAP_VALUE)))
+        .collect())
+}
+
+/// With the rest of each key, and the object unless it is encrypted.
+async fn each(
+    store: &Data,
+    resource: &str,
+    revision: i64,
+    mut take: impl FnMut(&str, Option<Message>) -> Result<()>,
+) -> Result<()> {
+    let read = |entry: berth_store::data::Entry| {
+        let name = String::from_utf8_lossy(entry.key.get(resource.len() + 1..).unwrap_or_default());
+        let object = protobuf::is_readable(&entry.value).then(|| protobuf::object(&entry.value)).transpose();
+        future::ready(object.and_then(|object| take(&name, object)))
+    };
+    sync::entries(store.scan_of(resource, revision)).try_for_each(read).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hook_is_taken_as_it_is_written_or_refused_with_the_cause() {
+        let parse = |pairs: &[(&str, &str)]| {
+            let annotations = pairs.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
+            parse_hook(&annotations, &["db".into(), "proxy".into()]).map_err(|error| error.to_string())
+        };
+        let before = (HOOK_BEFORE, "[\"sh\", \"-c\", \"echo $a; b\"]\r\n");
+        let hook = parse(&[before]).unwrap().unwrap();
+        assert_eq!((&*hook.container, &*hook.before[2], hook.after.len(), hook.seconds), ("db", "echo $a; b", 0, 60));
+        let hook = parse(&[before, (HOOK_CONTAINER, "proxy\n"), (HOOK_TIMEOUT, "2m")]).unwrap().unwrap();
+        assert_eq!((&*hook.container, hook.seconds), ("proxy", 120));
+        assert_eq!(parse(&[(HOOK_TIMEOUT, "2m")]), Ok(None));
+        for bad in [(HOOK_AFTER, "sync"), (HOOK_CONTAINER, "web"), (HOOK_TIMEOUT, "30"), (HOOK_TIMEOUT, "11m")] {
+            assert!(parse(&[before, bad]).unwrap_err().starts_with(bad.0), "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Virtual workers as backup jobs see them: each serves the volumes on its claim, with or without an API server.
+//!
+//! So the workers of a sleeping tenant are started for a backup. Their kubelets cannot join, and run no pod.
+
+use std::collections::BTreeMap;
+
+use berth_api::backup_job::Worker;
+use berth_api::tenant::{Record, TransferStage};
+use berth_api::volume::{SERVER_NAME, VolumeChoice};
+use berth_api::{Backup, Reason, Restore, TenantCluster, WorkerPool};
+use berth_pki::{KeyPair, Leaf};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+
+use super::Pool;
+use crate::objects::{DataExt, Inventory, PodExt, Typed};
+use crate::render::quantity::mebibytes;
+use crate::tenant::authorities::Signer;
+use crate::verdict::Cause;
+
+/// On the StatefulSet: how many workers it had when they were stopped.
+pub(super) const STOPPED_ANNOTATION: &str = "berth.dev/asleep";
+/// In the pool's Secret.
+pub(super) const IDENTITY_FILES: [&str; 2] = ["volumes.crt", "volumes.key"];
+const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
+/// A job then starts without the worker, and fails only if it needs it.
+const TIME_TO_START: SignedDuration = SignedDuration::from_mins(10);
+
+/// A tenant's pools that [`have_volumes`].
+#[derive(Default)]
+pub struct VolumeServers(pub Vec<PoolPods>);
+
+pub struct PoolPods {
+    pub pool: WorkerPool,
+    pub stateful_set: Option<StatefulSet>,
+    pub pods: Vec<Pod>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// Only pools that hold volumes are waited for.
+    Reading,
+    Writing,
+}
+
+pub fn have_volumes(pool: &WorkerPool) -> bool {
+    pool.spec.hosts.is_none() && pool.spec.r#virtual.volumes.enabled.0
+}
+
+pub(super) fn may_hold_volumes(pool: &WorkerPool) -> bool {
+    have_volumes(pool) && pool.status.as_ref().is_none_or(|status| status.volumes != Some(0))
+}
+
+pub fn backup_wants_them(backup: &Backup, tenant: &TenantCluster) -> bool {
+    !backup.spec.without_volumes.or(tenant.spec.backup.as_ref().and_then(|it| it.without_volumes)).unwrap_or_default()
+}
+
+/// `backups` and `restores` name the tenant.
+pub(super) fn are_being_read(tenant: &TenantCluster, backups: &[Backup], restores: &[Restore]) -> bool {
+    let is_fork = |it: &Restore| it.spec.from.cluster.as_deref() == Some(tenant.name()) && it.needs_its_source();
+    backups.iter().any(|it| !it.has_ended() && backup_wants_them(it, tenant))
+        || restores.iter().any(|it| is_fork(it) && it.spec.volumes != Some(VolumeChoice::Skip))
+}
+
+/// A pod that went on would keep the directories that a restore has replaced.
+pub(super) fn are_stopped_by(record: &Record) -> bool {
+    let is_changing = |stage| matches!(stage, TransferStage::Pausing | TransferStage::Sealing);
+    record.transfer.as_ref().is_some_and(|transfer| transfer.stops_workers && is_changing(transfer.stage))
+}
+
+/// How many workers it has, also while they are stopped.
+pub(super) fn size(stateful_set: &StatefulSet) -> i32 {
+    let stopped = stateful_set.annotation(STOPPED_ANNOTATION).and_then(|size| size.parse().ok());
+    stopped.or_else(|| stateful_set.spec.as_ref()?.replicas).unwrap_or_default()
+}
+
+/// The files for the pool's Secret. `found` is its set.
+pub(super) fn identity(
+    pool: &Pool,
+    found: &Inventory,
+    signer: &Signer,
+    now: Timestamp,
+) -> Result<Vec<(&'static str, String)>, Cause> {
+    if !have_volumes(pool.resource) {
+        return Ok(Vec::new());
+    }
+    let stored = found.get::<Secret>(&pool.secret_key());
+    let [certificate, key] = IDENTITY_FILES.map(|file| stored.as_ref()?.file(file));
+    let existing = certificate.zip(key).map(|(public, private)| KeyPair { public, private });
+    let issued = signer.authority.ensure(&Leaf::server(SERVER_NAME, [SERVER_NAME.to_owned()]), existing, LIFETIME, now);
+    let (pair, _) = issued.map_err(|why| Cause::new(Reason::NotIssued, format!("the workers' certificate: {why}")))?;
+    Ok(IDENTITY_FILES.into_iter().zip([pair.public, pair.private]).collect())
+}
+
+impl VolumeServers {
+    /// Fails while it is worth waiting for a worker, for a job that was asked for `since`.
+    pub fn addresses(&self, need: Need, since: Timestamp, now: Timestamp) -> Result<BTreeMap<String, Worker>, Cause> {
+        let mut all = BTreeMap::new();
+        for PoolPods { pool: resource, stateful_set, pods } in &self.0 {
+            let is_needed = need == Need::Writing || may_hold_volumes(resource);
+            let wait = |since: Timestamp, why: String| {
+                if is_needed && now < since + TIME_TO_START { Err(Cause::new(Reason::Waiting, why)) } else { Ok(()) }
+            };
+            if stateful_set.is_none() && need == Need::Writing {
+                wait(since, format!("pool {} has no workers yet", resource.name()))?;
+            }
+            let claim_mebibytes = mebibytes(&resource.spec.r#virtual.volumes.size).unwrap_or_default().unsigned_abs();
+            for ordinal in 0..stateful_set.as_ref().map_or(0, size) {
+                let name = Pool::of(resource).worker_name(ordinal);
+                let pod = pods.iter().find(|pod| pod.name() == name && !pod.is_deleted());
+                let ip = pod.filter(|pod| pod.phase() == "Running").and_then(PodExt::ip);
+                if ip.is_none() {
+                    wait(pod.map_or(since, |pod| since.min(pod.created_at())), format!("worker {name} is starting"))?;
+                }
+                all.insert(
+                    name,
+                    Worker { ip: ip.map(Into::into).ok_or_else(|| "does not run".into()), claim_mebibytes },
+                );
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn have_stopped(&self) -> bool {
+        self.0.iter().all(|PoolPods { stateful_set, pods, .. }| {
+            let is_idle = |it: &StatefulSet| it.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0));
+            stateful_set.iter().all(is_idle) && pods.iter().all(PodExt::has_ended)
+        })
+    }
+}
