@@ -2,8 +2,6 @@
 //! and that of an Operation's task.
 
 #[cfg(target_os = "linux")]
-mod complaints;
-#[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
 mod host;
@@ -19,6 +17,8 @@ mod processes;
 mod programs;
 #[cfg(target_os = "linux")]
 mod releases;
+#[cfg(target_os = "linux")]
+mod repeated_errors;
 #[cfg(target_os = "linux")]
 mod task;
 #[cfg(target_os = "linux")]

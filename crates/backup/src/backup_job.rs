@@ -42,13 +42,13 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
             match stored.serve(url, &files).await? {}
         }
         JobSpec::Copy { from, to, margin } => copy(&open(&from).await?, &open(&to).await?, margin).await,
-        JobSpec::Touch(depot) => {
-            let store = open(&depot).await?.regardless_of_room();
+        JobSpec::Touch(location) => {
+            let store = open(&location).await?.regardless_of_room();
             store.raise_past(store.revision().await?).await?;
             Ok(JobResult::default())
         }
         JobSpec::Erase { place, volumes } => erase(&place, volumes).await,
-        JobSpec::Prepare(depot) => open(&depot).await.map(|_| JobResult::default()),
+        JobSpec::Prepare(location) => open(&location).await.map(|_| JobResult::default()),
         JobSpec::List { url, login, wanted } => {
             let files = serde_json::to_vec(&Place::open(&url, login)?.files_of(&wanted).await?)?;
             let files = stream::iter([Ok(files.into())]);
@@ -62,10 +62,10 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
 }
 
 /// A store that has just started takes a moment to have a name and a leader.
-pub(crate) async fn open(depot: &StoreLocation) -> Result<Data> {
+pub(crate) async fn open(location: &StoreLocation) -> Result<Data> {
     let deadline = Instant::now() + TIME_TO_CONNECT;
     loop {
-        match Data::open(depot).await {
+        match Data::open(location).await {
             Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(200)).await,
             opened => return opened.context("cannot reach the tenant's storage"),
         }

@@ -5,7 +5,7 @@ use berth_api::address::HostPort;
 use berth_api::settings::{GATEWAY, OPERATOR, SETTINGS_CONFIG_MAP, ServiceType, Settings};
 use berth_api::version::BERTH_VERSION;
 use berth_client::wait::Check;
-use berth_kube::{Applier, Query};
+use berth_kube::Query;
 use berth_plan::diagnosis::Evidence;
 use berth_plan::install;
 use berth_plan::objects::{Key, annotation, count, kind};
@@ -71,10 +71,9 @@ pub async fn apply(target: &Target, settings: &Settings) -> Result<()> {
         bail!("Berth {newer} is installed, and this command is {BERTH_VERSION}: use a command that is at least as new");
     }
     let (cluster, namespace) = (&target.cluster, install::namespace(settings));
-    let mut applier = Applier::observe(cluster, install::set()).await?;
     let is_missing = cluster.get(&namespace.key).await?.is_none();
-    applier.apply(is_missing.then_some(namespace).into_iter().chain(install::objects(settings))).await?;
-    applier.prune(install::holds_resources).await?;
+    let objects = is_missing.then_some(namespace).into_iter().chain(install::objects(settings)).collect();
+    cluster.sync_set(install::set(), objects, install::holds_resources).await?;
 
     for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
         let check = async || {

@@ -8,18 +8,17 @@
 //!           Cluster ◄── Reader, where it must be fresh
 //! ```
 
-mod applier;
 mod apply;
 pub mod cache;
 mod cluster;
 pub mod election;
 mod pods;
 mod reader;
+mod sets;
 pub mod transport;
 pub mod watch;
 
 pub use berth_plan::{Error, Result};
 
-pub use self::applier::Applier;
 pub use self::cluster::{Cluster, Query};
 pub use self::reader::Reader;

@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::dial::Dialer;
-use crate::lobby::{self, PendingConnections};
+use crate::pending::{self, PendingConnections};
 use crate::quota::Quota;
 use crate::socket;
 use crate::tls::{Identity, TlsAcceptor};
@@ -67,8 +67,8 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
         let ((stream, _), rooms, tls, handle) =
             (socket::accept(&listener).await, rooms.clone(), tls.clone(), handle.clone());
         tokio::spawn(async move {
-            let (lobby, strangers, known) = &*rooms;
-            let stream = lobby.hold(Box::pin(tls.accept(stream))).await.ok()?;
+            let (pending, strangers, known) = &*rooms;
+            let stream = pending.hold(Box::pin(tls.accept(stream))).await.ok()?;
             let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| Some(chain.first()?.to_vec()));
             let share = match &certificate {
                 Some(certificate) => Some(known.take(&String::from_utf8_lossy(certificate))?),
@@ -78,20 +78,23 @@ pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
                 let (path, certificate, handle) =
                     (request.uri().path().to_owned(), certificate.clone(), handle.clone());
                 async move {
-                    Ok::<_, Infallible>(match timeout(lobby::DEADLINE, Limited::new(request, limit).collect()).await {
-                        Ok(Ok(body)) => handle(Call { path, certificate, body: body.to_bytes() }).await,
-                        Ok(Err(error)) if error.is::<LengthLimitError>() => {
-                            answer(StatusCode::PAYLOAD_TOO_LARGE, format!("the request has more than {limit} bytes"))
-                        }
-                        _ => answer(StatusCode::BAD_REQUEST, "the request is cut short or too slow"),
-                    })
+                    Ok::<_, Infallible>(
+                        match timeout(pending::DEADLINE, Limited::new(request, limit).collect()).await {
+                            Ok(Ok(body)) => handle(Call { path, certificate, body: body.to_bytes() }).await,
+                            Ok(Err(error)) if error.is::<LengthLimitError>() => answer(
+                                StatusCode::PAYLOAD_TOO_LARGE,
+                                format!("the request has more than {limit} bytes"),
+                            ),
+                            _ => answer(StatusCode::BAD_REQUEST, "the request is cut short or too slow"),
+                        },
+                    )
                 }
             });
             let mut http = hyper::server::conn::http1::Builder::new();
             http.keep_alive(false)
                 .max_buf_size(LONGEST_HEAD)
                 .timer(TokioTimer::new())
-                .header_read_timeout(lobby::DEADLINE);
+                .header_read_timeout(pending::DEADLINE);
             let served = Box::pin(http.serve_connection(TokioIo::new(stream), service).map_err(io::Error::other));
             if share.is_some() {
                 socket::within(CALL_DEADLINE, "the call", served).await

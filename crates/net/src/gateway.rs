@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use crate::lobby::PendingConnections;
+use crate::pending::PendingConnections;
 use crate::quota::{Quota, Share};
 use crate::{copy, hello, socket};
 
@@ -38,7 +38,7 @@ pub trait Router: Send + Sync + 'static {
 
 pub struct Gateway<R> {
     router: R,
-    lobby: PendingConnections,
+    pending: PendingConnections,
     quota: Quota,
     outcomes: Family<[(&'static str, &'static str); 1], Counter>,
     open: Gauge,
@@ -52,8 +52,8 @@ impl<R: Router> Gateway<R> {
         registry.register("berth_gateway_connections", "Connections accepted, by outcome", outcomes.clone());
         registry.register("berth_gateway_open_connections", "Connections joined to a backend", open.clone());
         registry.register("berth_gateway_bytes", "Bytes passed on in either direction", bytes.clone());
-        let (lobby, quota) = (PendingConnections::new(MOST_UNFINISHED_HELLOS), Quota::new(most_for_one_name));
-        Self { router, lobby, quota, outcomes, open, bytes }
+        let (pending, quota) = (PendingConnections::new(MOST_UNFINISHED_HELLOS), Quota::new(most_for_one_name));
+        Self { router, pending, quota, outcomes, open, bytes }
     }
 
     /// Accepts until `stop`, then gives open connections `drain` to end.
@@ -85,7 +85,7 @@ impl<R: Router> Gateway<R> {
 
     /// A backend that has been sent the hello, or the outcome to count.
     async fn route(&self, client: &mut TcpStream) -> Result<(TcpStream, Share<'_>, Option<Arc<()>>), &'static str> {
-        let hello = self.lobby.hold(hello::read(client)).await.map_err(|error| match error.kind() {
+        let hello = self.pending.hold(hello::read(client)).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => "malformed",
             io::ErrorKind::QuotaExceeded => "crowded_out",
             _ => "silent",

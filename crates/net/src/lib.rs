@@ -16,7 +16,7 @@ pub mod health;
 mod hello;
 pub mod holdings;
 mod http_head;
-mod lobby;
+mod pending;
 mod quota;
 pub mod relay;
 pub mod socket;

@@ -14,7 +14,7 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::dial::Dialer;
-use crate::lobby::PendingConnections;
+use crate::pending::PendingConnections;
 use crate::tls::{TlsAcceptor, Trust};
 use crate::{copy, socket};
 
@@ -67,12 +67,12 @@ impl Forwarder {
 
 /// The sidecar's end, which leads to `api` and nowhere else.
 pub async fn serve(listener: TcpListener, tls: TlsAcceptor, api: SocketAddr) -> Infallible {
-    let lobby = Arc::new(PendingConnections::new(MOST_UNFINISHED_HANDSHAKES));
+    let pending = Arc::new(PendingConnections::new(MOST_UNFINISHED_HANDSHAKES));
     loop {
         let (client, _) = socket::accept(&listener).await;
-        let (lobby, tls) = (lobby.clone(), tls.clone());
+        let (pending, tls) = (pending.clone(), tls.clone());
         tokio::spawn(async move {
-            let client = Box::pin(lobby.hold(tls.accept(client))).await?;
+            let client = Box::pin(pending.hold(tls.accept(client))).await?;
             let server = socket::connect_any([api], Duration::from_secs(5)).await?;
             copy::join_streams(client, server).await
         });

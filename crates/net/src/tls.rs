@@ -20,7 +20,7 @@ pub type BlockingServer = rustls::StreamOwned<rustls::ServerConnection, std::net
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::{lobby, socket};
+use crate::{pending, socket};
 
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
@@ -159,7 +159,7 @@ impl Trust {
             .with_no_client_auth();
         config.resumption = rustls::client::Resumption::disabled();
         let handshake = TlsConnector::from(Arc::new(config)).connect(parse(server_name)?, stream);
-        socket::within(lobby::DEADLINE, "the TLS handshake", Box::pin(handshake)).await.map_err(|error| {
+        socket::within(pending::DEADLINE, "the TLS handshake", Box::pin(handshake)).await.map_err(|error| {
             match error.kind() {
                 // This is all that the gateway can say when no replica answers it.
                 io::ErrorKind::UnexpectedEof => {

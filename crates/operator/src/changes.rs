@@ -76,6 +76,6 @@ fn forget(operator: &Operator, key: &Key) {
     operator.awaited.set(key, false);
     operator.rollouts.forget(key);
     if key.kind == kind::HOST {
-        operator.hub.forget(&key.name);
+        operator.heartbeats.forget(&key.name);
     }
 }

@@ -34,7 +34,7 @@ use tokio::runtime::{Builder, Handle};
 
 use crate::alarms::Alarms;
 use crate::connections::Connections;
-use crate::hosts::hub::Hub;
+use crate::hosts::heartbeats::Heartbeats;
 use crate::network::Network;
 use crate::runtime::lanes::Awaited;
 use crate::runtime::metrics::Metrics;
@@ -52,7 +52,7 @@ struct Operator {
     cache: Arc<Cache>,
     network: Network,
     connections: Connections,
-    hub: Hub,
+    heartbeats: Heartbeats,
     visitors: Visitors,
     alarms: Alarms,
     triggers: Arc<Triggers>,
@@ -142,7 +142,7 @@ impl Operator {
                 cache,
                 network: Network::default(),
                 connections: Connections::new(triggers.clone()),
-                hub: Hub::default(),
+                heartbeats: Heartbeats::default(),
                 visitors: Visitors::default(),
                 alarms: Alarms::default(),
                 triggers,

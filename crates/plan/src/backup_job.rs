@@ -61,7 +61,7 @@ pub struct Orders {
 }
 
 /// The tenant's data, for a pod that has the files and the socket of `end`.
-pub(crate) fn depot(tenant: &Tenant, end: &Kine) -> StoreLocation {
+pub(crate) fn location(tenant: &Tenant, end: &Kine) -> StoreLocation {
     let recorded = &tenant.record.storage;
     let access = match &tenant.link {
         None => StoreAccess::OwnEtcd { server: etcd::address(&tenant.home), quota: None },
@@ -83,7 +83,7 @@ impl BackupJob {
         self.volumes.push(storage::volume(tenant, end.volume).unwrap_or_else(own_files));
         self.mounts.push(pod::read_only_mount(end.volume, &end.directory()));
         self.kines.extend(storage::kine(tenant, end, &pod::mount("sockets", SOCKET_DIRECTORY)));
-        depot(tenant, end)
+        location(tenant, end)
     }
 
     /// All that it takes to back a tenant up. `manifest` is a file that it has.
@@ -173,11 +173,11 @@ pub fn key(home: &Home, transfer: &Transfer) -> Key {
 /// `other` is the tenant as it would be on the transfer's other place. `None` for a stage that takes no pod.
 pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders: &Orders) -> Option<Object> {
     let mut job = BackupJob::default();
-    let limited = |mut depot: StoreLocation| {
-        if let StoreAccess::OwnEtcd { quota, .. } | StoreAccess::SharedEtcd { quota } = &mut depot.access {
+    let limited = |mut location: StoreLocation| {
+        if let StoreAccess::OwnEtcd { quota, .. } | StoreAccess::SharedEtcd { quota } = &mut location.access {
             *quota = orders.quota;
         }
-        depot
+        location
     };
     let live_prefix = storage::prefix(&tenant.record.storage, tenant.link.as_ref());
     let job_spec = match (transfer.purpose, transfer.stage) {

@@ -40,7 +40,7 @@ pub struct Entry {
 
 pub struct Data {
     client: Client,
-    depot: StoreLocation,
+    location: StoreLocation,
     can_skip: bool,
     longest_key: usize,
     room: Option<Room>,
@@ -59,35 +59,35 @@ pub struct Scan<'a> {
     ttls: HashMap<i64, u32>,
 }
 
-fn connection(depot: &StoreLocation) -> Result<Connection> {
-    Connection::parse(|key| std::fs::read_to_string(depot.files.join(key)).ok())
+fn connection(location: &StoreLocation) -> Result<Connection> {
+    Connection::parse(|key| std::fs::read_to_string(location.files.join(key)).ok())
         .map_err(|why| Error::Unfit(why.to_string()))
 }
 
 impl Data {
-    pub async fn open(depot: &StoreLocation) -> Result<Self> {
+    pub async fn open(location: &StoreLocation) -> Result<Self> {
         let mut longest_key = usize::MAX;
-        let client = match &depot.access {
+        let client = match &location.access {
             StoreAccess::Kine { socket, .. } => {
-                let (client, database) = (Client::connect_locally(socket).await?, connection(depot)?);
+                let (client, database) = (Client::connect_locally(socket).await?, connection(location)?);
                 if database.driver == Driver::MySQL {
                     Admin::connect(&database).await?.mend_table().await?;
                     longest_key = accounts::LONGEST_KEY_IN_MYSQL;
                 }
                 client
             }
-            StoreAccess::SharedEtcd { .. } => accounts::etcd::Session::open(&connection(depot)?).await?.0,
+            StoreAccess::SharedEtcd { .. } => accounts::etcd::Session::open(&connection(location)?).await?.0,
             StoreAccess::OwnEtcd { server, .. } => {
                 let [ca, certificate, key] =
-                    ["ca.crt", "tls.crt", "tls.key"].map(|it| std::fs::read_to_string(depot.files.join(it)).ok());
+                    ["ca.crt", "tls.crt", "tls.key"].map(|it| std::fs::read_to_string(location.files.join(it)).ok());
                 Client::connect(server, &server.host(), &Tls { ca, client: certificate.zip(key) }).await?
             }
         };
-        let room = Room::of(&depot.access);
+        let room = Room::of(&location.access);
         let mut data =
-            Self { client, depot: depot.clone(), can_skip: false, longest_key, room, granted: Mutex::default() };
+            Self { client, location: location.clone(), can_skip: false, longest_key, room, granted: Mutex::default() };
         data.revision().await?;
-        if let StoreAccess::Kine { exclusive, .. } = depot.access {
+        if let StoreAccess::Kine { exclusive, .. } = location.access {
             data.can_skip = exclusive || !data.has_neighbours().await?;
         }
         Ok(data)
@@ -99,15 +99,15 @@ impl Data {
     }
 
     pub fn is_kine(&self) -> bool {
-        matches!(self.depot.access, StoreAccess::Kine { .. })
+        matches!(self.location.access, StoreAccess::Kine { .. })
     }
 
     fn is_own_etcd(&self) -> bool {
-        matches!(self.depot.access, StoreAccess::OwnEtcd { .. })
+        matches!(self.location.access, StoreAccess::OwnEtcd { .. })
     }
 
     pub fn prefix(&self) -> &str {
-        &self.depot.prefix
+        &self.location.prefix
     }
 
     /// For a few bytes.
@@ -134,13 +134,13 @@ impl Data {
 
     /// For an etcd. Unlike a transaction, it is allowed in one that is full.
     pub async fn delete_all(&self) -> Result<()> {
-        let key = |rest: &str| format!("{}/{rest}", self.depot.prefix);
+        let key = |rest: &str| format!("{}/{rest}", self.location.prefix);
         self.client.delete_range(&key(""), &key("~")).await?;
         self.client.delete_range(&key("~filler/"), &key("~filler0")).await
     }
 
     fn whole(&self, key: &[u8]) -> Vec<u8> {
-        [self.depot.prefix.as_bytes(), b"/", key].concat()
+        [self.location.prefix.as_bytes(), b"/", key].concat()
     }
 
     pub async fn revision(&self) -> Result<i64> {
@@ -208,7 +208,8 @@ impl Data {
 
     /// Whether there are keys before or after the tenant's.
     async fn has_neighbours(&self) -> Result<bool> {
-        for (key, end) in [(b"/".to_vec(), self.whole(b"")), (format!("{}0", self.depot.prefix).into(), b"0".to_vec())]
+        for (key, end) in
+            [(b"/".to_vec(), self.whole(b"")), (format!("{}0", self.location.prefix).into(), b"0".to_vec())]
         {
             let answer: RangeAnswer =
                 self.client.call_slowly("KV/Range", &Page { key, end, limit: 2, revision: 0 }).await?;
@@ -224,7 +225,7 @@ impl Data {
     pub async fn raise_past(&self, floor: i64) -> Result<()> {
         let (mut revision, lanes) = (self.revision().await?, i64::try_from(self.lanes()).unwrap_or(1));
         if self.can_skip() && floor > revision + SHORT_WAY {
-            return Admin::connect(&connection(&self.depot)?).await?.skip_to(floor + 1).await;
+            return Admin::connect(&connection(&self.location)?).await?.skip_to(floor + 1).await;
         }
         let key = |lane| format!("~filler/{lane}").into_bytes();
         while revision <= floor {

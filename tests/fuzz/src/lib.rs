@@ -59,9 +59,9 @@ fn backups() -> Result<Vec<Vec<u8>>> {
 }
 
 fn host(bytes: &[u8]) -> bool {
-    let report = serde_json::from_slice(bytes).is_ok_and(|Report { inventory, clock, standing, .. }| {
+    let report = serde_json::from_slice(bytes).is_ok_and(|Report { inventory, clock, host_state, .. }| {
         let checks = health::checks("metal", &inventory, clock.duration_since(jiff::Timestamp::UNIX_EPOCH));
-        drop((health::healthy(&checks), health::settled(Phase::Joining, &standing)));
+        drop((health::healthy(&checks), health::settled(Phase::Joining, &host_state)));
         let labels = health::labels("metal", &inventory);
         assert!(labels.values().filter_map(|value| value.as_str()).all(|value| value.is_ascii() && value.len() < 64));
         true

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use berth_api::host::protocol::Standing;
+use berth_api::host::protocol::HostState;
 use berth_api::roles::{LOCAL_API_V4, LOCAL_API_V6};
 use nix::mount::{MntFlags, umount2};
 
 use super::join::{self, BINARIES, JOIN_DIRECTORY, KUBELET_DROP_IN};
-use super::ledger::Ledger;
+use super::state_file::StateFile;
 use crate::files;
 use crate::programs::{command, exists, run as execute, run_with};
 
@@ -32,15 +32,15 @@ const DIRECTORIES: [&str; 13] = [
 /// Of the pod networks that are likely to have run.
 const INTERFACES: [&str; 7] = ["berth", "cni", "cali", "cilium_", "flannel", "kube-ipvs", "vxlan.calico"];
 
-pub async fn run(binding: &str, ledger: &Ledger) -> Result<()> {
+pub async fn run(binding: &str, state_file: &StateFile) -> Result<()> {
     // A machine that never began to join has nothing of the tenant's, and may have things of its own.
-    if ledger.read().holds.is_some() {
-        ledger.step("stopping the tenant's pods", stop_pods()).await?;
-        ledger.step("erasing the tenant's files and images", erase()).await?;
-        ledger.step("resetting the network", reset_network()).await?;
+    if state_file.read().holds.is_some() {
+        state_file.step("stopping the tenant's pods", stop_pods()).await?;
+        state_file.step("erasing the tenant's files and images", erase()).await?;
+        state_file.step("resetting the network", reset_network()).await?;
         execute(&mut command("systemctl start containerd")).await?;
     }
-    ledger.write(Standing { cleaned: Some(binding.to_owned()), ..Standing::default() })
+    state_file.write(HostState { cleaned: Some(binding.to_owned()), ..HostState::default() })
 }
 
 async fn stop_pods() -> Result<()> {

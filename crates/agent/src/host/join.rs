@@ -8,13 +8,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use berth_api::host::protocol::{Join, Standing};
+use berth_api::host::protocol::{HostState, Join};
 use berth_api::join_token::discovery_file;
 use berth_api::roles::UNPREPARED_TAINT;
 use serde_json::json;
 use tokio::process::Command;
 
-use super::ledger::Ledger;
+use super::state_file::StateFile;
 use crate::programs::{command, run as execute};
 use crate::{files, releases};
 
@@ -45,30 +45,30 @@ Restart=always
 RestartSec=2
 ";
 
-pub async fn run(join: &Join, ledger: &Ledger) -> Result<()> {
-    let (standing, holds) = (ledger.read(), Some(join.binding.clone()));
-    if standing.holds != holds {
-        ensure!(standing.holds.is_none() && !Path::new(KUBELET_KUBECONFIG).exists(), "the machine is not clean");
-        ledger.write(Standing { holds: holds.clone(), ..Standing::default() })?;
-    } else if standing.joined {
+pub async fn run(join: &Join, state_file: &StateFile) -> Result<()> {
+    let (host_state, holds) = (state_file.read(), Some(join.binding.clone()));
+    if host_state.holds != holds {
+        ensure!(host_state.holds.is_none() && !Path::new(KUBELET_KUBECONFIG).exists(), "the machine is not clean");
+        state_file.write(HostState { holds: holds.clone(), ..HostState::default() })?;
+    } else if host_state.joined {
         return Ok(());
     }
-    ledger
+    state_file
         .step(
             "fetching kubeadm and the kubelet",
             releases::fetch(&join.programs, &["kubeadm", "kubelet"], Path::new(BINARIES)),
         )
         .await?;
-    ledger.step("installing the kubelet's service", install_service()).await?;
+    state_file.step("installing the kubelet's service", install_service()).await?;
     set_hosts_line(join.hosts_line.as_deref())?;
     // An earlier try may have got this far, and kubeadm would refuse the name of its own Node.
     if ![KUBELET_KUBECONFIG, CLIENT_CERTIFICATE].iter().all(|file| Path::new(file).exists()) {
-        ledger.step("kubeadm join", kubeadm_join(join)).await?;
+        state_file.step("kubeadm join", kubeadm_join(join)).await?;
     }
     files::remove("/etc/kubernetes/bootstrap-kubelet.conf")?;
     files::remove_tree(JOIN_DIRECTORY)?;
     execute(&mut command("systemctl start kubelet")).await?;
-    ledger.write(Standing { holds, joined: true, ..Standing::default() })
+    state_file.write(HostState { holds, joined: true, ..HostState::default() })
 }
 
 async fn install_service() -> Result<()> {

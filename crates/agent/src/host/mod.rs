@@ -6,7 +6,7 @@ mod clean;
 mod identity;
 mod inventory;
 mod join;
-mod ledger;
+mod state_file;
 mod update;
 
 use std::convert::Infallible;
@@ -22,8 +22,8 @@ use tokio::time::sleep;
 
 pub use self::identity::enrol;
 use self::inventory::InventoryReader;
-use self::ledger::Ledger;
-use crate::complaints::RepeatedErrors;
+use self::state_file::StateFile;
+use crate::repeated_errors::RepeatedErrors;
 
 const STATE_DIRECTORY: &str = "/var/lib/berth-host";
 const PROGRAM_DIRECTORY: &str = "/opt/berth";
@@ -31,23 +31,23 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 pub async fn serve() -> Result<()> {
-    let (caller, ledger, orders) = (identity::caller()?, Ledger::open()?, watch::Sender::default());
+    let (caller, state_file, orders) = (identity::caller()?, StateFile::open()?, watch::Sender::default());
     let own = update::settle()?;
     tokio::select! {
-        never = report(&caller, &ledger, &orders, &own) => match never {},
-        () = Box::pin(obey(&caller, &ledger, orders.subscribe(), &own)) => Ok(()),
+        never = report(&caller, &state_file, &orders, &own) => match never {},
+        () = Box::pin(obey(&caller, &state_file, orders.subscribe(), &own)) => Ok(()),
         () = berth_net::terminated() => Ok(()),
     }
 }
 
-async fn report(caller: &Caller, ledger: &Ledger, orders: &watch::Sender<Orders>, own: &str) -> Infallible {
-    let (mut surveyor, mut changes, mut known) = (InventoryReader::default(), ledger.subscribe(), String::new());
+async fn report(caller: &Caller, state_file: &StateFile, orders: &watch::Sender<Orders>, own: &str) -> Infallible {
+    let (mut surveyor, mut changes, mut known) = (InventoryReader::default(), state_file.subscribe(), String::new());
     let mut retry = Retry::default();
     loop {
-        let standing = changes.borrow_and_update().clone();
+        let host_state = changes.borrow_and_update().clone();
         let exchange = async {
-            let inventory = surveyor.survey(own, standing.holds.is_some()).await;
-            let report = Report { inventory, clock: jiff::Timestamp::now(), standing, orders: known.clone() };
+            let inventory = surveyor.survey(own, host_state.holds.is_some()).await;
+            let report = Report { inventory, clock: jiff::Timestamp::now(), host_state, orders: known.clone() };
             let (limits, mut answer) = ((LONGEST_MESSAGE, LONGEST_HOLD + LONGEST_PAUSE), Vec::new());
             caller.call(SYNC_PATH, serde_json::to_vec(&report)?, limits, &mut answer).await?;
             anyhow::Ok(String::from_utf8(answer)?)
@@ -56,7 +56,7 @@ async fn report(caller: &Caller, ledger: &Ledger, orders: &watch::Sender<Orders>
             answer = Box::pin(exchange) => answer,
             _ = changes.changed() => continue,
         };
-        let Ok(answer) = answer.inspect_err(|error| retry.complaints.note("reach the operator", error)) else {
+        let Ok(answer) = answer.inspect_err(|error| retry.repeated_errors.note("reach the operator", error)) else {
             retry.pause().await;
             continue;
         };
@@ -68,7 +68,7 @@ async fn report(caller: &Caller, ledger: &Ledger, orders: &watch::Sender<Orders>
 }
 
 /// Returns once a newer agent is installed, for systemd to start that one.
-async fn obey(caller: &Caller, ledger: &Ledger, mut orders: watch::Receiver<Orders>, own: &str) {
+async fn obey(caller: &Caller, state_file: &StateFile, mut orders: watch::Receiver<Orders>, own: &str) {
     let mut retry = Retry::default();
     loop {
         let Orders { agent, task } = orders.borrow_and_update().clone();
@@ -82,20 +82,20 @@ async fn obey(caller: &Caller, ledger: &Ledger, mut orders: watch::Receiver<Orde
         let done = match &task {
             // A join that is no longer wanted could wait for minutes. One that is only unconfirmed goes on.
             Some(Task::Join(join)) => tokio::select! {
-                done = join::run(join, ledger) => done,
+                done = join::run(join, state_file) => done,
                 _ = orders.wait_for(|it| matches!(it.task, Some(Task::Clean(_)))) => continue,
             },
             Some(Task::Stay(line)) => join::set_hosts_line(line.as_deref()),
-            Some(Task::Clean(binding)) => clean::run(binding, ledger).await,
+            Some(Task::Clean(binding)) => clean::run(binding, state_file).await,
             None => Ok(()),
         };
-        match done.inspect_err(|error| ledger.fail(error)).and(outcome) {
+        match done.inspect_err(|error| state_file.fail(error)).and(outcome) {
             Ok(()) => {
                 retry = Retry::default();
                 let _ = orders.changed().await;
             }
             Err(error) => {
-                retry.complaints.note("carry out the orders", &error);
+                retry.repeated_errors.note("carry out the orders", &error);
                 retry.pause().await;
             }
         }
@@ -104,7 +104,7 @@ async fn obey(caller: &Caller, ledger: &Ledger, mut orders: watch::Receiver<Orde
 
 #[derive(Default)]
 struct Retry {
-    complaints: RepeatedErrors,
+    repeated_errors: RepeatedErrors,
     failures: u32,
 }
 

@@ -19,8 +19,8 @@ use prometheus_client::registry::Registry;
 use tokio::time::sleep;
 
 use self::kubelet::Kubelet;
-use crate::complaints::RepeatedErrors;
 use crate::files;
+use crate::repeated_errors::RepeatedErrors;
 
 /// Holds a digest of what the kubelet was last restarted for.
 const MARK: &str = "/var/lib/kubelet/berth-trust";
@@ -29,9 +29,9 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub async fn serve(config: MoverConfig) -> Result<()> {
     let health = Health::new(Registry::default());
     let work = async {
-        let mut complaints = RepeatedErrors::default();
+        let mut repeated_errors = RepeatedErrors::default();
         while let Err(error) = step(&config).await {
-            complaints.note("finish moving this node", &error);
+            repeated_errors.note("finish moving this node", &error);
             sleep(PAUSE).await;
         }
         tracing::info!("this node has moved");

@@ -22,7 +22,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use self::netlink::Netlink;
-use crate::complaints::RepeatedErrors;
+use crate::repeated_errors::RepeatedErrors;
 
 /// How often the node is checked for changes that others made.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
@@ -97,11 +97,11 @@ async fn serve_local_api(
 
 /// Repeats `attempt` until it succeeds, logging each new cause of failure.
 async fn insist<T, F: Future<Output = anyhow::Result<T>>>(goal: &str, attempt: impl Fn() -> F) -> T {
-    let mut complaints = RepeatedErrors::default();
+    let mut repeated_errors = RepeatedErrors::default();
     loop {
         match attempt().await {
             Ok(value) => return value,
-            Err(error) => complaints.note(goal, &error),
+            Err(error) => repeated_errors.note(goal, &error),
         }
         sleep(RETRY_PAUSE).await;
     }

@@ -23,8 +23,8 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::metrics::Metrics;
-use crate::complaints::RepeatedErrors;
 use crate::files;
+use crate::repeated_errors::RepeatedErrors;
 
 const POLL: Duration = Duration::from_millis(500);
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -47,10 +47,10 @@ pub async fn serve(config: TaskConfig) -> Result<()> {
 
 impl Agent {
     async fn follow(&self) -> Infallible {
-        let mut complaints = RepeatedErrors::default();
+        let mut repeated_errors = RepeatedErrors::default();
         loop {
             if let Err(error) = self.round().await {
-                complaints.note("follow the orders", &error);
+                repeated_errors.note("follow the orders", &error);
             }
             sleep(POLL).await;
         }

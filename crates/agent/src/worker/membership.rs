@@ -15,7 +15,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::settings::{CLIENT_CERTIFICATE, KUBECONFIG, SERVING_CERTIFICATE};
-use crate::complaints::RepeatedErrors;
+use crate::errors::RepeatedErrors;
 use crate::files;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -27,7 +27,7 @@ const JOIN_DEADLINE: Duration = Duration::from_mins(1);
 const REFUSALS_BELIEVED: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum JoinState {
     /// It has no certificate, and its token is not accepted yet.
     Outside,
     /// The kubelet is asking for a certificate.
@@ -38,12 +38,12 @@ pub enum Standing {
 }
 
 /// Does not return.
-pub async fn keep(config: &WorkerConfig, standing: &watch::Sender<Standing>) -> anyhow::Result<()> {
+pub async fn keep(config: &WorkerConfig, join_state: &watch::Sender<JoinState>) -> anyhow::Result<()> {
     loop {
         while !has_certificate() {
-            standing.send_replace(Standing::Outside);
+            join_state.send_replace(JoinState::Outside);
             let token = accepted_token(config).await;
-            standing.send_replace(Standing::Joining);
+            join_state.send_replace(JoinState::Joining);
             let began = Instant::now();
             while !has_certificate()
                 && began.elapsed() < JOIN_DEADLINE
@@ -52,10 +52,10 @@ pub async fn keep(config: &WorkerConfig, standing: &watch::Sender<Standing>) -> 
                 sleep(POLL).await;
             }
         }
-        standing.send_replace(Standing::Joined);
+        join_state.send_replace(JoinState::Joined);
         certificate_lost(config).await;
         tracing::warn!("the kubelet's certificate is refused, expired or gone; joining again");
-        standing.send_replace(Standing::Refused);
+        join_state.send_replace(JoinState::Refused);
         while has_certificate() {
             sleep(POLL).await;
         }
@@ -73,8 +73,8 @@ pub fn has_serving_certificate() -> bool {
 
 /// Does not return. A kubelet that asked with the address of an earlier pod, which the operator was not there to
 /// remove from the Node, asks again only when it is restarted.
-pub async fn retry_serving_request(mut standing: watch::Receiver<Standing>, restart_kubelet: &Notify) {
-    drop(standing.wait_for(|now| *now == Standing::Joined).await);
+pub async fn retry_serving_request(mut join_state: watch::Receiver<JoinState>, restart_kubelet: &Notify) {
+    drop(join_state.wait_for(|now| *now == JoinState::Joined).await);
     sleep(JOIN_DEADLINE).await;
     if !has_serving_certificate() {
         restart_kubelet.notify_one();
@@ -97,11 +97,11 @@ async fn accepted_token(config: &WorkerConfig) -> String {
         ensure!(may_request_certificates(config, identity).await?, "the token may not request certificates yet");
         Ok(token)
     };
-    let mut complaints = RepeatedErrors::default();
+    let mut errors = RepeatedErrors::default();
     loop {
         match attempt().await {
             Ok(token) => return token,
-            Err(error) => complaints.note("join with the bootstrap token", &error),
+            Err(error) => errors.note("join with the bootstrap token", &error),
         }
         sleep(TOKEN_PAUSE).await;
     }

@@ -27,8 +27,8 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use self::containerd::Setup;
 use self::daemon::Daemon;
-use self::membership::Standing;
-use crate::complaints::RepeatedErrors;
+use self::membership::JoinState;
+use crate::errors::RepeatedErrors;
 
 const QUICK_POLL: Duration = Duration::from_millis(50);
 /// How often the mounted Secrets are read again.
@@ -67,18 +67,18 @@ impl Worker {
         let Self { config, name, mut daemons } = self;
         let health = Health::new(Registry::default());
         health.set_started();
-        let (standing, awaits_kube_proxy) = (watch::Sender::new(Standing::Outside), watch::Sender::new(None));
+        let (join_state, awaits_kube_proxy) = (watch::Sender::new(JoinState::Outside), watch::Sender::new(None));
         let restart_kubelet = Notify::new();
         let boot = jiff::Timestamp::now();
         let pods_restarted = async |deadline| pods::restarted(&config, &name, boot, deadline).await;
         let result = tokio::select! {
-            result = daemons.keep_running(&config, standing.subscribe(), &restart_kubelet) => result,
-            result = membership::keep(&config, &standing) => result,
-            () = orders::follow(&config, &name, standing.subscribe(), &awaits_kube_proxy, &restart_kubelet) => Ok(()),
-            () = membership::retry_serving_request(standing.subscribe(), &restart_kubelet) => Ok(()),
+            result = daemons.keep_running(&config, join_state.subscribe(), &restart_kubelet) => result,
+            result = membership::keep(&config, &join_state) => result,
+            () = orders::follow(&config, &name, join_state.subscribe(), &awaits_kube_proxy, &restart_kubelet) => Ok(()),
+            () = membership::retry_serving_request(join_state.subscribe(), &restart_kubelet) => Ok(()),
             () = disk::guard(&config, &name) => Ok(()),
             result = volumes::serve(&config) => result,
-            () = readiness::report(&health, pods_restarted, standing.subscribe(), awaits_kube_proxy.subscribe()) => Ok(()),
+            () = readiness::report(&health, pods_restarted, join_state.subscribe(), awaits_kube_proxy.subscribe()) => Ok(()),
             result = health.clone().serve(any_address(port::HEALTH)) => result.map_err(Into::into),
             () = berth_net::terminated() => Ok(()),
         };
@@ -93,13 +93,13 @@ impl Daemons {
     async fn keep_running(
         &mut self,
         config: &WorkerConfig,
-        mut standing: watch::Receiver<Standing>,
+        mut join_state: watch::Receiver<JoinState>,
         restart_kubelet: &Notify,
     ) -> anyhow::Result<()> {
         let Self { containerd, kubelet, setup } = self;
         let (mut exits, mut secrets_due) = (signal(SignalKind::child())?, interval(SECRETS_INTERVAL));
         secrets_due.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut complaints = RepeatedErrors::default();
+        let mut errors = RepeatedErrors::default();
         loop {
             daemon::reap([containerd, kubelet]);
             if let Some(failure) = containerd.failure_to_start().or(kubelet.failure_to_start()) {
@@ -108,14 +108,14 @@ impl Daemons {
                 std::process::exit(1);
             }
             containerd.keep_running()?;
-            let now = *standing.borrow_and_update();
+            let now = *join_state.borrow_and_update();
             match now {
-                Standing::Outside => kubelet.stop(containerd).await,
-                Standing::Refused => {
+                JoinState::Outside => kubelet.stop(containerd).await,
+                JoinState::Refused => {
                     kubelet.stop(containerd).await;
                     membership::forget()?;
                 }
-                Standing::Joining | Standing::Joined => {
+                JoinState::Joining | JoinState::Joined => {
                     // A kubelet that finds no runtime exits.
                     if !kubelet.is_running() && tokio::net::UnixStream::connect(containerd::SOCKET).await.is_ok() {
                         kubelet.keep_running()?;
@@ -124,13 +124,13 @@ impl Daemons {
             }
             tokio::select! {
                 _ = exits.recv() => {}
-                _ = standing.changed() => {}
+                _ = join_state.changed() => {}
                 () = restart_kubelet.notified() => kubelet.stop(containerd).await,
                 _ = secrets_due.tick() => match setup.refresh(config, containerd) {
                     // Containers run on while containerd is away.
                     Ok(true) => containerd.stop(kubelet).await,
                     Ok(false) => {}
-                    Err(error) => complaints.note("take up a changed Secret", &error),
+                    Err(error) => errors.note("take up a changed Secret", &error),
                 },
                 () = sleep(QUICK_POLL), if !containerd.is_running() || !kubelet.is_running() => {}
             }

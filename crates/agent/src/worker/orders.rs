@@ -18,8 +18,8 @@ use serde_json::json;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use super::membership::{self, Standing};
-use crate::complaints::RepeatedErrors;
+use super::membership::{self, JoinState};
+use crate::errors::RepeatedErrors;
 
 /// The client is then made anew, with the kubelet's newest certificate. This is also the deadline of all that it does.
 const SESSION: Duration = Duration::from_mins(5);
@@ -29,12 +29,12 @@ const PAUSE: Duration = Duration::from_secs(2);
 pub async fn follow(
     config: &WorkerConfig,
     name: &str,
-    mut standing: watch::Receiver<Standing>,
+    mut join_state: watch::Receiver<JoinState>,
     awaits_kube_proxy: &watch::Sender<Option<bool>>,
     restart_kubelet: &Notify,
 ) {
-    let (mut complaints, mut is_registered) = (RepeatedErrors::default(), false);
-    while standing.wait_for(|now| *now == Standing::Joined).await.is_ok() {
+    let (mut errors, mut is_registered) = (RepeatedErrors::default(), false);
+    while join_state.wait_for(|now| *now == JoinState::Joined).await.is_ok() {
         let session = async {
             let nodes = Api::<Node>::all(membership::client(config, membership::kubelet_identity())?);
             let mut states = watcher::watch_object(nodes.clone(), name).boxed();
@@ -50,7 +50,7 @@ pub async fn follow(
             anyhow::Ok(())
         };
         if let Ok(Err(error)) = timeout(SESSION, session).await {
-            complaints.note("follow the orders on this Node", &error);
+            errors.note("follow the orders on this Node", &error);
             sleep(PAUSE).await;
         }
     }

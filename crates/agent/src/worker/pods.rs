@@ -13,7 +13,7 @@ use kube::{Api, ResourceExt};
 use tokio::time::{sleep, timeout};
 
 use super::membership;
-use crate::complaints::RepeatedErrors;
+use crate::errors::RepeatedErrors;
 
 const POLL: Duration = Duration::from_millis(500);
 /// More than a kubelet runs.
@@ -21,9 +21,9 @@ pub const MOST_PODS: u32 = 500;
 
 /// `boot` is when the worker started.
 pub async fn restarted(config: &WorkerConfig, name: &str, boot: Timestamp, deadline: Duration) {
-    let mut complaints = RepeatedErrors::default();
+    let mut errors = RepeatedErrors::default();
     let wait = async {
-        while !are_back(config, name, boot).await.inspect_err(|it| complaints.note("list pods", it)).unwrap_or(false) {
+        while !are_back(config, name, boot).await.inspect_err(|it| errors.note("list pods", it)).unwrap_or(false) {
             sleep(POLL).await;
         }
     };

@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::membership::{Standing, has_serving_certificate};
+use super::membership::{JoinState, has_serving_certificate};
 use super::settings::{CNI_DIRECTORY, KUBELET_HEALTH_PORT};
 
 const KUBE_PROXY_HEALTH_PORT: u16 = 10256;
@@ -25,10 +25,10 @@ const PODS_DEADLINE: Duration = Duration::from_mins(1);
 pub async fn report(
     health: &Health,
     pods_restarted: impl AsyncFnOnce(Duration),
-    mut standing: watch::Receiver<Standing>,
+    mut join_state: watch::Receiver<JoinState>,
     awaits_kube_proxy: watch::Receiver<Option<bool>>,
 ) {
-    drop(standing.wait_for(|now| *now == Standing::Joined).await);
+    drop(join_state.wait_for(|now| *now == JoinState::Joined).await);
     let joined_at = Instant::now();
     // Only at the start: routes stay in the kernel while the programs that keep them are replaced.
     let equipped = async {
@@ -44,7 +44,7 @@ pub async fn report(
     // While there is no pod network, the kubelet doubles its pause between tries to mount a pod's volumes.
     pods_restarted(joined_at.elapsed() + PODS_DEADLINE).await;
     loop {
-        let joined = *standing.borrow() == Standing::Joined;
+        let joined = *join_state.borrow() == JoinState::Joined;
         let ready = joined && is_healthy(KUBELET_HEALTH_PORT, "/healthz").await;
         health.set_ready(ready);
         sleep(if ready { SLOW_POLL } else { QUICK_POLL }).await;

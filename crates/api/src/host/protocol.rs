@@ -65,7 +65,8 @@ pub struct Enrolment {
 pub struct Report {
     pub inventory: Inventory,
     pub clock: Timestamp,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub host_state: HostState,
     /// A digest of the orders that the agent has.
     pub orders: String,
 }
@@ -73,7 +74,7 @@ pub struct Report {
 /// Kept on the host's disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Standing {
+pub struct HostState {
     /// The binding of which anything may be on the machine. Written before the first change, and cleared after the last.
     pub holds: Option<String>,
     pub joined: bool,

@@ -7,7 +7,6 @@ use berth_api::TenantCluster;
 use berth_api::condition::{self, Conditioned, READY};
 use berth_client::require_unmanaged;
 use berth_client::wait::Check;
-use berth_kube::Applier;
 use berth_plan::objects::kind;
 use berth_plan::render::flags::comma_separated;
 use berth_plan::tenant::Home;
@@ -63,8 +62,7 @@ impl Options {
             return Ok(());
         }
         // Whoever may delete a tenant may not be allowed to list these.
-        let kept =
-            Applier::observe(&target.cluster, Home::of(&tenant).set).await.map(|it| it.inventory.0).unwrap_or_default();
+        let kept = target.cluster.inventory(&Home::of(&tenant).set).await.unwrap_or_default().0;
         if !kept.is_empty() {
             eprintln!(
                 "These are not known to be its own, and are kept: {}",

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use berth_client::wait::Check;
-use berth_kube::{Applier, Query};
+use berth_kube::Query;
 use berth_plan::install;
 use berth_plan::objects::{Key, Kind, kind, name, text};
 use serde_json::{Value, json};
@@ -47,16 +47,16 @@ pub async fn run(global: &Global) -> Result<()> {
         }
     }
     let remove = async || {
-        let mut applier = Applier::observe(&target.cluster, install::set()).await?;
         // The namespace may hold other things, such as retained data.
-        applier.inventory.0.retain(|key, _| key.kind != kind::NAMESPACE);
-        applier.prune(|_| false).await?;
-        Ok(applier
-            .inventory
+        let is_spared = |key: &Key| key.kind == kind::NAMESPACE;
+        let left = target
+            .cluster
+            .sync_set(install::set(), Vec::new(), is_spared)
+            .await?
             .0
-            .keys()
-            .next()
-            .map_or(Check::Done(()), |key| Check::NotYet(format!("{key} is still there"))))
+            .into_keys()
+            .find(|it| !is_spared(it));
+        Ok(left.map_or(Check::Done(()), |key| Check::NotYet(format!("{key} is still there"))))
     };
     target.wait_for("the removal of Berth", remove).await?;
     eprintln!("Berth is removed. Its namespace, and data that tenants retained, are kept.");

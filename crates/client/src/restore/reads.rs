@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use berth_api::TenantCluster;
 use berth_api::backup_job::Manifest;
 use berth_api::tenant::{FORK_MARK, RESTORE_ANNOTATION};
-use berth_kube::{Applier, Cluster, Query, Result};
+use berth_kube::{Cluster, Query, Result};
 use berth_plan::objects::{Inventory, Key, Typed, kind, name};
 use berth_plan::restore::{Request, Surroundings, key_secrets, original_key, shares_keys};
 use berth_plan::tenant::{Home, record};
@@ -44,10 +44,10 @@ pub async fn surroundings(cluster: &Cluster, request: &Request<'_>) -> Result<Su
 }
 
 async fn inventory(cluster: &Cluster, home: &Home) -> Result<Inventory> {
-    match Applier::observe(cluster, home.set.clone()).await {
+    match cluster.inventory(&home.set).await {
         // Then it takes the operator to notice data that has no record.
         Err(error) if error.has_code(403) => {}
-        applier => return Ok(applier?.inventory),
+        listed => return listed,
     }
     let key = record::key(home);
     let found = cluster.get(&key).await?;

@@ -18,7 +18,7 @@ use super::stream::Side;
 use super::{Directory, Route, Server, stream, wire};
 use crate::dial::bare;
 use crate::socket::within;
-use crate::{http_head, lobby};
+use crate::{http_head, pending};
 
 /// Longer than the agent's own, so that its more telling error arrives first.
 const OPEN_DEADLINE: Duration = Duration::from_secs(15);
@@ -45,7 +45,7 @@ impl<D: Directory> Server<D> {
     }
 
     async fn try_carry(&self, client: &mut UnixStream) -> io::Result<()> {
-        let target = parse_target(&within(lobby::DEADLINE, "the request", http_head::read(client)).await?)?;
+        let target = parse_target(&within(pending::DEADLINE, "the request", http_head::read(client)).await?)?;
         let route = self.directory.route(&bare(target.host()).to_ascii_lowercase()).map_err(io::Error::other)?;
         let session = self.sessions.borrow().choose(&route).map_err(io::Error::other)?;
         let blame = |cause: String| io::Error::other(format!("the tunnel agent on node {}: {cause}", session.node));

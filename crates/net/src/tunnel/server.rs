@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::control;
 use super::sessions::{Session, Sessions};
 use super::wire::{self, Answer, Greeting};
-use crate::lobby::{self, PendingConnections};
+use crate::pending::{self, PendingConnections};
 use crate::tls::TlsAcceptor;
 use crate::{copy, hello, socket};
 
@@ -62,7 +62,7 @@ pub struct Server<D> {
     id: String,
     replicas: watch::Sender<BTreeSet<String>>,
     tls: TlsAcceptor,
-    lobby: PendingConnections,
+    pending: PendingConnections,
     token_checks: Semaphore,
 }
 
@@ -85,7 +85,7 @@ impl<D: Directory> Server<D> {
             replicas: watch::Sender::new([id.clone()].into()),
             id,
             tls,
-            lobby: PendingConnections::new(MOST_UNFINISHED_HANDSHAKES),
+            pending: PendingConnections::new(MOST_UNFINISHED_HANDSHAKES),
             token_checks: Semaphore::new(MOST_TOKEN_CHECKS),
         })
     }
@@ -113,7 +113,7 @@ impl<D: Directory> Server<D> {
             let (client, _) = socket::accept(&listener).await;
             let server = self.clone();
             tokio::spawn(async move {
-                match Box::pin(server.lobby.hold(server.greet(client))).await {
+                match Box::pin(server.pending.hold(server.greet(client))).await {
                     Ok(Arrival::Agent { node, stream }) => {
                         let cause = Box::pin(server.keep(&node, stream)).await.err();
                         tracing::info!(node, cause = cause.map(tracing::field::display), "an agent left");
@@ -167,7 +167,7 @@ impl<D: Directory> Server<D> {
             .reset_stream_duration(wire::RESET_MEMORY)
             .enable_push(false);
         let handshake = async { http.handshake(stream).await.map_err(io::Error::other) };
-        let (requests, connection) = socket::within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
+        let (requests, connection) = socket::within(pending::DEADLINE, "the HTTP/2 handshake", handshake).await?;
         let session = Arc::new(Session {
             node: node.to_owned(),
             requests,
@@ -192,7 +192,7 @@ impl<D: Directory> Server<D> {
             let (response, outgoing) = requests.send_request(request, false).map_err(io::Error::other)?;
             Ok((outgoing, response.await.map_err(io::Error::other)?.into_body()))
         };
-        let stream = socket::within(lobby::DEADLINE, "the agent's first answer", opening).await?;
+        let stream = socket::within(pending::DEADLINE, "the agent's first answer", opening).await?;
         // No sooner: an agent that was looking for another replica hangs up, and must not displace its own session.
         self.change_sessions(|sessions| sessions.add(session.clone()));
         tracing::info!(node = session.node, "an agent connected");

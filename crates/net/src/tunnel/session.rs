@@ -18,7 +18,7 @@ use super::stream::Side;
 use super::wire::{self, Answer, Greeting};
 use super::{Agent, stream};
 use crate::dial::bare;
-use crate::lobby;
+use crate::pending;
 use crate::socket::{self, within};
 
 const ADDRESS_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,7 +40,7 @@ impl Session {
             wire::send(&mut stream, &Greeting { version: wire::VERSION, token: token.trim().to_owned() }).await?;
             wire::receive(&mut stream).await
         };
-        match within(lobby::DEADLINE, "the greeting", exchange).await? {
+        match within(pending::DEADLINE, "the greeting", exchange).await? {
             Answer::Welcome { replica } => Ok(Self { replica, stream }),
             Answer::Refused { cause } => Err(io::Error::other(format!("the server refused: {cause}"))),
         }
@@ -60,9 +60,9 @@ impl Session {
             .max_concurrent_streams(wire::MOST_STREAMS)
             .max_pending_accept_reset_streams(wire::MOST_STREAMS as usize);
         let handshake = async { http.handshake(stream).await.map_err(io::Error::other) };
-        let mut connection = within(lobby::DEADLINE, "the HTTP/2 handshake", handshake).await?;
+        let mut connection = within(pending::DEADLINE, "the HTTP/2 handshake", handshake).await?;
         let first = async { connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(io::Error::other) };
-        let (request, mut respond) = within(lobby::DEADLINE, "the server's first request", first).await?;
+        let (request, mut respond) = within(pending::DEADLINE, "the server's first request", first).await?;
         let outgoing = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
         let no_replicas = watch::Sender::default();
         let requests = async {

@@ -20,13 +20,13 @@ impl Controller for Hosts {
     const INPUTS: fn(&TenantCluster) -> Value = pool::planner::inputs;
 
     async fn plan(resource: &Host, context: &Context<'_>) -> Result<PlanOf<Self>> {
-        let (hub, binding) = (&context.operator.hub, resource.spec.binding.as_ref());
+        let (heartbeats, binding) = (&context.operator.heartbeats, resource.spec.binding.as_ref());
         let mut observed = Observed {
             resource,
             settings: context.settings,
             pass: context.pass,
-            last_seen: hub.admit(resource.name(), &resource.spec.key),
-            is_operator_new: hub.is_new(),
+            last_seen: heartbeats.admit(resource.name(), &resource.spec.key),
+            is_operator_new: heartbeats.is_new(),
             pool: context.read.find_any(binding.map(|it| Key::new(kind::WORKER_POOL, &it.namespace, &it.pool))).await?,
             tenant: context
                 .read

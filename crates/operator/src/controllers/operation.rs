@@ -4,9 +4,9 @@ use berth_api::version::Version;
 use berth_api::{Operation, Reason, TenantCluster};
 use berth_kube::{Cluster, Query, Result};
 use berth_plan::objects::{Filter, Key, Typed, kind};
-use berth_plan::operation::itinerary::{CONTROL_PLANE_LABEL, Candidate, Itinerary, Site};
-use berth_plan::operation::ledger::Ledger;
 use berth_plan::operation::planner::{self, Found, Need, Observed};
+use berth_plan::operation::progress::Progress;
+use berth_plan::operation::runbook::{CONTROL_PLANE_LABEL, Candidate, Runbook, Site};
 use berth_plan::operation::tasks::{self, Leftovers, Scene};
 use berth_plan::operation::{agent, node};
 use berth_plan::verdict::Cause;
@@ -75,18 +75,18 @@ async fn site(
 
 async fn scene(
     operation: &Operation,
-    (itinerary, ledger): &(Itinerary, Ledger),
+    (runbook, progress): &(Runbook, Progress),
     cluster: &Cluster,
     context: &Context<'_>,
 ) -> Result<Scene> {
-    let Some(leg) = itinerary.legs.get(ledger.leg).filter(|_| !ledger.tasks.is_empty()) else {
+    let Some(stage) = runbook.stages.get(progress.stage).filter(|_| !progress.tasks.is_empty()) else {
         return Ok(Scene::default());
     };
     let mut scene = Scene { agents: cluster.inventory(&agent::set(operation)).await?, ..Scene::default() };
     let mut needs_the_control_plane = false;
-    for task in &ledger.tasks {
+    for task in &progress.tasks {
         let Some(node) = cluster.find::<Node>(&Key::new(kind::NODE, "", &task.node)).await? else { continue };
-        let pods = match tasks::waits_for(operation, context.settings, leg, task) {
+        let pods = match tasks::waits_for(operation, context.settings, stage, task) {
             Some(test) => cluster.pods_on(&task.node, test).await?,
             None => Vec::new(),
         };

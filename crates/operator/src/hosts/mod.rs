@@ -1,5 +1,5 @@
 //! The endpoint that hosts' agents report to.
 
 mod archive;
-pub mod hub;
+pub mod heartbeats;
 pub mod server;

@@ -27,7 +27,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::archive::Archive;
-use super::hub::revoked;
+use super::heartbeats::revoked;
 use crate::Operator;
 use crate::controllers::host::Hosts;
 
@@ -62,7 +62,7 @@ async fn open(operator: &Arc<Operator>) -> anyhow::Result<Infallible> {
     if operator.management.get(&notice.key).await?.is_none_or(|found| found["data"] != notice.body["data"]) {
         operator.management.apply(&notice).await?;
     }
-    operator.hub.open(agent);
+    operator.heartbeats.open(agent);
     let server = Arc::new(Server { operator: operator.clone(), authority, archive, enrolling: Mutex::new(()) });
     Ok(calls::serve(listener, tls, LONGEST_MESSAGE, move |call| server.clone().handle(call)).await)
 }
@@ -141,7 +141,7 @@ impl Server {
         let certificate = Certificate::parse(&to_pem(call.certificate.as_ref().context("it takes a certificate")?))?;
         let report: Report = serde_json::from_slice(&call.body).ok().context("the report cannot be read")?;
         let (name, known) = (&certificate.common_name, report.orders.clone());
-        let (mut orders, is_news) = self.operator.hub.receive(name, &certificate.public_key_hash(), report)?;
+        let (mut orders, is_news) = self.operator.heartbeats.receive(name, &certificate.public_key_hash(), report)?;
         if is_news {
             self.operator.triggers.wake::<Hosts>(&berth_plan::host::key(name));
         }

@@ -94,7 +94,7 @@ async fn run_one(action: &Action, context: &Context<'_>, controller: &'static st
             Box::pin(erase).await.map_err(|error| cause(&key.name, &error).into())
         }
         Verb::Order(task) => {
-            operator.hub.order(&key.name, task.clone());
+            operator.heartbeats.order(&key.name, task.clone());
             Ok(())
         }
         Verb::CreateRestored(new) => Box::pin(berth_client::restore::create(cluster, new)).await.map(drop),

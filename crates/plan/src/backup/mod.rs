@@ -122,7 +122,7 @@ pub fn objects(
         !recipients.is_empty(),
     );
     let url = target.map(|it| file_url(&it.url, &home.namespace, home.name.as_str(), &file)).transpose()?;
-    let shelf = |(url, target): (String, &BackupTarget)| BucketFile {
+    let in_bucket = |(url, target): (String, &BackupTarget)| BucketFile {
         url,
         login: target.login(),
         keep: schedule.map(|it| it.keep),
@@ -134,7 +134,7 @@ pub fn objects(
     let job_spec = JobSpec::Backup {
         from: job.original(tenant, manifest_file, workers),
         recipients: recipients.iter().map(|it| it.0.clone()).collect(),
-        bucket: url.clone().zip(target).map(shelf),
+        bucket: url.clone().zip(target).map(in_bucket),
     };
     let mut pod = job.pod_for(tenant, &pod_key(backup).name, &job_spec);
     if let Some(url) = url {

@@ -1,7 +1,7 @@
 //! What follows from a host's report: its checks, its labels and its progress.
 
 use berth_api::Reason;
-use berth_api::host::protocol::Standing;
+use berth_api::host::protocol::HostState;
 use berth_api::host::{Check, Inventory, LABEL_PREFIX, Phase};
 use jiff::SignedDuration;
 use serde_json::{Map, Value};
@@ -54,14 +54,14 @@ pub fn labels(name: &str, inventory: &Inventory) -> Map<String, Value> {
         .collect()
 }
 
-pub fn settled(phase: Phase, standing: &Standing) -> Verdict {
+pub fn settled(phase: Phase, host_state: &HostState) -> Verdict {
     let (reason, failed) = match phase {
         Phase::Pending | Phase::Free | Phase::Joined => return Ok(()),
         Phase::Draining => return Err(Cause::new(Reason::Draining, "its pods are being moved")),
         Phase::Joining => (Reason::Joining, Reason::JoinFailed),
         Phase::Cleaning => (Reason::Cleaning, Reason::CleaningFailed),
     };
-    Err(match (&standing.failure, &standing.step) {
+    Err(match (&host_state.failure, &host_state.step) {
         (Some(output), _) => Cause::new(failed, output),
         (None, step) => Cause::new(reason, step.as_deref().unwrap_or("the agent is about to begin")),
     })

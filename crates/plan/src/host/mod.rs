@@ -17,7 +17,7 @@ pub mod planner;
 mod simulation;
 pub mod upgrade;
 
-use berth_api::host::protocol::Standing;
+use berth_api::host::protocol::HostState;
 use berth_api::host::{Binding, BindingState, HELD_LABEL, Phase};
 use berth_api::names::digest;
 use berth_api::{Host, WorkerPool};
@@ -112,11 +112,11 @@ pub enum Duty<'a> {
     Done(&'a Binding),
 }
 
-pub fn duty<'a>(binding: Option<&'a Binding>, standing: &'a Standing) -> Duty<'a> {
-    let holds = standing.holds.as_deref();
+pub fn duty<'a>(binding: Option<&'a Binding>, host_state: &'a HostState) -> Duty<'a> {
+    let holds = host_state.holds.as_deref();
     match binding {
         Some(binding) if binding.state == BindingState::Cleaning => {
-            let is_clean = holds.is_none() && standing.cleaned.as_ref() == Some(&binding.id);
+            let is_clean = holds.is_none() && host_state.cleaned.as_ref() == Some(&binding.id);
             if is_clean { Duty::Done(binding) } else { Duty::Clean(&binding.id) }
         }
         Some(binding) if holds.is_none_or(|id| id == binding.id) => match binding.state {
@@ -128,10 +128,10 @@ pub fn duty<'a>(binding: Option<&'a Binding>, standing: &'a Standing) -> Duty<'a
     }
 }
 
-pub fn phase(host: &Host, standing: &Standing) -> Phase {
-    match (host.spec.binding.as_ref().map(|binding| binding.state), duty(host.spec.binding.as_ref(), standing)) {
+pub fn phase(host: &Host, host_state: &HostState) -> Phase {
+    match (host.spec.binding.as_ref().map(|binding| binding.state), duty(host.spec.binding.as_ref(), host_state)) {
         (_, Duty::Clean(_) | Duty::Done(_)) => Phase::Cleaning,
-        (_, Duty::Join(_)) if standing.joined => Phase::Joined,
+        (_, Duty::Join(_)) if host_state.joined => Phase::Joined,
         (_, Duty::Join(_)) => Phase::Joining,
         (Some(_), Duty::Rest) => Phase::Draining,
         (None, Duty::Rest) if host.spec.approved => Phase::Free,

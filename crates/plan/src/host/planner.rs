@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_api::condition::{APPROVED, CONNECTED, HEALTHY, READY, SETTLED, UP_TO_DATE};
-use berth_api::host::protocol::{Join, LONGEST_HOLD, Report, Standing, Task};
+use berth_api::host::protocol::{HostState, Join, LONGEST_HOLD, Report, Task};
 use berth_api::host::{Binding, BindingState, HostStatus, Phase};
 use berth_api::names::{Name, POOL_LABEL};
 use berth_api::settings::Settings;
@@ -50,7 +50,7 @@ pub struct LastSeen {
 impl Observed<'_> {
     pub fn needs_the_tenant(&self) -> bool {
         let duty =
-            self.last_seen.as_ref().map(|it| super::duty(self.resource.spec.binding.as_ref(), &it.report.standing));
+            self.last_seen.as_ref().map(|it| super::duty(self.resource.spec.binding.as_ref(), &it.report.host_state));
         matches!(duty, Some(Duty::Join(_) | Duty::Done(_))) && self.tenant.as_ref().is_some_and(|it| !it.is_deleted())
     }
 }
@@ -66,10 +66,10 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<HostStatus> {
         plan.conditions.set(APPROVED, host.spec.approved.then_some(()).ok_or(awaited));
         let silent = Cause::new(Reason::NotConnected, "its agent has not been heard from");
         plan.conditions.set(CONNECTED, last_seen.map(drop).ok_or(silent));
-        let remembered = Standing { joined: plan.status.phase == Some(Phase::Joined), ..Standing::default() };
-        let standing = last_seen.map_or(&remembered, |it| &it.report.standing);
-        let phase = *plan.status.phase.insert(super::phase(host, standing));
-        plan.conditions.set(SETTLED, health::settled(phase, standing));
+        let remembered = HostState { joined: plan.status.phase == Some(Phase::Joined), ..HostState::default() };
+        let host_state = last_seen.map_or(&remembered, |it| &it.report.host_state);
+        let phase = *plan.status.phase.insert(super::phase(host, host_state));
+        plan.conditions.set(SETTLED, health::settled(phase, host_state));
 
         let next = last_seen.map_or(Ok(()), |it| describe(host, it, plan)).and_then(|()| direct(observed, plan));
         plan.conditions.sum_up(READY, &[APPROVED, CONNECTED, HEALTHY, SETTLED]);
@@ -109,7 +109,7 @@ fn direct(observed: &Observed, plan: &mut Plan<HostStatus>) -> Result<Next> {
         plan.actions.require_fresh_reads();
         return plan.run(Api::Management.patch(host.key(), super::advance(host, state, now))).map(|()| settled);
     }
-    let task = match last_seen.map(|it| (super::duty(binding, &it.report.standing), &it.report)) {
+    let task = match last_seen.map(|it| (super::duty(binding, &it.report.host_state), &it.report)) {
         None | Some((Duty::Rest, _)) => None,
         Some((Duty::Join(binding), report)) => join(observed, binding, report, plan)?,
         Some((Duty::Clean(binding), _)) => Some(Task::Clean(binding.to_owned())),
@@ -129,7 +129,7 @@ fn join(observed: &Observed, binding: &Binding, report: &Report, plan: &mut Plan
         observed.pool.as_ref().and_then(|pool| upgrade::version(pool.spec.hosts.as_ref()?, observed.tenant.as_ref()?));
     let Some((version, (access, traces))) = version.zip(observed.inside.as_ref()) else { return Ok(None) };
     let (name, traces, address) = (observed.resource.name(), traces.as_ref().map_err(Clone::clone)?, &access.address);
-    if report.standing.joined {
+    if report.host_state.joined {
         return traces.remove_tokens(name, &mut plan.actions).map(|()| Some(Task::Stay(address.hosts_line.clone())));
     }
     observed.pass.first_failure(|key| key.kind == kind::SECRET)?;

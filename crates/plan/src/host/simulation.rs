@@ -1,7 +1,7 @@
 //! Two pools, the Hosts' own reconciles and their agents, in any order and from stale reads.
 
 use berth_api::condition::{CONNECTED, HEALTHY, READY};
-use berth_api::host::protocol::Standing;
+use berth_api::host::protocol::HostState;
 use berth_api::host::{BindingState, HostStatus};
 use berth_api::pool::Repair;
 use berth_api::{Host, Reason, WorkerPool, without_empty_fields};
@@ -22,9 +22,9 @@ const HOSTS: usize = 4;
 #[derive(Clone, Debug)]
 struct Machine {
     host: Host,
-    standing: Standing,
+    host_state: HostState,
     /// What the operator last saw.
-    reported: Standing,
+    reported: HostState,
     is_halted: bool,
     has_pods: bool,
     /// The pool whose files are on its disk.
@@ -59,8 +59,8 @@ impl Machine {
         let metadata = json!({ "name": number.to_string(), "resourceVersion": "0", "generation": 0 });
         let spec = json!({ "key": "", "approved": true, "grantedTo": ["team"] });
         let host = serde_json::from_value(json!({ "metadata": metadata, "spec": spec })).unwrap();
-        let standing = Standing::default();
-        Self { host, reported: standing.clone(), standing, is_halted: false, has_pods: false, disk: None }
+        let host_state = HostState::default();
+        Self { host, reported: host_state.clone(), host_state, is_halted: false, has_pods: false, disk: None }
     }
 
     fn pool(&self) -> Option<&str> {
@@ -85,15 +85,15 @@ impl Machine {
 
     /// One step, and the report of the step before.
     fn work(&mut self) {
-        let before = self.standing.clone();
+        let before = self.host_state.clone();
         match duty(self.host.spec.binding.as_ref(), &self.reported) {
-            Duty::Join(binding) if self.standing.holds.is_none() => self.standing.holds = Some(binding.id.clone()),
+            Duty::Join(binding) if self.host_state.holds.is_none() => self.host_state.holds = Some(binding.id.clone()),
             Duty::Join(binding) => {
                 assert!(self.disk.as_ref().is_none_or(|pool| *pool == binding.pool), "it joined with another's files");
-                (self.disk, self.has_pods, self.standing.joined) = (Some(binding.pool.clone()), true, true);
+                (self.disk, self.has_pods, self.host_state.joined) = (Some(binding.pool.clone()), true, true);
             }
             Duty::Clean(_) if self.disk.is_some() => (self.disk, self.has_pods) = (None, false),
-            Duty::Clean(id) => self.standing = Standing { cleaned: Some(id.to_owned()), ..Standing::default() },
+            Duty::Clean(id) => self.host_state = HostState { cleaned: Some(id.to_owned()), ..HostState::default() },
             Duty::Rest | Duty::Done(_) => {}
         }
         self.reported = before;

@@ -15,23 +15,24 @@ const MOST_OBJECTS: usize = 2000;
 const MOST_FAULTS_SHOWN: usize = 5;
 /// So that all which are shown fit in a condition.
 const LONGEST_FAULT: usize = 390;
-const LEDGER_FILE: &str = "objects.json";
+const APPLIED_LIST_FILE: &str = "objects.json";
 
-/// Its members can be of any kind, so they are listed in a ledger and not searched for.
+/// Its members can be of any kind, so they are listed in a ConfigMap and not searched for.
 pub fn set() -> Set {
     Set::new("manifests", &Name::new("berth"), &[])
 }
 
-pub fn ledger_key() -> Key {
+pub fn applied_list_key() -> Key {
     Key::new(kind::CONFIG_MAP, SYSTEM, "berth-manifests")
 }
 
-pub fn ledger(keys: &[Key]) -> Object {
-    Object::verbatim(ledger_key(), json!({ "data": { LEDGER_FILE: json!(keys).to_string() } }))
+pub fn applied_list(keys: &[Key]) -> Object {
+    Object::verbatim(applied_list_key(), json!({ "data": { APPLIED_LIST_FILE: json!(keys).to_string() } }))
 }
 
-pub fn read_ledger(found: &ConfigMap) -> Vec<Key> {
-    let mut keys: Vec<Key> = serde_json::from_str(&found.file(LEDGER_FILE).unwrap_or_default()).unwrap_or_default();
+pub fn read_applied_list(found: &ConfigMap) -> Vec<Key> {
+    let mut keys: Vec<Key> =
+        serde_json::from_str(&found.file(APPLIED_LIST_FILE).unwrap_or_default()).unwrap_or_default();
     keys.truncate(2 * MOST_OBJECTS);
     keys
 }

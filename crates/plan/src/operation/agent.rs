@@ -10,8 +10,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::itinerary::{Itinerary, Leg};
-use super::ledger::{Seen, State, Task};
+use super::progress::{Seen, State, Task};
+use super::runbook::{Runbook, Stage};
 use crate::diagnosis::Evidence;
 use crate::host::endpoint::programs;
 use crate::inside::SYSTEM;
@@ -39,21 +39,21 @@ pub fn set(operation: &Operation) -> Set {
 
 pub struct Agent<'a> {
     operation: &'a Operation,
-    itinerary: &'a Itinerary,
-    leg: &'a Leg,
+    runbook: &'a Runbook,
+    stage: &'a Stage,
     task: &'a Task,
     name: String,
 }
 
 impl<'a> Agent<'a> {
     /// `None` while the task needs none.
-    pub fn of(operation: &'a Operation, itinerary: &'a Itinerary, number: usize, task: &'a Task) -> Option<Self> {
-        let leg = itinerary.legs.get(number)?;
+    pub fn of(operation: &'a Operation, runbook: &'a Runbook, number: usize, task: &'a Task) -> Option<Self> {
+        let stage = runbook.stages.get(number)?;
         let is_at_work = matches!(task.state, State::Before | State::Running | State::Failed);
-        let unique = digest(&json!([itinerary.id, number, task.node]).to_string(), 10);
+        let unique = digest(&json!([runbook.id, number, task.node]).to_string(), 10);
         let name = Name::new(operation.name_any()).workload(&unique);
-        let is_needed = is_at_work && leg.steps.iter().any(|step| step.action.is_on_the_node());
-        is_needed.then_some(Self { operation, itinerary, leg, task, name })
+        let is_needed = is_at_work && stage.steps.iter().any(|step| step.action.is_on_the_node());
+        is_needed.then_some(Self { operation, runbook, stage, task, name })
     }
 
     pub fn key(&self, kind: Kind) -> Key {
@@ -62,8 +62,8 @@ impl<'a> Agent<'a> {
 
     /// All but the pod.
     pub fn objects(&self) -> Vec<Object> {
-        let (namespace, name, step) = (&namespace(self.operation), &self.name, self.task.current(self.leg));
-        let seconds = self.leg.timeout(step).as_secs().unsigned_abs();
+        let (namespace, name, step) = (&namespace(self.operation), &self.name, self.task.current(self.stage));
+        let seconds = self.stage.timeout(step).as_secs().unsigned_abs();
         let order = Order { id: self.task.order_id(), step: step.clone(), seconds };
         let order = (self.task.state == State::Running && step.action.is_on_the_node()).then_some(order);
         let own = merged(rule("", &["configmaps"], &["get", "patch"]), json!({ "resourceNames": [name] }));
@@ -76,11 +76,11 @@ impl<'a> Agent<'a> {
     }
 
     pub fn pod(&self, node: &Node, settings: &Settings, images: &ImageSource) -> Result<Object, Cause> {
-        let version = self.itinerary.version.map(|version| version.to_string());
+        let version = self.runbook.version.map(|version| version.to_string());
         let architecture = &node.system().architecture;
         let config = TaskConfig {
             config_map: self.name.clone(),
-            actions: self.leg.shown.clone(),
+            actions: self.stage.shown.clone(),
             programs: version.as_ref().map(|version| programs(settings, version, architecture)).transpose()?,
             version,
         };
@@ -89,7 +89,7 @@ impl<'a> Agent<'a> {
             "securityContext": { "privileged": true, "runAsUser": 0 },
             "volumeMounts": [pod::mount("scratch", SCRATCH_DIRECTORY)],
         });
-        let mut container = merged(pod::berth_role(ROLE, &self.itinerary.image, &config), own);
+        let mut container = merged(pod::berth_role(ROLE, &self.runbook.image, &config), own);
         let of_root = [pod::variable("PATH", PATH), pod::variable("HOME", "/root")];
         container["env"].as_array_mut().into_iter().for_each(|env| env.extend(of_root.clone()));
         let chosen = Container { env: self.operation.spec.env.clone(), ..Container::default() };

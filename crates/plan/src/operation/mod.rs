@@ -5,14 +5,14 @@
 //!                  Ledger ◄── advance ◄────┴── what the steps that the Ledger names have done
 //! ```
 //!
-//! Both are stored in ConfigMaps beside the Operation. A step is taken only once the stored ledger says so, so an
+//! Both are stored in ConfigMaps beside the Operation. A step is taken only once the stored progress says so, so an
 //! operator that is killed repeats none. The status is drawn from the two, and nothing is read back from it.
 
 pub mod agent;
-pub mod itinerary;
-pub mod ledger;
 pub mod node;
 pub mod planner;
+pub mod progress;
+pub mod runbook;
 mod skew;
 pub mod status;
 pub mod tasks;

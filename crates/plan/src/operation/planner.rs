@@ -6,8 +6,8 @@ use berth_api::settings::Settings;
 use berth_api::{Operation, Reason, TenantCluster};
 use jiff::{SignedDuration, Timestamp};
 
-use super::itinerary::{Itinerary, Site};
-use super::ledger::{Controls, Ledger, State};
+use super::progress::{Controls, Progress, State};
+use super::runbook::{Runbook, Site};
 use super::tasks::{self, Leftovers, Scene};
 use super::{Stored, status};
 use crate::objects::{Inventory, Typed};
@@ -36,7 +36,7 @@ pub struct Observed<'a> {
 /// What must be read of the cluster that it works on.
 pub enum Need {
     Site,
-    Scene(Box<(Itinerary, Ledger)>),
+    Scene(Box<(Runbook, Progress)>),
     Leftovers,
 }
 
@@ -49,7 +49,7 @@ pub enum Found {
 enum Stage {
     New,
     Refused(String),
-    Begun(Box<(Itinerary, Ledger)>),
+    Begun(Box<(Runbook, Progress)>),
     Damaged(Cause),
 }
 
@@ -72,7 +72,7 @@ impl Observed<'_> {
         if self.resource.spec.cluster.is_some() { Api::Tenant } else { Api::Management }
     }
 
-    /// Its ledger is a ConfigMap, which anybody who may write one in its namespace could have made.
+    /// Its progress is a ConfigMap, which anybody who may write one in its namespace could have made.
     fn is_allowed(&self) -> bool {
         self.resource.spec.cluster.is_some() || self.resource.namespace_name() == self.settings.namespace
     }
@@ -88,12 +88,12 @@ impl Observed<'_> {
 
     fn stage(&self) -> Stage {
         let why = "its ConfigMaps are gone or damaged, and it would repeat steps without them: delete the Operation";
-        match (Itinerary::read(self.resource, &self.inventory), Ledger::read(self.resource, &self.inventory)) {
+        match (Runbook::read(self.resource, &self.inventory), Progress::read(self.resource, &self.inventory)) {
             (Err(cause), _) | (_, Err(cause)) => Stage::Damaged(cause),
-            (Ok(Some(itinerary)), Ok(Some(ledger))) if ledger.fits(&itinerary) => {
-                Stage::Begun(Box::new((itinerary, ledger)))
+            (Ok(Some(runbook)), Ok(Some(progress))) if progress.fits(&runbook) => {
+                Stage::Begun(Box::new((runbook, progress)))
             }
-            (_, Ok(Some(Ledger { refusal: Some(why), .. }))) => Stage::Refused(why),
+            (_, Ok(Some(Progress { refusal: Some(why), .. }))) => Stage::Refused(why),
             _ if self.status().started_at.is_some() => Stage::Damaged(Cause::new(Reason::RecordMissing, why)),
             _ => Stage::New,
         }
@@ -140,40 +140,40 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
     plan.status.phase = Some(Phase::Pending);
     let fixed = if observed.is_allowed() {
         let Some(Found::Site(site)) = found(observed, plan)? else { return Ok(Next::WATCHING) };
-        Itinerary::fix(&operation.spec, site, &settings.image, plan.now)
+        Runbook::fix(&operation.spec, site, &settings.image, plan.now)
     } else {
         let message =
             format!("set spec.cluster: only one in {} may work on the management cluster", settings.namespace);
         Err(Cause::new(Reason::Forbidden, message))
     };
-    members.apply(&mut plan.actions, fixed.iter().map(|itinerary| itinerary.object(operation)))?;
+    members.apply(&mut plan.actions, fixed.iter().map(|runbook| runbook.object(operation)))?;
     // Requests that came with it, as in a copy of another, are not for a step of its own.
     let (refusal, heard) = (fixed.err().map(|cause| cause.message), Controls::of(operation).requests);
-    members.apply(&mut plan.actions, [Ledger { refusal, heard, ..Ledger::default() }.object(operation)])?;
+    members.apply(&mut plan.actions, [Progress { refusal, heard, ..Progress::default() }.object(operation)])?;
     Ok(Next::POLLING)
 }
 
 fn run(
     observed: &Observed,
-    (itinerary, mut ledger): (Itinerary, Ledger),
+    (runbook, mut progress): (Runbook, Progress),
     members: &mut Members,
     plan: &mut Plan,
 ) -> Result<Next> {
-    let (controls, stored, now) = (Controls::of(observed.resource), ledger.clone(), plan.now);
-    if ledger.finished_at.is_none() {
+    let (controls, stored, now) = (Controls::of(observed.resource), progress.clone(), plan.now);
+    if progress.finished_at.is_none() {
         let Some(Found::Scene(scene)) = found(observed, plan)? else { return Ok(Next::WATCHING) };
-        let seen = tasks::work(observed, scene, &itinerary, &ledger, plan)?;
-        let news = ledger.advance(&itinerary, &controls, &seen, now);
+        let seen = tasks::work(observed, scene, &runbook, &progress, plan)?;
+        let news = progress.advance(&runbook, &controls, &seen, now);
         // Storing it causes the next reconcile.
-        members.apply(&mut plan.actions, (ledger != stored).then(|| ledger.object(observed.resource)))?;
+        members.apply(&mut plan.actions, (progress != stored).then(|| progress.object(observed.resource)))?;
         plan.events.extend(news.into_iter().map(|(reason, message)| Event::normal(reason, message)));
     }
-    let (drawn, verdict) = status::draw(&itinerary, &ledger, &controls, now);
+    let (drawn, verdict) = status::draw(&runbook, &progress, &controls, now);
     plan.status = OperationStatus { observed_generation: plan.status.observed_generation, ..drawn };
     plan.conditions.set(READY, verdict);
 
-    let is_busy = ledger.tasks.iter().any(|task| !matches!(task.state, State::Before | State::Failed));
-    let opening = itinerary.legs.get(ledger.leg).and_then(|leg| ledger.next_start(leg, now));
+    let is_busy = progress.tasks.iter().any(|task| !matches!(task.state, State::Before | State::Failed));
+    let opening = runbook.stages.get(progress.stage).and_then(|stage| progress.next_start(stage, now));
     Ok(if is_busy { Some(now + POLL) } else { opening }.map_or(Next::SETTLED, Next::Settled))
 }
 

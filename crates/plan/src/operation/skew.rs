@@ -6,15 +6,15 @@ use berth_api::Reason;
 use berth_api::operation::Action;
 use berth_api::version::Version;
 
-use super::itinerary::{Candidate, Leg, Site};
+use super::runbook::{Candidate, Site, Stage};
 use crate::tenant::upgrade::KUBELET_SKEW;
 use crate::verdict::{Cause, Verdict};
 
-pub fn check(wanted: Version, legs: &[Leg], site: &Site) -> Verdict {
+pub fn check(wanted: Version, stages: &[Stage], site: &Site) -> Verdict {
     let refuse = |why: String| Err(Cause::new(Reason::UpgradeRefused, why));
     let nodes_with = |test: fn(Action) -> bool| {
-        let legs = legs.iter().filter(|leg| leg.shown.iter().copied().any(test));
-        legs.flat_map(|leg| &leg.nodes).collect::<BTreeSet<_>>()
+        let stages = stages.iter().filter(|stage| stage.shown.iter().copied().any(test));
+        stages.flat_map(|stage| &stage.nodes).collect::<BTreeSet<_>>()
     };
     let (moved, api) = (nodes_with(|it| it.needs_a_version() && it != Action::Fetch), site.api);
     let find = |test: &dyn Fn(&Candidate, Version) -> bool| {

@@ -9,10 +9,10 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::Value;
 
 use super::agent::{self, Agent, is_agent};
-use super::itinerary::{CONTROL_PLANE_LABEL, Itinerary, Leg};
-use super::ledger::{Ledger, Seen, State, Task};
 use super::node;
 use super::planner::{Observed, Plan};
+use super::progress::{Progress, Seen, State, Task};
+use super::runbook::{CONTROL_PLANE_LABEL, Runbook, Stage};
 use crate::calendar::after;
 use crate::install::is_operator;
 use crate::objects::{Inventory, PodExt, Typed, kind};
@@ -35,7 +35,7 @@ pub struct Scene {
     pub operations: BTreeSet<String>,
 }
 
-/// What an Operation that has lost its ledger may have left.
+/// What an Operation that has lost its progress may have left.
 pub struct Leftovers {
     pub agents: Inventory,
     /// Those that it holds.
@@ -46,10 +46,10 @@ pub struct Leftovers {
 pub fn waits_for<'a>(
     operation: &'a Operation,
     settings: &'a Settings,
-    leg: &Leg,
+    stage: &Stage,
     task: &Task,
 ) -> Option<impl Fn(&Pod) -> bool + use<'a>> {
-    let action = task.current(leg).action;
+    let action = task.current(stage).action;
     // Where this is the only node, nobody would be left to uncordon it.
     let is_own = move |pod: &Pod| operation.spec.cluster.is_none() && is_operator(pod, settings);
     (task.state == State::Running && matches!(action, Action::Drain | Action::HealthGate)).then_some(
@@ -76,21 +76,23 @@ pub fn needs_the_control_plane(operation: &Operation, task: &Task, node: &Node) 
 pub(super) fn work(
     observed: &Observed,
     scene: &Scene,
-    itinerary: &Itinerary,
-    ledger: &Ledger,
+    runbook: &Runbook,
+    progress: &Progress,
     plan: &mut Plan,
 ) -> Result<BTreeMap<String, Seen>> {
     let (operation, settings, mut seen) = (observed.resource, observed.settings, BTreeMap::new());
-    let Some(leg) = itinerary.legs.get(ledger.leg).filter(|_| !ledger.tasks.is_empty()) else { return Ok(seen) };
+    let Some(stage) = runbook.stages.get(progress.stage).filter(|_| !progress.tasks.is_empty()) else {
+        return Ok(seen);
+    };
     let images = ImageSource::new(settings);
     let images = observed.tenant.as_ref().map_or(images.clone(), |tenant| images.overridden_by(&tenant.spec.images));
     let (mut members, mut running) = (Members::new(observed.api(), agent::set(operation), &scene.agents), Vec::new());
-    for task in &ledger.tasks {
+    for task in &progress.tasks {
         let Some((found, pods)) = scene.nodes.get(&task.node) else {
             seen.insert(task.node.clone(), Seen::NodeGone);
             continue;
         };
-        let agent = Agent::of(operation, itinerary, ledger.leg, task);
+        let agent = Agent::of(operation, runbook, progress.stage, task);
         let started = agent.as_ref().map_or(Ok(()), |agent| {
             // A pod cannot be changed. One that a shutdown has ended is pruned, and then made again.
             let pod = scene.agents.get::<Pod>(&agent.key(kind::POD));
@@ -98,10 +100,10 @@ pub(super) fn work(
             let pod = pod.is_none().then(|| agent.pod(found, settings, &images)).transpose()?;
             members.apply(&mut plan.actions, agent.objects().into_iter().chain(pod))
         });
-        let work = Work { observed, scene, itinerary, leg, task, node: found, pods };
+        let work = Work { observed, scene, runbook, stage, task, node: found, pods };
         let outcome = started.and_then(|()| match (task.state, &agent) {
             (State::Claiming, _) => work.claim(plan),
-            (State::Running | State::Failed, Some(agent)) if task.current(leg).action.is_on_the_node() => {
+            (State::Running | State::Failed, Some(agent)) if task.current(stage).action.is_on_the_node() => {
                 Ok(agent.progress(&scene.agents))
             }
             (State::Running, _) => work.step(plan),
@@ -129,8 +131,8 @@ pub(super) fn sweep(observed: &Observed, leftovers: &Leftovers, plan: &mut Plan)
 struct Work<'a> {
     observed: &'a Observed<'a>,
     scene: &'a Scene,
-    itinerary: &'a Itinerary,
-    leg: &'a Leg,
+    runbook: &'a Runbook,
+    stage: &'a Stage,
     task: &'a Task,
     node: &'a Node,
     pods: &'a [Pod],
@@ -174,16 +176,16 @@ impl Work<'_> {
 
     /// One of those that need no agent.
     fn step(&self, plan: &mut Plan) -> Result<Seen> {
-        let step = self.task.current(self.leg);
+        let step = self.task.current(self.stage);
         let awaited = match step.action {
             Action::Drain => self.drain(plan)?,
             Action::HealthGate => self.fault(),
-            Action::Uncordon if self.leg.shown.contains(&Action::Drain) => {
+            Action::Uncordon if self.stage.shown.contains(&Action::Drain) => {
                 return self.change(node::uncordon(self.node), plan);
             }
             // With no drain of its own, it can only be meant for another's cordon.
             Action::Uncordon => return self.change(Some(node::lift_any_cordon(self.node)), plan),
-            _ => (plan.now < after(self.task.since, self.leg.timeout(step))).then(String::new),
+            _ => (plan.now < after(self.task.since, self.stage.timeout(step))).then(String::new),
         };
         Ok(awaited.map_or(DONE, Seen::Pending))
     }
@@ -199,10 +201,10 @@ impl Work<'_> {
 
     fn fault(&self) -> Option<String> {
         let has_passed =
-            |action| self.leg.shown[..self.task.step].contains(&action) && !self.task.skipped.contains(&action);
+            |action| self.stage.shown[..self.task.step].contains(&action) && !self.task.skipped.contains(&action);
         let is_new = has_passed(Action::Install) && (has_passed(Action::RestartKubelet) || has_passed(Action::Reboot));
         let boot = self.task.boot.as_deref().filter(|_| has_passed(Action::Reboot));
-        node::fault(self.node, boot, self.itinerary.version.filter(|_| is_new)).or_else(|| not_ready(self.pods))
+        node::fault(self.node, boot, self.runbook.version.filter(|_| is_new)).or_else(|| not_ready(self.pods))
     }
 }
 

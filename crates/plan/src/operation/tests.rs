@@ -12,8 +12,8 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::agent::Agent;
-use super::itinerary::{CONTROL_PLANE_LABEL, Candidate, Itinerary, Site};
-use super::ledger::{Controls, Ledger, Seen, State};
+use super::progress::{Controls, Progress, Seen, State};
+use super::runbook::{CONTROL_PLANE_LABEL, Candidate, Runbook, Site};
 use super::status;
 use crate::render::images::ImageSource;
 use crate::tests::api::typed;
@@ -32,18 +32,18 @@ fn site(api: u32, nodes: &[(&str, u32)]) -> Site {
     Site { nodes: nodes.iter().map(node).collect(), api, virtual_pools: vec!["pods".into()] }
 }
 
-fn fix(spec: Value, site: &Site) -> Result<Itinerary, Cause> {
-    Itinerary::fix(&serde_json::from_value(spec).unwrap(), site, "registry.test/berth:1", Timestamp::UNIX_EPOCH)
+fn fix(spec: Value, site: &Site) -> Result<Runbook, Cause> {
+    Runbook::fix(&serde_json::from_value(spec).unwrap(), site, "registry.test/berth:1", Timestamp::UNIX_EPOCH)
 }
 
 struct World {
-    itinerary: Itinerary,
-    ledger: Ledger,
+    runbook: Runbook,
+    progress: Progress,
     controls: Controls,
     now: Timestamp,
-    /// What came of each order that was carried out, by leg, node and id. An agent keeps this, and answers from it.
+    /// What came of each order that was carried out, by stage, node and id. An agent keeps this, and answers from it.
     outcomes: BTreeMap<(usize, String, String), Seen>,
-    /// By leg and node, the steps that have succeeded, in their order.
+    /// By stage and node, the steps that have succeeded, in their order.
     passed: BTreeMap<(usize, String), Vec<usize>>,
 }
 
@@ -60,9 +60,9 @@ enum Event {
 }
 
 impl World {
-    fn new(itinerary: Itinerary, is_controlled: bool) -> Self {
-        let (ledger, controls) = (Ledger::default(), Controls { is_controlled, ..Controls::default() });
-        Self { itinerary, ledger, controls, now: Timestamp::UNIX_EPOCH, outcomes: [].into(), passed: [].into() }
+    fn new(runbook: Runbook, is_controlled: bool) -> Self {
+        let (progress, controls) = (Progress::default(), Controls { is_controlled, ..Controls::default() });
+        Self { runbook, progress, controls, now: Timestamp::UNIX_EPOCH, outcomes: [].into(), passed: [].into() }
     }
 
     fn apply(&mut self, event: &Event) {
@@ -76,9 +76,9 @@ impl World {
     }
 
     fn reconcile(&mut self, mut luck: u32, is_stored: bool) {
-        let (before, mut seen) = (&self.ledger, BTreeMap::new());
+        let (before, mut seen) = (&self.progress, BTreeMap::new());
         for task in &before.tasks {
-            let order = (before.leg, task.node.clone(), task.order_id());
+            let order = (before.stage, task.node.clone(), task.order_id());
             let outcome = match (task.state, self.outcomes.get(&order), luck % 8) {
                 (_, None, 5 | 6) | (State::Failed, None, 1..) => Seen::Pending("busy".into()),
                 (State::Running | State::Failed, Some(known), _) => known.clone(),
@@ -87,7 +87,7 @@ impl World {
                 }
                 // A step that was given up on may still end well.
                 (State::Running | State::Failed, None, _) => {
-                    let passed = self.passed.entry((before.leg, task.node.clone())).or_default();
+                    let passed = self.passed.entry((before.stage, task.node.clone())).or_default();
                     assert!(passed.last() < Some(&task.step), "{task:?} repeats a step of {passed:?}");
                     passed.push(task.step);
                     self.outcomes.entry(order).or_insert(Seen::Done(None)).clone()
@@ -98,28 +98,29 @@ impl World {
             luck /= 8;
         }
         let mut after = before.clone();
-        after.advance(&self.itinerary, &self.controls, &seen, self.now);
+        after.advance(&self.runbook, &self.controls, &seen, self.now);
         self.check(&after);
         if is_stored {
-            self.ledger = serde_json::from_value(json!(after)).unwrap();
+            self.progress = serde_json::from_value(json!(after)).unwrap();
         }
     }
 
-    fn check(&self, after: &Ledger) {
-        let (before, controls) = (&self.ledger, &self.controls);
+    fn check(&self, after: &Progress) {
+        let (before, controls) = (&self.progress, &self.controls);
         let is_asked = |request| controls.requests.get(&request) != before.heard.get(&request);
         let has_failed = after.tasks.iter().any(|task| task.state == State::Failed);
         let is_stopped = controls.paused || controls.cancelled || has_failed;
         for task in &after.tasks {
-            assert!(after.tasks.len() <= usize::from(self.itinerary.legs[after.leg].pace.concurrency));
-            let old = before.tasks.iter().find(|old| old.node == task.node && before.leg == after.leg);
+            assert!(after.tasks.len() <= usize::from(self.runbook.stages[after.stage].pace.concurrency));
+            let old = before.tasks.iter().find(|old| old.node == task.node && before.stage == after.stage);
             assert!(old.is_some() || !is_stopped, "{task:?} began");
             let went_on = old.is_some_and(|old| old.state == State::Running && old.order_id() == task.order_id());
             if task.state == State::Running && !went_on {
                 assert!(!is_stopped && (!controls.is_controlled || is_asked(Request::Resume)), "{task:?} went ahead");
             }
             if old.is_some_and(|old| old.state == State::Failed) && task.state != State::Failed {
-                let order = (before.leg, task.node.clone(), old.map(super::ledger::Task::order_id).unwrap_or_default());
+                let order =
+                    (before.stage, task.node.clone(), old.map(super::progress::Task::order_id).unwrap_or_default());
                 let has_ended = self.outcomes.get(&order) == Some(&Seen::Done(None));
                 assert!(
                     has_ended || controls.cancelled || Request::ALL[1..].iter().copied().any(is_asked),
@@ -130,7 +131,7 @@ impl World {
     }
 
     fn status(&self) -> berth_api::operation::OperationStatus {
-        status::draw(&self.itinerary, &self.ledger, &self.controls, self.now).0
+        status::draw(&self.runbook, &self.progress, &self.controls, self.now).0
     }
 }
 
@@ -159,12 +160,12 @@ proptest! {
         let mut world = World::new(fix(spec, &site).unwrap(), is_controlled);
         let calm = [Event::Pause(false), Event::Ask(Request::Retry), Event::Ask(Request::Resume), GOOD_RECONCILE];
         for event in events.iter().chain(calm.iter().cycle().take(600)) {
-            if world.ledger.finished_at.is_none() {
+            if world.progress.finished_at.is_none() {
                 world.apply(event);
             }
         }
         let status = world.status();
-        prop_assert!(world.ledger.tasks.is_empty() && status.phase.is_some_and(Phase::is_final), "{status:?}");
+        prop_assert!(world.progress.tasks.is_empty() && status.phase.is_some_and(Phase::is_final), "{status:?}");
         prop_assert!(world.controls.cancelled || status.progress.as_deref() == Some("6/6"));
         for task in status.tasks.iter().filter(|task| task.phase == TaskPhase::Succeeded) {
             let passed = world.passed.get(&(usize::from(task.group == "workers"), task.node.clone()));
@@ -174,14 +175,14 @@ proptest! {
 }
 
 #[test]
-fn a_thousand_nodes_keep_the_ledger_and_the_status_small() {
+fn a_thousand_nodes_keep_the_progress_and_the_status_small() {
     let names: Vec<_> = (0..1000).map(|number| format!("worker-{number:04}.rack.example.com")).collect();
     let site = site(34, &names.iter().map(|name| (&**name, 33)).collect::<Vec<_>>());
     let mut world =
         World::new(fix(json!({ "upgrade": { "version": "v1.34.3", "concurrency": 100 } }), &site).unwrap(), false);
     for _ in 0..120 {
         world.apply(&GOOD_RECONCILE);
-        assert!(json!([world.ledger, world.status()]).to_string().len() < 128 << 10);
+        assert!(json!([world.progress, world.status()]).to_string().len() < 128 << 10);
     }
     assert_eq!(world.status().progress.as_deref(), Some("1000/1000"));
 }
@@ -191,7 +192,7 @@ fn nodes_begin_only_in_the_window_and_after_the_pause() {
     let pace = json!({ "window": { "start": "00:10", "end": "00:15" }, "pause": "2m" });
     let mut world = World::new(fix(json!({ "reboot": pace }), &site(34, &[("w1", 34), ("w2", 34)])).unwrap(), false);
     (0..100).for_each(|_| world.apply(&GOOD_RECONCILE));
-    let (status, verdict) = status::draw(&world.itinerary, &world.ledger, &world.controls, world.now);
+    let (status, verdict) = status::draw(&world.runbook, &world.progress, &world.controls, world.now);
     // The second would have begun in time, but for the pause.
     assert_eq!(status.tasks.iter().map(|it| it.started_at.as_second()).collect::<Vec<_>>(), [600]);
     assert_eq!(verdict.unwrap_err().message, "the next node may begin at 1970-01-02T00:10:00Z");
@@ -200,8 +201,9 @@ fn nodes_begin_only_in_the_window_and_after_the_pause() {
 #[test]
 fn an_upgrade_takes_the_control_plane_first_and_only_machines_that_need_it() {
     let site = site(33, &[("w2", 34), ("c2", 33), ("w1", 33), ("c1", 33), ("c3", 33), ("v1", 33)]);
-    let legs = fix(json!({ "upgrade": { "version": "v1.34.0", "concurrency": 5 } }), &site).unwrap().legs;
-    let outline = legs.iter().map(|it| format!("{} {:?} by {}", it.nodes.join(" "), it.shown[3], it.pace.concurrency));
+    let stages = fix(json!({ "upgrade": { "version": "v1.34.0", "concurrency": 5 } }), &site).unwrap().stages;
+    let outline =
+        stages.iter().map(|it| format!("{} {:?} by {}", it.nodes.join(" "), it.shown[3], it.pace.concurrency));
     assert_eq!(outline.collect::<Vec<_>>(), ["c1 UpgradeApply by 1", "c2 c3 UpgradeNode by 1", "w1 UpgradeNode by 5"]);
 }
 
@@ -229,7 +231,7 @@ fn the_agent_of_a_task() {
     let mut world = World::new(fix(spec, &site(34, &[("w1", 33)])).unwrap(), false);
     (0..2).for_each(|_| world.apply(&GOOD_RECONCILE));
     let (agent, settings) =
-        (Agent::of(&operation, &world.itinerary, 0, &world.ledger.tasks[0]).unwrap(), Settings::default());
+        (Agent::of(&operation, &world.runbook, 0, &world.progress.tasks[0]).unwrap(), Settings::default());
     let node = json!({ "status": { "nodeInfo": { "architecture": "arm64" } } });
     let pod = agent.pod(&typed(&node), &settings, &ImageSource::new(&settings)).unwrap();
     insta::assert_snapshot!("agent", manifests(agent.objects().iter().chain([&pod])));

@@ -118,7 +118,7 @@ impl Home {
 
     /// Whether `key` is part of what `deletion.data: Retain` keeps.
     pub fn holds_data(&self, key: &Key) -> bool {
-        let of_storage = *key == etcd::roster::key(self) || storage::Link::is_key(key);
+        let of_storage = *key == etcd::member_config::key(self) || storage::Link::is_key(key);
         of_storage || key.kind == kind::CLAIM || *key == record::key(self) || authorities::keys(self).contains(key)
     }
 }

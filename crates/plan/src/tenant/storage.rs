@@ -312,7 +312,7 @@ pub(crate) fn kine(tenant: &Tenant, kine: &Kine, sockets: &Value) -> Option<Valu
 /// Runs between kine, which makes the table, and the API server. Only a pod can reach a tenant's own database.
 pub(super) fn table_mender(tenant: &Tenant, berth: &str, sockets: &Value) -> Option<Value> {
     tenant.link.as_ref().filter(|link| link.0.driver == Driver::MySQL)?;
-    let job_spec = JobSpec::Prepare(crate::backup_job::depot(tenant, &Kine::BESIDE_THE_API));
+    let job_spec = JobSpec::Prepare(crate::backup_job::location(tenant, &Kine::BESIDE_THE_API));
     let own = json!({
         "name": "kine-table",
         "resources": pod::requests("10m", "8Mi"),

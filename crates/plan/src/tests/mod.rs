@@ -5,6 +5,7 @@ mod claims;
 pub mod fixture;
 mod flags;
 mod load_balancers;
+mod pool_properties;
 mod pools;
 mod properties;
 mod restarts;

@@ -244,11 +244,11 @@ fn claims_that_are_refused_hold_up_no_other() {
     let resource = resource("demo", json!({}));
     let mut waiting = Waiting::default();
     for number in 0..=500 {
-        let transition = json!({
+        let change = json!({
             "metadata": { "annotations": { "volume.kubernetes.io/storage-provisioner": "berth.dev/worker" } },
             "spec": { "volumeMode": if number < 500 { "Block" } else { "Filesystem" } },
         });
-        waiting.add(&Pool::of(&resource), &Volumes::default(), typed(&merged(claim(number, 0), transition)));
+        waiting.add(&Pool::of(&resource), &Volumes::default(), typed(&merged(claim(number, 0), change)));
     }
     assert_eq!(json!(waiting.claims().next())["spec"]["volumeMode"], "Filesystem");
 }

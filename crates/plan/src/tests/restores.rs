@@ -38,7 +38,7 @@ fn backed_up() -> (Fixture, Summary) {
         "pools": { "demo": { "cluster": "demo" } },
         "keys": { "ca": fixture.inventory.find(&kind::SECRET, "demo-ca").unwrap()["data"] },
     });
-    let summary = Summary { manifest: typed(&manifest), bytes: 1, cron_jobs: 0, is_bound_to_prefix: false, url: None };
+    let summary = Summary { manifest: typed(&manifest), ..Summary::default() };
     (fixture, summary)
 }
 
@@ -51,6 +51,7 @@ fn request(summary: &Summary) -> Request<'_> {
         storage: None,
         is_same_store: false,
         replaces_another_tenant: false,
+        volumes: None,
         is_fork: false,
         asker: Asker::Resource,
     }

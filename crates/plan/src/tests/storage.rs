@@ -6,19 +6,19 @@ use serde_json::json;
 use super::api::typed;
 use super::fixture::Fixture;
 use crate::objects::{items, kind};
-use crate::tenant::etcd::roster::{self, MemberConfig};
+use crate::tenant::etcd::member_config::{self, MemberConfig};
 use crate::tenant::{Home, Tenant, record, storage};
 
 #[test]
-fn a_lost_roster_never_lets_an_empty_cluster_start() {
+fn a_lost_member_config_never_lets_an_empty_cluster_start() {
     let mut fixture = Fixture::new(&json!({}));
     let (home, peers) = (Home::of(&fixture.resource), "demo-etcd-0=https://demo-etcd-0.demo-peers.team.svc:2380");
     fixture.plan().unwrap();
-    let first = fixture.inventory.0.remove(&roster::key(&home)).unwrap();
+    let first = fixture.inventory.0.remove(&member_config::key(&home)).unwrap();
     assert_eq!([&first["data"]["state"], &first["data"]["peers"]], ["new", peers]);
 
     fixture.plan().unwrap();
-    let second = &fixture.inventory.0[&roster::key(&home)]["data"];
+    let second = &fixture.inventory.0[&member_config::key(&home)]["data"];
     assert_eq!([&second["state"], &second["peers"]], ["existing", &peers.replacen("demo-etcd-0", "peer0", 1)]);
 }
 

@@ -3,11 +3,11 @@
 //! ```text
 //! task up ─┬─► daemon ─┬─► docker-registry       cgroup berth-sandbox-NAME/daemon
 //!          │           └─► slirp4netns
-//!          └─► keeper                            cgroup berth-sandbox-NAME/machine-M/keeper
+//!          └─► supervisor                            cgroup berth-sandbox-NAME/machine-M/supervisor
 //!                └─► init, which becomes systemd                           machine-M/system
 //! ```
 //!
-//! The daemon and the keepers outlive the task that starts them, and do not depend on each other.
+//! The daemon and the supervisors outlive the task that starts them, and do not depend on each other.
 
 mod builds;
 mod cgroup;
@@ -42,7 +42,7 @@ pub fn perform(paths: &Paths, task: Task) -> Result<()> {
         Task::Boot(name) => lifecycle::boot(paths, &name),
         Task::Remove(name) => lifecycle::remove(paths, &name),
         Task::Daemon => daemon::run(paths),
-        Task::Keep(name) => machine::keeper::run(paths, &name),
+        Task::Keep(name) => machine::supervisor::run(paths, &name),
         Task::Init(name) => machine::init::run(paths, &name),
     }
 }

@@ -32,8 +32,8 @@ use tokio::time::{sleep, timeout};
 
 use super::netlink::Netlink;
 use super::{REPAIR_INTERVAL, RETRY_PAUSE};
-use crate::complaints::RepeatedErrors;
 use crate::files;
+use crate::repeated_errors::RepeatedErrors;
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Mounted here even when the pod network is off.
@@ -77,17 +77,17 @@ pub fn client(local_api: SocketAddr, ca: &Path) -> anyhow::Result<Client> {
 pub async fn keep(config: &PodNetworkConfig, own_name: &str, client: Client, health: &Health) {
     let (members, mut changes) = watch::channel(Members::new());
     let repair = async {
-        let mut complaints = RepeatedErrors::default();
+        let mut repeated_errors = RepeatedErrors::default();
         loop {
             let members = changes.borrow_and_update().clone();
             let round = timeout(6 * REPAIR_INTERVAL, apply(config, own_name, &members)).await;
             let round = round.context("netlink does not answer").flatten();
             health.set_ready(round.is_ok() || members.len() < 2);
             let pause = if let Err(error) = round {
-                complaints.note("set up the pod network", &error);
+                repeated_errors.note("set up the pod network", &error);
                 RETRY_PAUSE
             } else {
-                complaints = RepeatedErrors::default();
+                repeated_errors = RepeatedErrors::default();
                 REPAIR_INTERVAL
             };
             let _ = timeout(pause, changes.changed()).await;
@@ -99,7 +99,7 @@ pub async fn keep(config: &PodNetworkConfig, own_name: &str, client: Client, hea
 /// Publishes only whole listings, so that no route is dropped for a node that is yet to be listed.
 async fn follow(client: Client, tenant_ranges: &[IpNet], members: &watch::Sender<Members>) {
     let mut events = watcher(Api::<Node>::all(client), watcher::Config::default().page_size(50)).boxed();
-    let (mut listing, mut complaints) = (Members::new(), RepeatedErrors::default());
+    let (mut listing, mut repeated_errors) = (Members::new(), RepeatedErrors::default());
     let set = |name: String, member: Option<Member>| {
         members.send_if_modified(|members| match member {
             Some(member) => members.insert(name, member.clone()) != Some(member),
@@ -116,7 +116,7 @@ async fn follow(client: Client, tenant_ranges: &[IpNet], members: &watch::Sender
             Ok(Event::Apply(node)) => set(node.name_any(), Member::of(&node, tenant_ranges)),
             Ok(Event::Delete(node)) => set(node.name_any(), None),
             Err(error) => {
-                complaints.note("watch Nodes", &error.into());
+                repeated_errors.note("watch Nodes", &error.into());
                 sleep(RETRY_PAUSE / 2).await;
             }
         }

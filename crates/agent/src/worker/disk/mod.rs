@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use self::eviction::Disk;
 use super::cri::Runtime;
-use crate::complaints::RepeatedErrors;
+use crate::errors::RepeatedErrors;
 
 const COLLECTION_PERCENT: u64 = 70;
 /// The rest is for what is written before a pod has been stopped, and for the worker's own log.
@@ -38,10 +38,10 @@ pub fn reserved(config: &WorkerConfig) -> Result<u64> {
 
 /// Does not return.
 pub async fn guard(config: &WorkerConfig, worker: &str) {
-    let mut complaints = RepeatedErrors::default();
+    let mut errors = RepeatedErrors::default();
     loop {
         if let Err(error) = check(config, worker).await {
-            complaints.note("make room on the disk", &error);
+            errors.note("make room on the disk", &error);
             sleep(10 * POLL).await;
         }
     }

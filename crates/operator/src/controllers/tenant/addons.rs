@@ -97,7 +97,8 @@ async fn find_manifests(
     context: &Context<'_>,
 ) -> Result<planners::manifests::Observed> {
     let (sources, mut observed) = (planners::manifests::sources(resource), planners::manifests::Observed::default());
-    (observed.has_sources, observed.ledger) = (!sources.is_empty(), cluster.find(&manifests::ledger_key()).await?);
+    (observed.has_sources, observed.applied_list) =
+        (!sources.is_empty(), cluster.find(&manifests::applied_list_key()).await?);
     for source in &sources {
         observed.manifests.read(source, context.read.get(source).await?.as_ref());
     }

@@ -4,7 +4,7 @@ use berth_api::pod::{Container, Flag};
 use berth_api::roles::EtcdSeed;
 use serde_json::{Value, json};
 
-use super::roster::{self, MemberConfig};
+use super::member_config::{self, MemberConfig};
 use super::{CLIENT_PORT, HEALTH_PORT, MEMBER_USER, PEER_PORT, url, version, volume};
 use crate::objects::{Inventory, merged};
 use crate::render::flags::{self, with_extra};
@@ -27,16 +27,16 @@ pub fn quota(tenant: &Tenant, inventory: &Inventory) -> i64 {
 pub(super) fn template(
     tenant: &Tenant,
     credentials: &Credentials,
-    roster: &MemberConfig,
+    member_config: &MemberConfig,
     inventory: &Inventory,
     berth: &str,
 ) -> Value {
     let (home, etcd) = (&tenant.home, &tenant.spec.storage.etcd);
-    let tag = version::to_run(tenant, roster).0;
+    let tag = version::to_run(tenant, member_config).0;
     let mut mounts = vec![pod::read_only_mount(ETCD, DIRECTORY), pod::mount(volume::DATA, MOUNT)];
     mounts.extend(pod::secret_mounts(&etcd.pod));
-    // Read at each start of the container, so that a change of the roster restarts nothing.
-    let from_roster = |name, key| json!({ "name": name, "valueFrom": { "configMapKeyRef": { "name": roster::key(home).name, "key": key } } });
+    // Read at each start of the container, so that a change of the member config restarts nothing.
+    let from_member_config = |name, key| json!({ "name": name, "valueFrom": { "configMapKeyRef": { "name": member_config::key(home).name, "key": key } } });
     let container = json!({
         "name": ETCD,
         "image": tenant.images.etcd(tag),
@@ -45,8 +45,8 @@ pub(super) fn template(
         "env": [
             pod::thrifty_heap(),
             pod::field("POD_NAME", "metadata.name"),
-            from_roster("ROSTER_STATE", roster::STATE),
-            from_roster("ROSTER_PEERS", roster::PEERS),
+            from_member_config("ROSTER_STATE", member_config::STATE),
+            from_member_config("ROSTER_PEERS", member_config::PEERS),
         ],
         "resources": pod::requests("50m", "64Mi"),
         "securityContext": pod::confined(&[]),

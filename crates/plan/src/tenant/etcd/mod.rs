@@ -1,13 +1,13 @@
 //! The etcd that Berth runs for a tenant. Members know each other by DNS name, so they survive new addresses.
 //!
 //! ```text
-//! roster ─► StatefulSet ─► pods, and what etcd says ─► view ─► steps::next ─► one change to etcd, a pod or the roster
+//! MemberConfig ─► StatefulSet ─► pods, and what etcd says ─► view ─► steps::next ─► a change of etcd, a pod or the config
 //! ```
 //!
 //! Every cluster begins with one member, and every other joins as a learner. A member is known by its pod's ordinal.
 
 mod member;
-pub mod roster;
+pub mod member_config;
 #[cfg(test)]
 mod simulation;
 pub mod steps;
@@ -19,7 +19,7 @@ use berth_api::address::HostPort;
 use serde_json::json;
 
 pub use self::member::quota;
-use self::roster::MemberConfig;
+use self::member_config::MemberConfig;
 use super::credentials::Credentials;
 use super::services::{headless, named};
 use super::{ETCD, Home, Stopped, Tenant};
@@ -74,19 +74,19 @@ pub fn objects(tenant: &Tenant, credentials: &Credentials, inventory: &Inventory
     if !tenant.spec.storage.backend().is_managed_etcd() {
         return Vec::new();
     }
-    let (home, roster) = (&tenant.home, MemberConfig::read(tenant, inventory));
+    let (home, member_config) = (&tenant.home, MemberConfig::read(tenant, inventory));
     let selector = json!({ "matchLabels": home.labels(ETCD) });
     let found = inventory.0.get(&key(home));
     let members = pod::keeping_berth_image(&tenant.settings.image, found, |berth| {
         let spec = json!({
-            "replicas": if tenant.stopped == Stopped::All { 0 } else { roster.size },
+            "replicas": if tenant.stopped == Stopped::All { 0 } else { member_config.size },
             "serviceName": home.name.workload("peers"),
             // No member is ready without a quorum, so none may wait for another.
             "podManagementPolicy": "Parallel",
             // Kubernetes would restart a member while another is down.
             "updateStrategy": { "type": "OnDelete" },
             "selector": selector,
-            "template": member::template(tenant, credentials, &roster, inventory, berth),
+            "template": member::template(tenant, credentials, &member_config, inventory, berth),
             "volumeClaimTemplates": [volume::claim_template(tenant, found)],
         });
         home.object(kind::STATEFUL_SET, key(home).name, json!({ "spec": spec }))
@@ -95,17 +95,17 @@ pub fn objects(tenant: &Tenant, credentials: &Credentials, inventory: &Inventory
         "selector": home.labels(ETCD),
         "ports": [named("client", CLIENT_PORT)],
         // While there is no other member to send clients to, they need not wait for a probe.
-        "publishNotReadyAddresses": roster.size == 1,
+        "publishNotReadyAddresses": member_config.size == 1,
     });
     let mut objects = vec![
-        roster.object(home),
+        member_config.object(home),
         home.object(kind::SERVICE, address(home).host(), json!({ "spec": clients })),
         headless(home, home.name.workload("peers"), ETCD, &named("peer", PEER_PORT)),
         members,
     ];
-    objects.extend(volume::claims(tenant, roster.size));
-    if roster.size > 1 {
-        let quorum = roster.size / 2 + 1;
+    objects.extend(volume::claims(tenant, member_config.size));
+    if member_config.size > 1 {
+        let quorum = member_config.size / 2 + 1;
         let spec = json!({ "minAvailable": quorum, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector });
         objects.push(home.object(kind::DISRUPTION_BUDGET, key(home).name, json!({ "spec": spec })));
     }

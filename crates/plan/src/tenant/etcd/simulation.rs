@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::roster::MemberConfig;
+use super::member_config::MemberConfig;
 use super::steps::{Awaited, Step, next};
 use super::view::{Answer, Failure, MemberSlot, Membership, Pod, Role, View};
 
@@ -12,7 +12,7 @@ const SEATS: u8 = 5;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Machine {
-    /// The identity and role that the cluster has for this seat.
+    /// The identity and role that the cluster has for this slot.
     member: Option<(u32, Role)>,
     /// The identity whose data is on the disk.
     data: Option<u32>,
@@ -44,7 +44,7 @@ enum Event {
 #[derive(Debug)]
 struct World {
     machines: [Machine; SEATS as usize],
-    roster: MemberConfig,
+    member_config: MemberConfig,
     wanted: u8,
     template: u32,
     is_ephemeral: bool,
@@ -56,10 +56,10 @@ struct World {
 
 impl World {
     fn new(is_ephemeral: bool) -> Self {
-        let (machines, roster) = (Default::default(), MemberConfig::NEW);
+        let (machines, member_config) = (Default::default(), MemberConfig::NEW);
         Self {
             machines,
-            roster,
+            member_config,
             wanted: 1,
             template: 0,
             is_ephemeral,
@@ -70,8 +70,8 @@ impl World {
         }
     }
 
-    fn at(&mut self, seat: u8) -> &mut Machine {
-        &mut self.machines[usize::from(seat)]
+    fn at(&mut self, slot: u8) -> &mut Machine {
+        &mut self.machines[usize::from(slot)]
     }
 
     fn majority(&self, test: impl Fn(&Machine) -> bool) -> bool {
@@ -85,8 +85,8 @@ impl World {
 
     fn view(&self) -> View {
         let quorum = self.has_quorum();
-        let mut seats: [MemberSlot; _] = Default::default();
-        for ((number, seat), machine) in (0..).zip(&mut seats).zip(&self.machines) {
+        let mut slots: [MemberSlot; _] = Default::default();
+        for ((number, slot), machine) in (0..).zip(&mut slots).zip(&self.machines) {
             let (leads, size) = (quorum && self.leader == number, QUOTA / 10 + machine.garbage);
             let answer = Answer { leads, size, size_in_use: QUOTA / 10, ..Answer::default() };
             let pod = machine.pod.map(|(template, state)| Pod {
@@ -95,55 +95,55 @@ impl World {
                 failure: if let State::Failed(failure) = state { Some(failure) } else { None },
             });
             let role = if quorum { machine.role() } else { Role::Vacant };
-            *seat = MemberSlot { role, pod, has_claim: machine.has_claim, answer: machine.runs().then_some(answer) };
+            *slot = MemberSlot { role, pod, has_claim: machine.has_claim, answer: machine.runs().then_some(answer) };
         }
         View {
             wanted: self.wanted,
             is_ephemeral: self.is_ephemeral,
             quota: QUOTA,
-            roster: self.roster.clone(),
-            seats,
+            member_config: self.member_config.clone(),
+            slots,
             membership: if quorum { Membership::Known } else { Membership::Unknown },
             is_full: self.is_full,
             is_observed: true,
         }
     }
 
-    fn delete_pod(&mut self, seat: u8) {
+    fn delete_pod(&mut self, slot: u8) {
         let keeps_data = !self.is_ephemeral;
-        let machine = self.at(seat);
+        let machine = self.at(slot);
         (machine.pod, machine.data) = (None, machine.data.filter(|_| keeps_data));
     }
 
-    fn kubelet(&mut self, seat: u8) {
-        if seat >= self.roster.size {
-            return self.delete_pod(seat);
+    fn kubelet(&mut self, slot: u8) {
+        if slot >= self.member_config.size {
+            return self.delete_pod(slot);
         }
-        self.at(seat).has_claim = !self.is_ephemeral;
-        self.at(seat).pod = Some(match self.at(seat).pod {
+        self.at(slot).has_claim = !self.is_ephemeral;
+        self.at(slot).pod = Some(match self.at(slot).pod {
             None => (self.template, State::Starting),
-            Some((template, _)) => (template, self.start(seat)),
+            Some((template, _)) => (template, self.start(slot)),
         });
     }
 
     /// What etcd does with its disk and its flags.
-    fn start(&mut self, seat: u8) -> State {
-        let machine = *self.at(seat);
+    fn start(&mut self, slot: u8) -> State {
+        let machine = *self.at(slot);
         if machine.data.is_some() {
             return if machine.holds_data() { State::Running } else { State::Failed(Failure::Looping) };
         }
-        if !self.roster.founded {
+        if !self.member_config.founded {
             self.foundings += 1;
-            (self.at(seat).member, self.at(seat).data) = (Some((0, Role::Voter)), Some(0));
+            (self.at(slot).member, self.at(slot).data) = (Some((0, Role::Voter)), Some(0));
             return State::Running;
         }
-        let Some(invitation) = self.roster.invitation.clone().filter(|it| it.learner == seat) else {
+        let Some(invitation) = self.member_config.invitation.clone().filter(|it| it.learner == slot) else {
             return State::Failed(Failure::Empty);
         };
         match machine.member {
             Some((id, role)) if self.has_quorum() && invitation.voters == self.view().voters() => {
                 assert_ne!(role, Role::Voter, "a voter came back without its data");
-                (self.at(seat).member, self.at(seat).data) = (Some((id, Role::Learner)), Some(id));
+                (self.at(slot).member, self.at(slot).data) = (Some((id, Role::Learner)), Some(id));
                 State::Running
             }
             _ => State::Failed(Failure::Looping),
@@ -155,25 +155,25 @@ impl World {
         let is_lone = self.view().voters().len() == 1;
         match step.clone() {
             Step::Done | Step::Wait(_) | Step::Compact => {}
-            Step::Write(roster) => self.roster = roster,
-            Step::AddLearner(seat) => {
+            Step::Write(member_config) => self.member_config = member_config,
+            Step::AddLearner(slot) => {
                 let is_joining = |machine: &Machine| matches!(machine.role(), Role::Invited | Role::Learner);
-                assert!(self.at(seat).member.is_none() && !self.machines.iter().any(is_joining));
+                assert!(self.at(slot).member.is_none() && !self.machines.iter().any(is_joining));
                 self.identities += 1;
-                self.at(seat).member = Some((self.identities, Role::Invited));
+                self.at(slot).member = Some((self.identities, Role::Invited));
             }
-            Step::Promote(seat) => {
-                assert!(self.at(seat).runs());
-                self.at(seat).member = self.at(seat).member.map(|(id, _)| (id, Role::Voter));
+            Step::Promote(slot) => {
+                assert!(self.at(slot).runs());
+                self.at(slot).member = self.at(slot).member.map(|(id, _)| (id, Role::Voter));
             }
-            Step::Remove(seat) => self.at(seat).member = None,
-            Step::HandLeadTo(seat) => self.leader = seat,
-            Step::Restart(seat) => self.delete_pod(seat),
-            Step::Wipe(seat) => {
-                assert_ne!(self.at(seat).role(), Role::Voter, "a voter was wiped");
-                *self.at(seat) = Machine { member: self.at(seat).member, ..Machine::default() };
+            Step::Remove(slot) => self.at(slot).member = None,
+            Step::HandLeadTo(slot) => self.leader = slot,
+            Step::Restart(slot) => self.delete_pod(slot),
+            Step::Wipe(slot) => {
+                assert_ne!(self.at(slot).role(), Role::Voter, "a voter was wiped");
+                *self.at(slot) = Machine { member: self.at(slot).member, ..Machine::default() };
             }
-            Step::Defragment(seat) => self.at(seat).garbage = 0,
+            Step::Defragment(slot) => self.at(slot).garbage = 0,
             Step::ClearAlarm => {
                 assert!(
                     !self.machines.iter().any(|it| it.role() == Role::Voter && it.runs() && it.garbage > QUOTA / 2)
@@ -190,34 +190,34 @@ impl World {
     fn apply(&mut self, event: &Event) {
         match *event {
             Event::Operator => drop(self.operate()),
-            Event::Kubelet(seat) => self.kubelet(seat),
+            Event::Kubelet(slot) => self.kubelet(slot),
             Event::Resize(wanted) => self.wanted = wanted,
             Event::NewTemplate => self.template += 1,
-            Event::Crash(seat) => {
-                self.at(seat).pod = self.at(seat).pod.map(|(template, _)| (template, State::Starting));
+            Event::Crash(slot) => {
+                self.at(slot).pod = self.at(slot).pod.map(|(template, _)| (template, State::Starting));
             }
             // Nothing survives the loss of a majority, so that is left out.
-            Event::LoseDisk(seat) => {
-                let before = *self.at(seat);
-                (self.at(seat).data, self.at(seat).pod) = (None, None);
-                if !self.roster.founded || !self.majority(Machine::holds_data) {
-                    *self.at(seat) = before;
+            Event::LoseDisk(slot) => {
+                let before = *self.at(slot);
+                (self.at(slot).data, self.at(slot).pod) = (None, None);
+                if !self.member_config.founded || !self.majority(Machine::holds_data) {
+                    *self.at(slot) = before;
                 }
             }
-            Event::Elect(seat) => self.leader = seat,
+            Event::Elect(slot) => self.leader = slot,
             Event::Churn { to_the_brim } => {
                 self.is_full |= to_the_brim;
                 self.machines.iter_mut().for_each(|it| it.garbage = if self.is_full { QUOTA } else { QUOTA / 3 });
             }
         }
         assert!(self.foundings <= 1, "an empty cluster was started");
-        assert!(!self.roster.founded || self.majority(Machine::holds_data), "the data is lost");
+        assert!(!self.member_config.founded || self.majority(Machine::holds_data), "the data is lost");
     }
 
     /// Without further trouble.
     fn settle(&mut self) -> Step {
         for _ in 0..150 {
-            (0..SEATS).for_each(|seat| self.apply(&Event::Kubelet(seat)));
+            (0..SEATS).for_each(|slot| self.apply(&Event::Kubelet(slot)));
             if self.operate() == Step::Done {
                 break;
             }
@@ -269,9 +269,9 @@ proptest! {
         }
         prop_assert_eq!(world.settle(), Step::Done, "{:?}", world);
         prop_assert_eq!(world.view().voters(), (0..world.wanted).collect::<Vec<_>>());
-        prop_assert!(!world.is_full && world.roster.size == world.wanted && world.roster.invitation.is_none());
-        for (seat, machine) in (0..).zip(world.machines) {
-            if seat < world.wanted {
+        prop_assert!(!world.is_full && world.member_config.size == world.wanted && world.member_config.invitation.is_none());
+        for (slot, machine) in (0..).zip(world.machines) {
+            if slot < world.wanted {
                 prop_assert_eq!((machine.pod, machine.garbage), (Some((world.template, State::Running)), 0));
             } else {
                 prop_assert!(!machine.has_claim);
@@ -285,11 +285,11 @@ fn a_cluster_that_has_lost_its_majority_is_left_alone() {
     for (wanted, lost) in [(1, 1), (3, 2), (3, 3), (5, 3)] {
         let mut world = World { wanted, ..World::new(false) };
         assert_eq!(world.settle(), Step::Done);
-        for seat in 0..lost {
-            (world.at(seat).data, world.at(seat).pod) = (None, None);
+        for slot in 0..lost {
+            (world.at(slot).data, world.at(slot).pod) = (None, None);
         }
         for _ in 0..5 {
-            (0..SEATS).for_each(|seat| world.kubelet(seat));
+            (0..SEATS).for_each(|slot| world.kubelet(slot));
             assert_eq!(world.operate(), Step::Wait(Awaited::Quorum));
         }
         assert_eq!(world.foundings, 1);

@@ -1,12 +1,12 @@
 //! The next step toward the etcd that is asked for.
 //!
 //! Each step is one change, decided afresh from what is seen, so nothing is lost if the operator dies between two. Data
-//! is only ever deleted from a seat that a quorum says has no vote.
+//! is only ever deleted from a slot that a quorum says has no vote.
 
 use berth_api::Reason;
 
+use super::member_config::{Invitation, MemberConfig};
 use super::pod_name;
-use super::roster::{Invitation, MemberConfig};
 use super::view::{Failure, MemberSlot, Membership, Role, View};
 use crate::diagnosis::Evidence;
 use crate::tenant::Home;
@@ -43,23 +43,24 @@ pub enum Awaited {
 }
 
 pub fn next(view: &View) -> Step {
-    if let Some(stuck) = view.all(|seat| is_stuck(view, seat)).next() {
+    if let Some(stuck) = view.all(|slot| is_stuck(view, slot)).next() {
         return Step::Restart(stuck);
     }
-    if !view.roster.founded {
-        let founded = MemberConfig { founded: true, ..view.roster.clone() };
-        return if view.seat(0).is_ready() { Step::Write(founded) } else { Step::Wait(Awaited::Member(0)) };
+    if !view.member_config.founded {
+        let founded = MemberConfig { founded: true, ..view.member_config.clone() };
+        return if view.slot(0).is_ready() { Step::Write(founded) } else { Step::Wait(Awaited::Member(0)) };
     }
     match view.membership {
         // A lone member has no quorum to keep, so it is updated even where the operator cannot reach it.
-        Membership::Unknown if view.roster.size == 1 && view.seat(0).is_outdated() && !view.is_ephemeral => {
+        Membership::Unknown if view.member_config.size == 1 && view.slot(0).is_outdated() && !view.is_ephemeral => {
             return Step::Restart(0);
         }
         Membership::Unknown => return Step::Wait(Awaited::Quorum),
         Membership::Foreign => return Step::Wait(Awaited::Stranger),
         Membership::Known => {}
     }
-    let stages = [evict, write_roster, relieve, seat_learner, grow, shrink, clear_away, await_health, roll, tidy];
+    let stages =
+        [evict, write_member_config, relieve, slot_learner, grow, shrink, clear_away, await_health, roll, tidy];
     match stages.iter().find_map(|stage: &fn(&View) -> Option<Step>| stage(view)).unwrap_or(Step::Done) {
         Step::Done | Step::Wait(_) if view.is_full => Step::Compact,
         step => step,
@@ -67,44 +68,44 @@ pub fn next(view: &View) -> Step {
 }
 
 /// A pod that does not work on an old template has nothing to lose by the new one, unless it holds needed data.
-fn is_stuck(view: &View, seat: &MemberSlot) -> bool {
+fn is_stuck(view: &View, slot: &MemberSlot) -> bool {
     let holds_needed_data =
-        view.is_ephemeral && view.roster.founded && view.membership != Membership::Known && !seat.is_empty();
-    seat.is_outdated() && !seat.is_ready() && seat.answer.is_none() && !holds_needed_data
+        view.is_ephemeral && view.member_config.founded && view.membership != Membership::Known && !slot.is_empty();
+    slot.is_outdated() && !slot.is_ready() && slot.answer.is_none() && !holds_needed_data
 }
 
 /// A lone member whose data would go with its pod hands it to a second one while it is updated.
 fn wanted(view: &View) -> u8 {
-    let needs_stand_in = view.is_ephemeral && view.seat(0).votes() && view.seat(0).is_outdated();
+    let needs_stand_in = view.is_ephemeral && view.slot(0).votes() && view.slot(0).is_outdated();
     view.wanted.max(if needs_stand_in { 2 } else { 1 })
 }
 
 /// Removes members that add nothing to the quorum and never will.
 fn evict(view: &View) -> Option<Step> {
     let is_useless = |member: &u8| {
-        let (seat, is_surplus) = (view.seat(*member), *member >= wanted(view));
-        match seat.role {
+        let (slot, is_surplus) = (view.slot(*member), *member >= wanted(view));
+        match slot.role {
             Role::Vacant => false,
             Role::Invited => is_surplus,
-            Role::Learner => is_surplus || seat.failure().is_some(),
-            Role::Voter => seat.is_empty() || (is_surplus && seat.answer.is_none() && !seat.is_ready()),
+            Role::Learner => is_surplus || slot.failure().is_some(),
+            Role::Voter => slot.is_empty() || (is_surplus && slot.answer.is_none() && !slot.is_ready()),
         }
     };
     let voters_stay = |member: &u8| {
         let others = || view.voters().into_iter().filter(|other| other != member);
-        others().filter(|other| view.seat(*other).answer.is_some()).count() * 2 > others().count()
+        others().filter(|other| view.slot(*other).answer.is_some()).count() * 2 > others().count()
     };
     view.all(|_| true).rev().filter(is_useless).find(voters_stay).map(Step::Remove)
 }
 
 /// Gives every member a pod, and lets only a learner that has never started begin without data.
-fn write_roster(view: &View) -> Option<Step> {
-    let learner = view.all(|seat| seat.role == Role::Invited).next();
+fn write_member_config(view: &View) -> Option<Step> {
+    let learner = view.all(|slot| slot.role == Role::Invited).next();
     let invitation = learner.map(|learner| Invitation { learner, voters: view.voters() });
-    let size = view.all(|seat| seat.role != Role::Vacant).next_back()? + 1;
+    let size = view.all(|slot| slot.role != Role::Vacant).next_back()? + 1;
     // A member that is being replaced keeps its pod and its claim.
-    let size = size.max(view.roster.size.min(wanted(view)));
-    Some(MemberConfig { founded: true, size, invitation }).filter(|it| *it != view.roster).map(Step::Write)
+    let size = size.max(view.member_config.size.min(wanted(view)));
+    Some(MemberConfig { founded: true, size, invitation }).filter(|it| *it != view.member_config).map(Step::Write)
 }
 
 /// Under a space alarm: gives back what compaction has freed, and clears the alarm once there is room.
@@ -112,32 +113,32 @@ fn relieve(view: &View) -> Option<Step> {
     if !view.is_full {
         return None;
     }
-    if let Some(member) = view.all(|seat| seat.votes() && free_space(seat) > view.quota / 20).next() {
+    if let Some(member) = view.all(|slot| slot.votes() && free_space(slot) > view.quota / 20).next() {
         return Some(Step::Defragment(member));
     }
     let is_tight =
-        |seat: &MemberSlot| seat.votes() && seat.answer.as_ref().is_some_and(|it| it.size > view.quota / 10 * 9);
+        |slot: &MemberSlot| slot.votes() && slot.answer.as_ref().is_some_and(|it| it.size > view.quota / 10 * 9);
     // An outdated member may still have a smaller quota.
-    view.all(|seat| is_tight(seat) || seat.is_outdated()).next().is_none().then_some(Step::ClearAlarm)
+    view.all(|slot| is_tight(slot) || slot.is_outdated()).next().is_none().then_some(Step::ClearAlarm)
 }
 
-fn seat_learner(view: &View) -> Option<Step> {
-    let learner = view.all(|seat| matches!(seat.role, Role::Invited | Role::Learner)).next()?;
-    let seat = view.seat(learner);
-    Some(match seat.failure() {
+fn slot_learner(view: &View) -> Option<Step> {
+    let learner = view.all(|slot| matches!(slot.role, Role::Invited | Role::Learner)).next()?;
+    let slot = view.slot(learner);
+    Some(match slot.failure() {
         // It gave up before it was invited, and the kubelet may wait minutes before it tries again.
         Some(Failure::Empty) => Step::Restart(learner),
         // It may have the data of a former member.
         Some(Failure::Looping) => Step::Wipe(learner),
-        None if seat.role == Role::Learner && seat.answer.is_some() => Step::Promote(learner),
+        None if slot.role == Role::Learner && slot.answer.is_some() => Step::Promote(learner),
         None => Step::Wait(Awaited::Member(learner)),
     })
 }
 
 fn grow(view: &View) -> Option<Step> {
-    let vacant = view.all(|seat| seat.role == Role::Vacant).find(|member| *member < wanted(view))?;
-    let seat = view.seat(vacant);
-    if vacant >= view.roster.size && (seat.has_claim || seat.pod.is_some()) {
+    let vacant = view.all(|slot| slot.role == Role::Vacant).find(|member| *member < wanted(view))?;
+    let slot = view.slot(vacant);
+    if vacant >= view.member_config.size && (slot.has_claim || slot.pod.is_some()) {
         return Some(Step::Wipe(vacant));
     }
     Some(await_health(view).unwrap_or(Step::AddLearner(vacant)))
@@ -145,16 +146,18 @@ fn grow(view: &View) -> Option<Step> {
 
 fn shrink(view: &View) -> Option<Step> {
     let surplus = view.all(MemberSlot::votes).next_back().filter(|member| *member >= wanted(view))?;
-    let unwell = view.all(|seat| seat.votes() && !seat.is_healthy()).find(|member| *member != surplus);
+    let unwell = view.all(|slot| slot.votes() && !slot.is_healthy()).find(|member| *member != surplus);
     Some(unwell.map_or_else(|| as_follower(view, surplus, Step::Remove), |it| Step::Wait(Awaited::Member(it))))
 }
 
 fn clear_away(view: &View) -> Option<Step> {
-    view.all(|seat| seat.role == Role::Vacant && seat.has_claim).find(|it| *it >= view.roster.size).map(Step::Wipe)
+    view.all(|slot| slot.role == Role::Vacant && slot.has_claim)
+        .find(|it| *it >= view.member_config.size)
+        .map(Step::Wipe)
 }
 
 fn await_health(view: &View) -> Option<Step> {
-    let unwell = view.all(|seat| seat.votes() && !seat.is_healthy()).next().map(Awaited::Member);
+    let unwell = view.all(|slot| slot.votes() && !slot.is_healthy()).next().map(Awaited::Member);
     unwell.or((!view.is_observed).then_some(Awaited::Kubernetes)).map(Step::Wait)
 }
 
@@ -165,25 +168,25 @@ fn roll(view: &View) -> Option<Step> {
 }
 
 fn tidy(view: &View) -> Option<Step> {
-    let is_bloated = |seat: &MemberSlot| {
-        let in_use = seat.answer.as_ref().map_or(0, |answer| answer.size_in_use);
-        free_space(seat) > in_use.max(WORTH_RECLAIMING.min(view.quota / 4))
+    let is_bloated = |slot: &MemberSlot| {
+        let in_use = slot.answer.as_ref().map_or(0, |answer| answer.size_in_use);
+        free_space(slot) > in_use.max(WORTH_RECLAIMING.min(view.quota / 4))
     };
     followers_first(view, is_bloated).map(|member| as_follower(view, member, Step::Defragment))
 }
 
-fn free_space(seat: &MemberSlot) -> i64 {
-    seat.answer.as_ref().map_or(0, |answer| answer.size.saturating_sub(answer.size_in_use))
+fn free_space(slot: &MemberSlot) -> i64 {
+    slot.answer.as_ref().map_or(0, |answer| answer.size.saturating_sub(answer.size_in_use))
 }
 
 fn followers_first(view: &View, test: impl Fn(&MemberSlot) -> bool) -> Option<u8> {
-    view.all(|seat| seat.votes() && test(seat)).min_by_key(|member| view.seat(*member).leads())
+    view.all(|slot| slot.votes() && test(slot)).min_by_key(|member| view.slot(*member).leads())
 }
 
 /// Spares the cluster an election.
 fn as_follower(view: &View, member: u8, step: fn(u8) -> Step) -> Step {
-    let heir = view.all(|seat| seat.votes() && seat.is_healthy()).find(|other| *other != member);
-    heir.filter(|_| view.seat(member).leads()).map_or(step(member), Step::HandLeadTo)
+    let heir = view.all(|slot| slot.votes() && slot.is_healthy()).find(|other| *other != member);
+    heir.filter(|_| view.slot(member).leads()).map_or(step(member), Step::HandLeadTo)
 }
 
 /// Whether the tenant can keep data.
@@ -197,11 +200,11 @@ pub fn readiness(view: &View, evidence: &Evidence) -> Verdict {
         ));
     }
     // A member is ready only with a quorum.
-    if view.roster.founded && view.all(MemberSlot::is_ready).next().is_some() {
+    if view.member_config.founded && view.all(MemberSlot::is_ready).next().is_some() {
         return Ok(());
     }
-    let (empty, size) = (view.all(MemberSlot::is_empty).count(), usize::from(view.roster.size));
-    if view.membership == Membership::Unknown && view.roster.founded && empty * 2 >= size {
+    let (empty, size) = (view.all(MemberSlot::is_empty).count(), usize::from(view.member_config.size));
+    if view.membership == Membership::Unknown && view.member_config.founded && empty * 2 >= size {
         let what = if empty >= size {
             "etcd's data is gone".to_owned()
         } else {

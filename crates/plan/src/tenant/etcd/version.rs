@@ -2,7 +2,7 @@
 
 use berth_api::Reason;
 
-use super::roster::MemberConfig;
+use super::member_config::MemberConfig;
 use crate::tenant::Tenant;
 use crate::verdict::{Cause, Verdict};
 
@@ -17,10 +17,10 @@ pub fn parse(tag: &str) -> Option<(u32, u32)> {
 }
 
 /// The tag for the members' pods, and why it is not the one that was asked for.
-pub fn to_run<'a>(tenant: &'a Tenant, roster: &MemberConfig) -> (&'a str, Verdict) {
+pub fn to_run<'a>(tenant: &'a Tenant, member_config: &MemberConfig) -> (&'a str, Verdict) {
     let recorded = &tenant.record.etcd_version;
     let Some(asked) = tenant.spec.storage.etcd.version.as_deref() else { return (recorded, Ok(())) };
-    match refusal(recorded, asked, roster) {
+    match refusal(recorded, asked, member_config) {
         Some(why) => {
             (recorded, Err(Cause::new(Reason::EtcdVersionRefused, format!("etcd stays at {recorded}: {why}"))))
         }
@@ -28,8 +28,8 @@ pub fn to_run<'a>(tenant: &'a Tenant, roster: &MemberConfig) -> (&'a str, Verdic
     }
 }
 
-fn refusal(recorded: &str, asked: &str, roster: &MemberConfig) -> Option<String> {
-    let ((from, patch), (to, _)) = parse(recorded).zip(parse(asked)).filter(|_| roster.founded)?;
+fn refusal(recorded: &str, asked: &str, member_config: &MemberConfig) -> Option<String> {
+    let ((from, patch), (to, _)) = parse(recorded).zip(parse(asked)).filter(|_| member_config.founded)?;
     if to < from {
         Some(format!("{asked} cannot read its data"))
     } else if to > from + 1 {
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn moves_up_one_minor_at_a_time() {
         let lone = MemberConfig { founded: true, ..MemberConfig::NEW };
-        for (from, to, roster, refused_with) in [
+        for (from, to, member_config, refused_with) in [
             ("3.5.26-0", "v3.6.5", &lone, ""),
             ("3.6.11-0", "3.7.0-0", &lone, ""),
             ("3.6.5-0", "3.6.4-0", &lone, ""),
@@ -58,7 +58,7 @@ mod tests {
             ("3.5.26-0", "3.7.0-0", &lone, "ask for 3.6 first"),
             ("3.6.5-0", "3.5.26-0", &lone, "cannot read its data"),
         ] {
-            let why = refusal(from, to, roster).unwrap_or_default();
+            let why = refusal(from, to, member_config).unwrap_or_default();
             assert!(why.ends_with(refused_with) && why.is_empty() == refused_with.is_empty(), "{from} to {to}: {why}");
         }
     }

@@ -3,7 +3,7 @@
 use berth_api::tenant::{Backend, EtcdMember, EtcdRole, MOST_ETCD_MEMBERS};
 use k8s_openapi::api::core::v1 as core;
 
-use super::roster::{MemberConfig, NOT_INVITED};
+use super::member_config::{MemberConfig, NOT_INVITED};
 use super::{peer_url, pod_name, quota, volume};
 use crate::diagnosis::{Evidence, last_end};
 use crate::objects::{Inventory, PodExt, Typed, Workload};
@@ -18,8 +18,8 @@ pub struct View {
     /// Whether a member's data goes with its pod.
     pub is_ephemeral: bool,
     pub quota: i64,
-    pub roster: MemberConfig,
-    pub seats: [MemberSlot; MOST_ETCD_MEMBERS as usize],
+    pub member_config: MemberConfig,
+    pub slots: [MemberSlot; MOST_ETCD_MEMBERS as usize],
     pub membership: Membership,
     pub is_full: bool,
     /// Whether Kubernetes has seen the newest template, without which no pod is known to be outdated.
@@ -28,7 +28,7 @@ pub struct View {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Membership {
-    /// No quorum answered, so the seats' roles say nothing.
+    /// No quorum answered, so the slots' roles say nothing.
     Unknown,
     Known,
     /// It has a member that Berth did not add.
@@ -82,40 +82,40 @@ impl View {
     pub fn new(tenant: &Tenant, inventory: &Inventory, evidence: &Evidence) -> Self {
         let home = &tenant.home;
         let workload = evidence.workload.as_ref();
-        let mut seats: [MemberSlot; _] = Default::default();
-        for (member, seat) in (0..).zip(&mut seats) {
-            seat.pod = find_pod(home, evidence, member).map(|pod| Pod::read(pod, workload));
-            seat.has_claim = inventory.has(&volume::claim_key(home, member));
+        let mut slots: [MemberSlot; _] = Default::default();
+        for (member, slot) in (0..).zip(&mut slots) {
+            slot.pod = find_pod(home, evidence, member).map(|pod| Pod::read(pod, workload));
+            slot.has_claim = inventory.has(&volume::claim_key(home, member));
         }
         Self {
             wanted: tenant.spec.storage.etcd.members.clamp(1, MOST_ETCD_MEMBERS),
             is_ephemeral: tenant.spec.storage.backend() == Backend::EmptyDir,
             quota: quota(tenant, inventory),
-            roster: MemberConfig::read(tenant, inventory),
-            seats,
+            member_config: MemberConfig::read(tenant, inventory),
+            slots,
             membership: Membership::Unknown,
             is_full: false,
             is_observed: workload.is_some_and(|it| it.revision.is_some()),
         }
     }
 
-    /// Takes one entry of a quorum's list of members, and returns its seat.
+    /// Takes one entry of a quorum's list of members, and returns its slot.
     pub fn add_member(&mut self, home: &Home, peer_urls: &[String], role: Role) -> Option<u8> {
         let member = (0..MOST_ETCD_MEMBERS).find(|member| peer_urls == [peer_url(home, *member)]);
         match member {
-            Some(member) => self.seats[usize::from(member)].role = role,
+            Some(member) => self.slots[usize::from(member)].role = role,
             None => self.membership = Membership::Foreign,
         }
         member
     }
 
-    pub fn seat(&self, member: u8) -> &MemberSlot {
-        &self.seats[usize::from(member)]
+    pub fn slot(&self, member: u8) -> &MemberSlot {
+        &self.slots[usize::from(member)]
     }
 
-    /// The seats that pass `test`, from the lowest.
+    /// The slots that pass `test`, from the lowest.
     pub fn all(&self, test: impl Fn(&MemberSlot) -> bool) -> impl DoubleEndedIterator<Item = u8> {
-        (0..MOST_ETCD_MEMBERS).filter(move |member| test(self.seat(*member)))
+        (0..MOST_ETCD_MEMBERS).filter(move |member| test(self.slot(*member)))
     }
 
     pub fn voters(&self) -> Vec<u8> {
@@ -124,17 +124,17 @@ impl View {
 
     pub fn members_for_status(&self, home: &Home) -> Vec<EtcdMember> {
         let describe = |member| {
-            let seat = self.seat(member);
-            let role = match &seat.answer {
-                _ if !seat.votes() => EtcdRole::Learner,
+            let slot = self.slot(member);
+            let role = match &slot.answer {
+                _ if !slot.votes() => EtcdRole::Learner,
                 Some(answer) if answer.leads => EtcdRole::Leader,
                 Some(_) => EtcdRole::Follower,
                 None => EtcdRole::Unreachable,
             };
-            let version = seat.answer.as_ref().map(|answer| answer.version.chars().take(32).collect());
+            let version = slot.answer.as_ref().map(|answer| answer.version.chars().take(32).collect());
             EtcdMember { name: pod_name(home, member), role, version }
         };
-        self.all(|seat| seat.role != Role::Vacant).map(describe).collect()
+        self.all(|slot| slot.role != Role::Vacant).map(describe).collect()
     }
 }
 

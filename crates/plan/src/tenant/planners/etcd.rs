@@ -14,7 +14,7 @@ use crate::Result;
 use crate::diagnosis::Evidence;
 use crate::objects::{PodExt, Typed, is_terminating};
 use crate::reconcile::{Api, EtcdRequest, Members, Next, Verb};
-use crate::tenant::etcd::roster::{self, MemberConfig};
+use crate::tenant::etcd::member_config::{self, MemberConfig};
 use crate::tenant::etcd::steps::{self, Step};
 use crate::tenant::etcd::view::{Answer, MemberSlot, Membership, Role, View, find_pod};
 use crate::tenant::etcd::{self, version, volume};
@@ -94,7 +94,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         let (mut view, mut ids) = (View::new(&tenant, inventory, &evidence), BTreeMap::new());
         view.is_full = contact.is_full;
         for (member, answer) in &contact.answers {
-            view.seats[usize::from(*member)].answer = Some(answer.clone());
+            view.slots[usize::from(*member)].answer = Some(answer.clone());
         }
         if let Some(members) = &contact.members {
             view.membership = Membership::Known;
@@ -122,7 +122,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 next = Next::Settled(now);
             }
             judge(steps::progress(home, &view, &step, &evidence), &step, taken)
-                .and(version::to_run(&tenant, &view.roster).1)
+                .and(version::to_run(&tenant, &view.member_config).1)
         });
         plan.conditions.set(ETCD_UP_TO_DATE, progress.clone());
         Ok(if progress.is_ok() && next == Next::WATCHING { Next::SETTLED } else { next })
@@ -161,16 +161,16 @@ impl StepPlanner<'_> {
         let (member, request) = match step {
             Step::Done | Step::Wait(_) => return Ok(false),
             // Only the control plane's planner makes it, and removes it when a move has left this etcd.
-            Step::Write(_) if !inventory.has(&roster::key(home)) => return Ok(false),
-            Step::Write(roster) => {
+            Step::Write(_) if !inventory.has(&member_config::key(home)) => return Ok(false),
+            Step::Write(member_config) => {
                 let mut members = Members::new(Api::Management, home.set.clone(), inventory);
-                members.apply(&mut plan.actions, [roster.object(home)])?;
+                members.apply(&mut plan.actions, [member_config.object(home)])?;
                 members.plan_again_if_changed(&mut plan.actions);
                 return Ok(false);
             }
             // A member recounts its free space when it writes. Under an alarm, only a compaction asked of it makes it write.
             Step::Compact => {
-                let voters = view.all(|seat| seat.votes() && seat.answer.is_some());
+                let voters = view.all(|slot| slot.votes() && slot.answer.is_some());
                 let compact = |member| ask(member, EtcdRequest::Compact(self.observed.contact.revision));
                 return voters.map(compact).try_for_each(|action| plan.run(action)).map(|()| false);
             }

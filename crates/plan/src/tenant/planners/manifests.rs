@@ -1,6 +1,6 @@
 //! Keeps `addons.manifests` applied in the tenant.
 //!
-//! An object is written in the ledger before it is made and struck out after it is deleted, so none is ever forgotten.
+//! An object is listed before it is made and struck out after it is deleted, so none is ever forgotten.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +22,7 @@ pub struct Observed {
     pub has_sources: bool,
     /// From the [`sources`].
     pub manifests: Manifests,
-    pub ledger: Option<ConfigMap>,
+    pub applied_list: Option<ConfigMap>,
     /// Those that the tenant serves, for each `apiVersion` of the documents.
     pub kinds: BTreeMap<String, Result<Vec<Kind>>>,
     /// Those of [`Self::keys`] that are members of [`manifests::set`].
@@ -44,7 +44,7 @@ impl Observed {
     /// Of all objects that are wanted, or were.
     pub fn keys(&self) -> BTreeSet<Key> {
         let wanted = self.manifests.documents.iter().filter_map(|document| Some(self.object(document).ok()?.key));
-        wanted.chain(self.ledger.iter().flat_map(manifests::read_ledger)).collect()
+        wanted.chain(self.applied_list.iter().flat_map(manifests::read_applied_list)).collect()
     }
 
     fn object(&self, document: &Document) -> Result<Object, String> {
@@ -62,14 +62,14 @@ pub(super) fn plan(observed: Result<&Observed, &Error>, plan: &mut Plan) {
 }
 
 fn apply_and_prune(observed: &Observed, plan: &mut Plan) -> Result<Option<()>> {
-    if !observed.has_sources && observed.ledger.is_none() {
+    if !observed.has_sources && observed.applied_list.is_none() {
         plan.conditions.remove(MANIFESTS_PRUNED);
         return Ok(None);
     }
     let mut work = Work {
         observed,
         members: Members::new(Api::Tenant, manifests::set(), &observed.inventory),
-        ledger: observed.ledger.as_ref().map(manifests::read_ledger).unwrap_or_default(),
+        applied_list: observed.applied_list.as_ref().map(manifests::read_applied_list).unwrap_or_default(),
         wanted: Vec::new(),
         faults: observed.manifests.faults.clone(),
         is_complete: observed.manifests.faults.is_empty(),
@@ -83,7 +83,7 @@ fn apply_and_prune(observed: &Observed, plan: &mut Plan) -> Result<Option<()>> {
     if work.is_complete {
         let held = work.prune(plan)?;
         plan.conditions.set(MANIFESTS_PRUNED, pruning::verdict(&held));
-        if let Some(stored) = observed.ledger.as_ref().filter(|_| !observed.has_sources && held.is_empty()) {
+        if let Some(stored) = observed.applied_list.as_ref().filter(|_| !observed.has_sources && held.is_empty()) {
             plan.run(Api::Tenant.delete(stored))?;
             plan.conditions.remove(MANIFESTS_PRUNED);
             return Ok(None);
@@ -98,7 +98,7 @@ fn apply_and_prune(observed: &Observed, plan: &mut Plan) -> Result<Option<()>> {
 struct Work<'a> {
     observed: &'a Observed,
     members: Members<'a>,
-    ledger: Vec<Key>,
+    applied_list: Vec<Key>,
     wanted: Vec<Key>,
     faults: Vec<String>,
     /// Whether `wanted` is known to name every object of the manifests.
@@ -125,9 +125,9 @@ impl Work<'_> {
                 }
             }
         }
-        let mut ledger = self.ledger.clone();
-        ledger.extend(self.wanted.iter().filter(|key| !self.ledger.contains(key)).cloned());
-        self.write_ledger(ledger, plan)?;
+        let mut applied_list = self.applied_list.clone();
+        applied_list.extend(self.wanted.iter().filter(|key| !self.applied_list.contains(key)).cloned());
+        self.write_applied_list(applied_list, plan)?;
         for (key, error) in self.members.apply_each(&mut plan.actions, objects) {
             let position = positions[&key];
             let why = error.status().and_then(|status| refusal(&key, status, position.is_secret));
@@ -136,10 +136,12 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Returns the dropped objects that are held back for their data. They stay in the ledger.
+    /// Returns the dropped objects that are held back for their data. They stay listed.
     fn prune(&mut self, plan: &mut Plan) -> Result<Vec<Key>> {
         let mut held = Vec::new();
-        for key in self.ledger.iter().rev().filter(|key| !self.wanted.iter().any(|wanted| wanted.is_same_object(key))) {
+        for key in
+            self.applied_list.iter().rev().filter(|key| !self.wanted.iter().any(|wanted| wanted.is_same_object(key)))
+        {
             if let Some(error) = self.observed.unread.get(key) {
                 return Err(error.clone());
             }
@@ -152,13 +154,13 @@ impl Work<'_> {
         }
         held.sort();
         held.dedup_by(|one, other| one.is_same_object(other));
-        self.write_ledger([&self.wanted[..], &held].concat(), plan).map(|()| held)
+        self.write_applied_list([&self.wanted[..], &held].concat(), plan).map(|()| held)
     }
 
-    fn write_ledger(&mut self, ledger: Vec<Key>, plan: &mut Plan) -> Result<()> {
-        if ledger != self.ledger {
-            plan.run(Api::Tenant.overwrite(manifests::ledger(&ledger)))?;
-            self.ledger = ledger;
+    fn write_applied_list(&mut self, applied_list: Vec<Key>, plan: &mut Plan) -> Result<()> {
+        if applied_list != self.applied_list {
+            plan.run(Api::Tenant.overwrite(manifests::applied_list(&applied_list)))?;
+            self.applied_list = applied_list;
         }
         Ok(())
     }

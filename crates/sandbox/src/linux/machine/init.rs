@@ -34,7 +34,7 @@ const LEAST_PROCESSORS: usize = 32;
 const DEVICES: [&str; 9] = ["full", "fuse", "kmsg", "net/tun", "null", "random", "tty", "urandom", "zero"];
 
 pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
-    // A machine whose keeper is gone counts as off, so it must be.
+    // A machine whose supervisor is gone counts as off, so it must be.
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     let state = State::require(paths)?;
     super::system_group(paths, name).join()?;

@@ -3,8 +3,8 @@
 pub mod disk;
 pub mod exec;
 pub mod init;
-pub mod keeper;
 mod settings;
+pub mod supervisor;
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,8 +1,8 @@
 //! Tenants are created, changed, put to sleep, upgraded and deleted under writers, while things break around them.
 //!
-//! `BERTH_SEED` chooses the order of deeds and faults, and `BERTH_ROUNDS` how often each is drawn.
+//! `BERTH_SEED` chooses the order of changes and faults, and `BERTH_ROUNDS` how often each is drawn.
 
-mod deeds;
+mod changes;
 mod faults;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +12,7 @@ use berth_plan::objects::{is_ready, is_terminating, name, text};
 use berth_sandbox::Version;
 use serde_json::Value;
 
-use self::deeds::{Deed, Fleet};
+use self::changes::{Change, Fleet};
 use self::faults::Fault;
 
 /// Clients keep a few idle connections for a while, each with a descriptor and a task.
@@ -29,9 +29,9 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
         Space::test_in(lab, "drill", |space| {
             let (at_rest, mut fleet) = (holdings(lab)?, Fleet::found(space)?);
             let mut lasting = eventually(|| pods_at_rest(lab))?;
-            for (number, (deed, fault)) in script(seed, rounds).into_iter().enumerate() {
-                step(&format!("{number}: {deed:?} with {fault:?}"), || {
-                    let subject = fleet.begin(deed, number)?;
+            for (number, (change, fault)) in script(seed, rounds).into_iter().enumerate() {
+                step(&format!("{number}: {change:?} with {fault:?}"), || {
+                    let subject = fleet.begin(change, number)?;
                     fault.strike(space, &subject)?;
                     fleet.converge()
                 })?;
@@ -62,7 +62,7 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
 }
 
 /// Every round has each fault once. Those that end Berth's own processes come first, or they would hide any leak.
-fn script(seed: u16, rounds: u16) -> Vec<(Deed, Fault)> {
+fn script(seed: u16, rounds: u16) -> Vec<(Change, Fault)> {
     fn shuffled<T: Copy>(all: &[T], count: usize, salt: &str) -> Vec<T> {
         let mut drawn: Vec<_> = all.iter().copied().cycle().take(count).enumerate().collect();
         drawn.sort_by_key(|(index, _)| digest(&format!("{salt} {index}"), 8));
@@ -71,7 +71,7 @@ fn script(seed: u16, rounds: u16) -> Vec<(Deed, Fault)> {
     let count = Fault::ALL.len() * usize::from(rounds);
     let mut faults = shuffled(&Fault::ALL, count, &format!("faults {seed}"));
     faults.sort_by_key(|fault| !fault.ends_berth());
-    shuffled(&Deed::ALL, count, &format!("deeds {seed}")).into_iter().zip(faults).collect()
+    shuffled(&Change::ALL, count, &format!("changes {seed}")).into_iter().zip(faults).collect()
 }
 
 /// Of the operator and the gateway.

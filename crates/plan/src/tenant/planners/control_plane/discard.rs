@@ -7,7 +7,7 @@ use super::super::{Basics, Plan};
 use crate::objects::{Key, is_terminating, kind};
 use crate::reconcile::{Api, Next};
 use crate::tenant::control_plane;
-use crate::tenant::etcd::{self, roster};
+use crate::tenant::etcd::{self, member_config};
 use crate::verdict::Cause;
 use crate::{Result, drain};
 
@@ -22,7 +22,7 @@ pub fn plan(basics: &Basics, plan: &mut Plan) -> Result<Next> {
         & drain::hurry(&mut plan.actions, workloads.control_plane.pods)?.is_empty()
         && remove(basics, |key| *key == etcd::key(&home), plan)?
             & drain::hurry(&mut plan.actions, workloads.storage.pods)?.is_empty()
-        && remove(basics, |key| key.kind == kind::CLAIM || *key == roster::key(&home), plan)?;
+        && remove(basics, |key| key.kind == kind::CLAIM || *key == member_config::key(&home), plan)?;
     if let Some(record) = plan.status.record.as_mut().filter(|_| is_gone && plan.actions.require_fresh_reads()) {
         record.discards_store = false;
     }

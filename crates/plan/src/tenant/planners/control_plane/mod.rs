@@ -25,7 +25,7 @@ pub use self::observed::{Around, DEPENDENTS, Observed};
 use super::{Plan, common_inputs, sleep};
 use crate::objects::{PodExt, Typed};
 use crate::reconcile::{Action, Api, Next};
-use crate::tenant::etcd::roster::MemberConfig;
+use crate::tenant::etcd::member_config::MemberConfig;
 use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
 use crate::tenant::{CONTROL_PLANE, Stopped, storage};

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Namespace, Pod, Secret, Service};
 use super::super::{Admission, Basics};
 use crate::objects::{Inventory, Key, Typed, kind};
 use crate::pool::volume_servers::VolumeServers;
-use crate::tenant::etcd::{roster, volume};
+use crate::tenant::etcd::{member_config, volume};
 use crate::tenant::storage::{Link, spec_of};
 use crate::tenant::upgrade::Kubelet;
 use crate::tenant::{Management, authorities, record};
@@ -62,7 +62,7 @@ impl Observed<'_> {
     pub fn irreplaceable(&self) -> Vec<Key> {
         let home = self.basics.home();
         let of_storage = |place: StorageRecord| {
-            if place.backend.is_managed_etcd() { roster::key(&home) } else { Link::key(&home, &place) }
+            if place.backend.is_managed_etcd() { member_config::key(&home) } else { Link::key(&home, &place) }
         };
         let fixed = authorities::keys(&home).into_iter().chain([record::key(&home)]);
         fixed.chain(self.places().into_iter().map(of_storage)).collect()

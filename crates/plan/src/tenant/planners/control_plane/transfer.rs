@@ -20,7 +20,7 @@ use crate::objects::Workload;
 use crate::objects::{Key, PodExt, Typed, is_terminating, kind, merged};
 use crate::pool::volume_servers::Need;
 use crate::reconcile::{Api, Members};
-use crate::tenant::etcd::roster::{self, MemberConfig};
+use crate::tenant::etcd::member_config::{self, MemberConfig};
 use crate::tenant::health::Workloads;
 use crate::tenant::storage::Link;
 use crate::tenant::transfer::{self as stages, Progress};
@@ -148,7 +148,7 @@ impl Stage<'_> {
         if transfer.purpose == TransferPurpose::Move && other.link.is_none() {
             let Some(progress) = basics.resource.current(ETCD_UP_TO_DATE) else { return not_ready() };
             verdict::of(progress)?;
-            if !basics.inventory.has(&roster::key(&tenant.home))
+            if !basics.inventory.has(&member_config::key(&tenant.home))
                 || !MemberConfig::read(other, &basics.inventory).founded
             {
                 return not_ready();
@@ -200,13 +200,13 @@ impl Stage<'_> {
         }
         let place = Record { storage: transfer.other.clone(), ..tenant.record.clone() };
         let (mut left, end) = match erase(self.observed, place, transfer.since, plan) {
-            // The roster must go all the same, or a later etcd would take itself for this one.
+            // The member config must go all the same, or a later etcd would take itself for this one.
             Err(Error::Plan(cause)) if cause.reason == Reason::DataLeftOnNode => {
                 (Vec::new(), Progress::Failed(cause.message))
             }
             erasing => (erasing?, Progress::Done(JobResult::default())),
         };
-        let of_etcd = |key: &Key| key.kind == kind::CLAIM || *key == roster::key(&tenant.home);
+        let of_etcd = |key: &Key| key.kind == kind::CLAIM || *key == member_config::key(&tenant.home);
         let is_left =
             |key: &Key| *key == Link::key(&tenant.home, &transfer.other) || (tenant.link.is_some() && of_etcd(key));
         let may_delete = left.is_empty();

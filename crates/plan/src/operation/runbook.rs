@@ -19,19 +19,20 @@ pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Itinerary {
+pub struct Runbook {
     /// In the names of its agents.
     pub id: String,
     /// Of its agents, so that a new Berth interrupts no step.
     pub image: String,
     pub version: Option<Version>,
     pub started_at: Timestamp,
-    pub legs: Vec<Leg>,
+    #[serde(rename = "legs")]
+    pub stages: Vec<Stage>,
 }
 
 /// A group, with its nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leg {
+pub struct Stage {
     pub name: String,
     pub nodes: Vec<String>,
     /// All that it would do.
@@ -41,7 +42,7 @@ pub struct Leg {
     pub pace: Pace,
 }
 
-impl Stored for Itinerary {
+impl Stored for Runbook {
     const SUFFIX: &'static str = "itinerary";
 }
 
@@ -79,32 +80,32 @@ pub struct Site {
     pub virtual_pools: Vec<String>,
 }
 
-impl Itinerary {
+impl Runbook {
     /// A failure is the Operation's refusal.
     pub fn fix(spec: &OperationSpec, site: &Site, image: &str, now: Timestamp) -> Result<Self, Cause> {
         let asked =
             spec.upgrade.as_ref().map(|it| &it.version).or(spec.custom.iter().find_map(|it| it.version.as_ref()));
         let version = asked.map(|text| text.parse::<Version>()).transpose();
         let version = version.map_err(|why| Cause::new(Reason::BadVersion, why.to_string()))?;
-        let mut legs = Vec::new();
+        let mut stages = Vec::new();
         for group in groups(spec) {
             group.rollout.pace.window.iter().try_for_each(|window| calendar::next_opening(window, now).map(drop))?;
             let mut nodes = choose(&group, site)?;
             let moves_the_api = group.filter == Filter::Head && Some(site.api) != version;
             nodes.retain(|node| spec.upgrade.is_none() || node.kubelet != version || moves_the_api);
-            legs.push(Leg::new(group, &nodes, spec.mode));
+            stages.push(Stage::new(group, &nodes, spec.mode));
         }
-        if spec.upgrade.is_none() && legs.iter().all(|leg| leg.nodes.is_empty()) {
+        if spec.upgrade.is_none() && stages.iter().all(|stage| stage.nodes.is_empty()) {
             let why = "no Node is selected. Virtual workers count only for steps that need no systemd";
             return Err(Cause::new(Reason::NoNodes, why));
         }
-        legs.retain(|leg| spec.custom.is_some() || !leg.nodes.is_empty());
-        version.iter().try_for_each(|version| skew::check(*version, &legs, site))?;
-        Ok(Self { id: digest(&now.to_string(), 8), image: image.to_owned(), version, started_at: now, legs })
+        stages.retain(|stage| spec.custom.is_some() || !stage.nodes.is_empty());
+        version.iter().try_for_each(|version| skew::check(*version, &stages, site))?;
+        Ok(Self { id: digest(&now.to_string(), 8), image: image.to_owned(), version, started_at: now, stages })
     }
 }
 
-impl Leg {
+impl Stage {
     fn new(Group { name, rollout, mut steps, .. }: Group, nodes: &[&Candidate], mode: Mode) -> Self {
         // The next node begins only when this one is healthy.
         let telling = steps.iter().rfind(|it| it.action.disturbs_the_node() || it.action == Action::HealthGate);

@@ -15,7 +15,7 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(5);
 const BURST: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
-pub struct Hub {
+pub struct Heartbeats {
     hosts: Mutex<HashMap<String, Entry>>,
     /// What agents should run.
     agent: OnceLock<AgentBuild>,
@@ -36,7 +36,7 @@ struct Received {
     at: Instant,
 }
 
-impl Hub {
+impl Heartbeats {
     pub fn open(&self, agent: AgentBuild) {
         self.agent.get_or_init(|| agent);
     }
@@ -75,7 +75,7 @@ impl Hub {
         let mut hosts = self.lock();
         let entry = hosts.get_mut(name).filter(|entry| entry.key == key).with_context(|| revoked(name))?;
         let is_news = entry.last.as_ref().is_none_or(|Received { report: last, at, .. }| {
-            at.elapsed() >= SILENCE || (&last.inventory, &last.standing) != (&report.inventory, &report.standing)
+            at.elapsed() >= SILENCE || (&last.inventory, &last.host_state) != (&report.inventory, &report.host_state)
         });
         if is_news {
             ensure!(entry.paid_until < Instant::now() + BURST, "this host's reports change too often");
@@ -100,13 +100,13 @@ mod tests {
 
     #[test]
     fn only_an_admitted_key_is_received_and_only_so_much_of_its_news() {
-        let (hub, mut report) = (Hub::default(), Report::default());
-        hub.admit("metal", "own");
-        assert!(hub.receive("metal", "other", report.clone()).is_err());
-        assert!((0..100).all(|_| hub.receive("metal", "own", report.clone()).is_ok()));
+        let (heartbeats, mut report) = (Heartbeats::default(), Report::default());
+        heartbeats.admit("metal", "own");
+        assert!(heartbeats.receive("metal", "other", report.clone()).is_err());
+        assert!((0..100).all(|_| heartbeats.receive("metal", "own", report.clone()).is_ok()));
         let received = (1..100).filter(|cpus| {
             report.inventory.cpus = *cpus;
-            hub.receive("metal", "own", report.clone()).is_ok()
+            heartbeats.receive("metal", "own", report.clone()).is_ok()
         });
         assert!((20..30).contains(&received.count()));
     }

@@ -17,7 +17,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::Stored;
-use super::itinerary::{Itinerary, Leg};
+use super::runbook::{Runbook, Stage};
 use crate::calendar;
 
 const MOST_REMEMBERED: usize = 100;
@@ -28,13 +28,15 @@ const TIME_TO_REPORT: SignedDuration = SignedDuration::from_secs(20);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Ledger {
+pub struct Progress {
     /// Why it was refused, which is final.
     pub refusal: Option<String>,
-    /// The leg that is under way.
-    pub leg: usize,
-    /// One for each leg that has begun.
-    pub tallies: Vec<Tally>,
+    /// The stage that is under way.
+    #[serde(rename = "leg")]
+    pub stage: usize,
+    /// One for each stage that has begun.
+    #[serde(rename = "tallies")]
+    pub stage_counts: Vec<Counts>,
     pub tasks: Vec<Task>,
     /// From the latest.
     pub history: VecDeque<TaskStatus>,
@@ -43,13 +45,13 @@ pub struct Ledger {
     pub finished_at: Option<Timestamp>,
 }
 
-impl Stored for Ledger {
+impl Stored for Progress {
     const SUFFIX: &'static str = "ledger";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Tally {
+pub struct Counts {
     pub begun: usize,
     pub succeeded: usize,
     pub skipped: usize,
@@ -119,21 +121,22 @@ impl Controls {
 /// A reason and a message for an Event.
 pub type News = (&'static str, String);
 
-impl Ledger {
+impl Progress {
     /// Whoever may write ConfigMaps in the namespace can edit both, and the rest of this module relies on this.
-    pub fn fits(&self, itinerary: &Itinerary) -> bool {
-        let is_sound = |leg: &Leg| (1..=leg.shown.len()).contains(&leg.steps.len()) && leg.pace.concurrency <= 100;
+    pub fn fits(&self, runbook: &Runbook) -> bool {
+        let is_sound =
+            |stage: &Stage| (1..=stage.shown.len()).contains(&stage.steps.len()) && stage.pace.concurrency <= 100;
         let has_step = |task: &Task| {
-            let steps = itinerary.legs.get(self.leg).map_or(0, |leg| leg.steps.len());
+            let steps = runbook.stages.get(self.stage).map_or(0, |stage| stage.steps.len());
             task.step < steps + usize::from(matches!(task.state, State::Releasing(_)))
         };
-        itinerary.legs.iter().all(is_sound) && self.tasks.len() <= 100 && self.tasks.iter().all(has_step)
+        runbook.stages.iter().all(is_sound) && self.tasks.len() <= 100 && self.tasks.iter().all(has_step)
     }
 
     /// `seen` is by node. Returns what the user's requests have done.
     pub fn advance(
         &mut self,
-        itinerary: &Itinerary,
+        runbook: &Runbook,
         controls: &Controls,
         seen: &BTreeMap<String, Seen>,
         now: Timestamp,
@@ -148,76 +151,76 @@ impl Ledger {
             news.push((reason, message.to_owned()));
         }
 
-        if let Some(leg) = itinerary.legs.get(self.leg) {
+        if let Some(stage) = runbook.stages.get(self.stage) {
             // A request is about what its sender could see, and not about what this reconcile finds.
             let held: Vec<_> =
                 self.tasks.iter().filter(|it| it.state == State::Before).map(|it| it.node.clone()).collect();
             for mut task in std::mem::take(&mut self.tasks) {
                 let (was, seen) = (task.state, seen.get(&task.node));
                 if let (State::Releasing(phase), Some(Seen::Done(_) | Seen::NodeGone)) = (was, seen) {
-                    self.close(&task, leg, phase, now);
+                    self.close(&task, stage, phase, now);
                     continue;
                 }
                 if let Some(seen) = seen {
-                    task.take_in(seen, leg, now);
+                    task.take_in(seen, stage, now);
                 }
                 if was == State::Failed {
-                    news.extend(task.answer(&asked, leg, now));
+                    news.extend(task.answer(&asked, stage, now));
                 }
                 if controls.cancelled {
-                    task.cancel(leg, now);
+                    task.cancel(stage, now);
                 }
                 self.tasks.push(task);
             }
             if !controls.paused && !controls.cancelled && self.tasks.iter().all(|task| task.state != State::Failed) {
-                self.begin_nodes(leg, now);
-                let is_open = opening(leg, now).is_none();
+                self.begin_nodes(stage, now);
+                let is_open = opening(stage, now).is_none();
                 for task in self.tasks.iter_mut().filter(|it| it.state == State::Before && (it.step > 0 || is_open)) {
                     let is_resumed = asked.contains(&Request::Resume) && held.contains(&task.node);
                     if controls.is_controlled && is_resumed {
-                        news.push(("Resumed", format!("{:?} begins on {}", task.current(leg).action, task.node)));
+                        news.push(("Resumed", format!("{:?} begins on {}", task.current(stage).action, task.node)));
                     }
                     if !controls.is_controlled || is_resumed {
                         task.enter(State::Running, now);
                     }
                 }
             }
-            let tally = self.tally();
-            if self.tasks.is_empty() && tally.succeeded + tally.skipped == leg.nodes.len() {
-                self.leg += 1;
+            let counts = self.counts();
+            if self.tasks.is_empty() && counts.succeeded + counts.skipped == stage.nodes.len() {
+                self.stage += 1;
             }
         }
-        if self.tasks.is_empty() && (controls.cancelled || self.leg >= itinerary.legs.len()) {
+        if self.tasks.is_empty() && (controls.cancelled || self.stage >= runbook.stages.len()) {
             self.finished_at.get_or_insert(now);
         }
         news
     }
 
-    pub fn tally(&self) -> Tally {
-        self.tallies.get(self.leg).cloned().unwrap_or_default()
+    pub fn counts(&self) -> Counts {
+        self.stage_counts.get(self.stage).cloned().unwrap_or_default()
     }
 
-    fn tally_mut(&mut self) -> &mut Tally {
-        self.tallies.resize(self.leg + 1, Tally::default());
-        &mut self.tallies[self.leg]
+    fn counts_mut(&mut self) -> &mut Counts {
+        self.stage_counts.resize(self.stage + 1, Counts::default());
+        &mut self.stage_counts[self.stage]
     }
 
-    /// When the leg's pause and window next let a node begin. `None` if they do now.
-    pub fn next_start(&self, leg: &Leg, now: Timestamp) -> Option<Timestamp> {
+    /// When the stage's pause and window next let a node begin. `None` if they do now.
+    pub fn next_start(&self, stage: &Stage, now: Timestamp) -> Option<Timestamp> {
         let rested = self
-            .tally()
+            .counts()
             .last_ended_at
-            .zip(leg.pace.pause.as_ref())
+            .zip(stage.pace.pause.as_ref())
             .map(|(end, pause)| calendar::after(end, pause.duration()));
-        rested.filter(|rested| *rested > now).or_else(|| opening(leg, now))
+        rested.filter(|rested| *rested > now).or_else(|| opening(stage, now))
     }
 
-    fn begin_nodes(&mut self, leg: &Leg, now: Timestamp) {
-        while self.tasks.len() < usize::from(leg.pace.concurrency) && self.next_start(leg, now).is_none() {
-            let Some(node) = leg.nodes.get(self.tally().begun).cloned() else { return };
-            let tally = self.tally_mut();
-            tally.begun += 1;
-            tally.started_at.get_or_insert(now);
+    fn begin_nodes(&mut self, stage: &Stage, now: Timestamp) {
+        while self.tasks.len() < usize::from(stage.pace.concurrency) && self.next_start(stage, now).is_none() {
+            let Some(node) = stage.nodes.get(self.counts().begun).cloned() else { return };
+            let counts = self.counts_mut();
+            counts.begun += 1;
+            counts.started_at.get_or_insert(now);
             let (state, skipped) = (State::Claiming, Vec::new());
             self.tasks.push(Task {
                 node,
@@ -234,23 +237,23 @@ impl Ledger {
         }
     }
 
-    fn close(&mut self, task: &Task, leg: &Leg, phase: TaskPhase, now: Timestamp) {
-        let tally = self.tally_mut();
-        tally.succeeded += usize::from(phase == TaskPhase::Succeeded);
-        tally.skipped += usize::from(phase == TaskPhase::Skipped);
-        tally.last_ended_at = Some(now);
-        self.history.push_front(TaskStatus { finished_at: Some(now), ..task.status(leg) });
+    fn close(&mut self, task: &Task, stage: &Stage, phase: TaskPhase, now: Timestamp) {
+        let counts = self.counts_mut();
+        counts.succeeded += usize::from(phase == TaskPhase::Succeeded);
+        counts.skipped += usize::from(phase == TaskPhase::Skipped);
+        counts.last_ended_at = Some(now);
+        self.history.push_front(TaskStatus { finished_at: Some(now), ..task.status(stage) });
         self.history.truncate(MOST_REMEMBERED);
     }
 }
 
-fn opening(leg: &Leg, now: Timestamp) -> Option<Timestamp> {
-    calendar::next_opening(leg.pace.window.as_ref()?, now).unwrap_or(Some(Timestamp::MAX))
+fn opening(stage: &Stage, now: Timestamp) -> Option<Timestamp> {
+    calendar::next_opening(stage.pace.window.as_ref()?, now).unwrap_or(Some(Timestamp::MAX))
 }
 
 impl Task {
-    pub fn current<'a>(&self, leg: &'a Leg) -> &'a Step {
-        &leg.steps[self.step.min(leg.steps.len() - 1)]
+    pub fn current<'a>(&self, stage: &'a Stage) -> &'a Step {
+        &stage.steps[self.step.min(stage.steps.len() - 1)]
     }
 
     /// Tells this try of this step from all others.
@@ -267,17 +270,17 @@ impl Task {
         note[note.ceil_char_boundary(note.len().saturating_sub(LONGEST_NOTE))..].clone_into(&mut self.note);
     }
 
-    fn pass(&mut self, leg: &Leg, now: Timestamp) {
+    fn pass(&mut self, stage: &Stage, now: Timestamp) {
         (self.step, self.tries) = (self.step + 1, 0);
         self.enter(
-            if self.step < leg.steps.len() { State::Before } else { State::Releasing(TaskPhase::Succeeded) },
+            if self.step < stage.steps.len() { State::Before } else { State::Releasing(TaskPhase::Succeeded) },
             now,
         );
     }
 
-    fn take_in(&mut self, seen: &Seen, leg: &Leg, now: Timestamp) {
-        let step = self.current(leg);
-        let limit = leg.timeout(step);
+    fn take_in(&mut self, seen: &Seen, stage: &Stage, now: Timestamp) {
+        let step = self.current(stage);
+        let limit = stage.timeout(step);
         let grace = if step.action.is_on_the_node() { TIME_TO_REPORT } else { SignedDuration::ZERO };
         let is_overdue = now.duration_since(self.since) > limit.saturating_add(grace);
         match (self.state, seen) {
@@ -289,7 +292,7 @@ impl Task {
             // Also after it was given up on, or a retry would repeat it.
             (State::Running | State::Failed, Seen::Done(boot)) => {
                 self.boot = boot.clone().or(self.boot.take());
-                self.pass(leg, now);
+                self.pass(stage, now);
             }
             (State::Running, Seen::Failed(output)) => {
                 self.state = State::Failed;
@@ -309,9 +312,9 @@ impl Task {
         }
     }
 
-    fn answer(&mut self, asked: &BTreeSet<Request>, leg: &Leg, now: Timestamp) -> Option<News> {
+    fn answer(&mut self, asked: &BTreeSet<Request>, stage: &Stage, now: Timestamp) -> Option<News> {
         let request = asked.iter().find(|it| **it != Request::Resume).filter(|_| self.state == State::Failed)?;
-        let action = self.current(leg).action;
+        let action = self.current(stage).action;
         let what = format!("{action:?} on {}", self.node);
         if *request == Request::Retry {
             self.tries += 1;
@@ -323,18 +326,18 @@ impl Task {
             self.enter(State::Releasing(TaskPhase::Skipped), now);
             return Some(("Skipped", format!("{what}, and the steps after it")));
         }
-        self.pass(leg, now);
+        self.pass(stage, now);
         Some(("Skipped", what))
     }
 
-    fn cancel(&mut self, leg: &Leg, now: Timestamp) {
-        let must_end = self.state == State::Running && self.current(leg).action.is_delicate();
+    fn cancel(&mut self, stage: &Stage, now: Timestamp) {
+        let must_end = self.state == State::Running && self.current(stage).action.is_delicate();
         if !must_end && !matches!(self.state, State::Releasing(_)) {
             self.enter(State::Releasing(TaskPhase::Cancelled), now);
         }
     }
 
-    pub fn status(&self, leg: &Leg) -> TaskStatus {
+    pub fn status(&self, stage: &Stage) -> TaskStatus {
         let phase = match self.state {
             State::Claiming => TaskPhase::Queued,
             State::Before => TaskPhase::Held,
@@ -342,10 +345,10 @@ impl Task {
             State::Failed => TaskPhase::Failed,
             State::Releasing(phase) => phase,
         };
-        let step = leg.steps.get(self.step).filter(|_| !matches!(self.state, State::Releasing(_)));
+        let step = stage.steps.get(self.step).filter(|_| !matches!(self.state, State::Releasing(_)));
         TaskStatus {
             node: self.node.clone(),
-            group: leg.name.clone(),
+            group: stage.name.clone(),
             phase,
             step: step.map(|step| step.action),
             step_number: step.map(|_| self.step + 1),

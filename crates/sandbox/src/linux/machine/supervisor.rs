@@ -14,7 +14,7 @@ use crate::{MachineName, Task, files};
 
 pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
     process::detach()?;
-    super::group(paths, name).child("keeper").join()?;
+    super::group(paths, name).child("supervisor").join()?;
     let _alive = files::hold(&paths.machine_alive(name))?;
     loop {
         // Each boot gets a new thread, because a thread can make only one PID namespace.

@@ -1,6 +1,6 @@
 //! Where connections wait until they have said who they are.
 //!
-//! A full lobby turns out its oldest guest. Honest clients leave within a few round trips, so silent ones can use up
+//! When it is full, the oldest is closed. Honest clients leave within a few round trips, so silent ones can use up
 //! neither memory nor the room that others need.
 
 use std::collections::BTreeMap;
@@ -15,9 +15,9 @@ use crate::socket::within;
 pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct PendingConnections {
-    seats: usize,
+    capacity: usize,
     deadline: Duration,
-    guests: Mutex<Pending>,
+    waiting: Mutex<Pending>,
 }
 
 #[derive(Default)]
@@ -26,29 +26,29 @@ struct Pending {
     by_arrival: BTreeMap<u64, oneshot::Sender<()>>,
 }
 
-struct MemberSlot<'a>(&'a PendingConnections, u64);
+struct Place<'a>(&'a PendingConnections, u64);
 
 impl PendingConnections {
-    pub fn new(seats: usize) -> Self {
-        Self::with_deadline(seats, DEADLINE)
+    pub fn new(capacity: usize) -> Self {
+        Self::with_deadline(capacity, DEADLINE)
     }
 
-    pub fn with_deadline(seats: usize, deadline: Duration) -> Self {
-        Self { seats, deadline, guests: Mutex::default() }
+    pub fn with_deadline(capacity: usize, deadline: Duration) -> Self {
+        Self { capacity, deadline, waiting: Mutex::default() }
     }
 
     /// Runs `greeting` until it ends, the deadline passes or its seat is needed.
     pub async fn hold<T>(&self, greeting: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let (keep, turned_out) = oneshot::channel();
-        let _seat = {
-            let mut guests = self.guests();
-            guests.arrivals += 1;
-            let arrival = guests.arrivals;
-            guests.by_arrival.insert(arrival, keep);
-            if guests.by_arrival.len() > self.seats {
-                guests.by_arrival.pop_first();
+        let _place = {
+            let mut waiting = self.waiting();
+            waiting.arrivals += 1;
+            let arrival = waiting.arrivals;
+            waiting.by_arrival.insert(arrival, keep);
+            if waiting.by_arrival.len() > self.capacity {
+                waiting.by_arrival.pop_first();
             }
-            MemberSlot(self, arrival)
+            Place(self, arrival)
         };
         tokio::select! {
             biased;
@@ -57,14 +57,14 @@ impl PendingConnections {
         }
     }
 
-    fn guests(&self) -> MutexGuard<'_, Pending> {
-        self.guests.lock().unwrap_or_else(PoisonError::into_inner)
+    fn waiting(&self) -> MutexGuard<'_, Pending> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Drop for MemberSlot<'_> {
+impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.0.guests().by_arrival.remove(&self.1);
+        self.0.waiting().by_arrival.remove(&self.1);
     }
 }
 
@@ -79,10 +79,10 @@ mod tests {
 
     #[tokio::test]
     async fn the_oldest_makes_room() {
-        let lobby = PendingConnections::new(2);
-        let (mut first, mut second) = (pin!(lobby.hold::<()>(pending())), pin!(lobby.hold::<()>(pending())));
+        let pending = PendingConnections::new(2);
+        let (mut first, mut second) = (pin!(pending.hold::<()>(pending())), pin!(pending.hold::<()>(pending())));
         assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
-        lobby.hold(ready(Ok(()))).await.unwrap();
+        pending.hold(ready(Ok(()))).await.unwrap();
         assert!(first.await.unwrap_err().to_string().contains("too many"));
         assert!(poll!(second).is_pending());
     }

@@ -10,7 +10,7 @@ use super::faults::{CRAMPED, small_volume};
 const VERSIONS: [&str; 2] = ["v1.33.4", "v1.34.3"];
 
 #[derive(Clone, Copy, Debug)]
-pub enum Deed {
+pub enum Change {
     Create,
     Change,
     Sleep,
@@ -18,7 +18,7 @@ pub enum Deed {
     Delete,
 }
 
-impl Deed {
+impl Change {
     pub const ALL: [Self; 5] = [Self::Create, Self::Change, Self::Sleep, Self::Upgrade, Self::Delete];
 }
 
@@ -59,34 +59,34 @@ impl<'a> Fleet<'a> {
     }
 
     /// Does not wait. Returns a tenant that has pods, for the fault to strike.
-    pub fn begin(&mut self, deed: Deed, number: usize) -> Result<String> {
+    pub fn begin(&mut self, change: Change, number: usize) -> Result<String> {
         let (fresh, count) = (format!("t{number}"), self.members.len());
         let old = self.members.iter().rposition(|member| member.version == VERSIONS[0]);
-        let index = old.filter(|_| matches!(deed, Deed::Upgrade)).unwrap_or(number % count);
+        let index = old.filter(|_| matches!(change, Change::Upgrade)).unwrap_or(number % count);
         let member = self.members.get_mut(index).context("there is no tenant")?;
-        match deed {
-            Deed::Change => {
+        match change {
+            Change::Change => {
                 let flag = format!("--event-ttl={}m", 60 + number);
                 member.tenant.edit(&json!({ "controlPlane": { "apiServer": { "extraArgs": [flag] } } }))?;
             }
             // Its writer wakes it again.
-            Deed::Sleep => {
+            Change::Sleep => {
                 let request =
                     json!({ "metadata": { "annotations": { SLEEP_ANNOTATION: member.slept.insert(fresh) } } });
                 self.space.kubectl.patch(&member.tenant.resource(), &request)?;
             }
-            Deed::Upgrade if old.is_some() => {
+            Change::Upgrade if old.is_some() => {
                 member.version = VERSIONS[1];
                 member.tenant.edit(&json!({ "version": member.version }))?;
             }
-            Deed::Delete | Deed::Create if count > if matches!(deed, Deed::Delete) { 1 } else { 2 } => {
+            Change::Delete | Change::Create if count > if matches!(change, Change::Delete) { 1 } else { 2 } => {
                 let Member { tenant, writer, .. } = self.members.remove(1);
                 writer.finish(&tenant.name)?;
                 self.space.kubectl.run(&format!("delete {} --wait=false", tenant.resource()))?;
                 self.going.push(tenant.name);
                 return Ok(CRAMPED.into());
             }
-            Deed::Create | Deed::Upgrade | Deed::Delete => return self.create(&fresh),
+            Change::Create | Change::Upgrade | Change::Delete => return self.create(&fresh),
         }
         Ok(member.tenant.name.clone())
     }

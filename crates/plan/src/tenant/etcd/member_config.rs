@@ -43,13 +43,15 @@ pub fn key(home: &Home) -> Key {
 impl MemberConfig {
     pub const NEW: Self = Self { founded: false, size: 1, invitation: None };
 
-    /// A lost roster is made again from what it led to. The next steps put its size right.
+    /// A lost member config is made again from what it led to. The next steps put its size right.
     pub fn read(tenant: &Tenant, inventory: &Inventory) -> Self {
         let home = &tenant.home;
         let stored =
             inventory.get::<ConfigMap>(&key(home)).and_then(|it| serde_json::from_str::<Self>(&it.file(FILE)?).ok());
-        if let Some(roster) = stored.filter(|roster| (1..=MOST_ETCD_MEMBERS).contains(&roster.size)) {
-            return roster;
+        if let Some(member_config) =
+            stored.filter(|member_config| (1..=MOST_ETCD_MEMBERS).contains(&member_config.size))
+        {
+            return member_config;
         }
         let pods = inventory.workload(&super::key(home)).map(|found| found.wanted);
         if pods.is_none() && !tenant.has_run {
