@@ -52,7 +52,7 @@ pub async fn run(
         revision::check_reach(&store, floor, MOST_FILLER_FOR_A_RESTORE, advice).await?;
     }
     let theirs = manifest.keys.get("encryption").map(SecretKey::all_in).transpose()?.unwrap_or_default();
-    let (is_fork, prefix, (loaded, loader)) = (origin == Origin::OtherTenant, to.prefix.clone(), oneshot::channel());
+    let (is_fork, prefix, (done, loader)) = (origin == Origin::OtherTenant, to.prefix.clone(), oneshot::channel());
     let entries = from_thread(move |send| {
         let mut volumes = Loader::start(&manifest, &target, is_fork, live.as_ref())?;
         let (mut reader, _) = archive::Reader::open(upload, |record| volumes.add(&record))?;
@@ -61,7 +61,7 @@ pub async fn run(
             check_prefix(&entry, manifest.prefix(), &prefix)?;
             converter.convert(entry)?.map(send).transpose()?;
         }
-        drop(loaded.send(volumes));
+        drop(done.send(volumes));
         Ok(())
     });
     let objects = sync::run(entries, &store).await?;

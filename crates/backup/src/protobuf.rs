@@ -22,7 +22,6 @@ pub mod field {
     pub const QOS_CLASS: u32 = 9;
     pub const SUSPEND: u32 = 4;
     pub const NAME: u32 = 1;
-    pub const NAMESPACE: u32 = 3;
     pub const UID: u32 = 5;
     pub const MAP_VALUE: u32 = 2;
     pub const CONTAINERS: u32 = 2;

@@ -94,7 +94,7 @@ impl Filler {
 fn replace<T>(parent: &OwnedFd, name: &[u8], make: impl Fn() -> rustix::io::Result<T>) -> Result<T> {
     match make() {
         Err(Errno::EXIST) => Ok(confined::remove(parent, name).and_then(|()| Ok(make()?))?),
-        made => Ok(made?),
+        outcome => Ok(outcome?),
     }
 }
 

@@ -25,7 +25,7 @@ pub const PASSWORD: &str = "se@sa/me:?1";
 pub const PASSWORD_IN_URL: &str = "se%40sa%2Fme%3A%3F1";
 
 const PACKAGES: &str = "postgresql-17,mariadb-server-core,mariadb-client-core";
-const POSTGRES: &str = "/usr/lib/postgresql/17/bin";
+pub const POSTGRES: &str = "/usr/lib/postgresql/17/bin";
 const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
 
 /// Its admin is no superuser, as on a hosted server.
@@ -218,8 +218,8 @@ pub fn push_etcd_3_5(lab: &Lab) -> Result<String> {
     lab.push(&format!("etcd:{tag}"), || Ok(vec![(tools::ETCD_3_5.path()?, "/usr/local/bin/etcd".into())])).map(|_| tag)
 }
 
-/// Pushes kine too.
-fn push_sql(lab: &Lab) -> Result<String> {
+/// PostgreSQL and MariaDB. Pushes kine too.
+pub fn push_sql(lab: &Lab) -> Result<String> {
     lab.push(&format!("k3s-io/kine:{KINE_VERSION}"), || Ok(vec![(tools::KINE.path()?, "/bin/kine".into())]))?;
     lab.push("databases:1", || {
         let root = tools::debian(PACKAGES)?;

@@ -15,8 +15,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::settings::{CLIENT_CERTIFICATE, KUBECONFIG, SERVING_CERTIFICATE};
-use crate::errors::RepeatedErrors;
 use crate::files;
+use crate::repeated_errors::RepeatedErrors;
 
 const POLL: Duration = Duration::from_millis(100);
 const TOKEN_PAUSE: Duration = Duration::from_millis(250);

@@ -28,7 +28,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use self::containerd::Setup;
 use self::daemon::Daemon;
 use self::membership::JoinState;
-use crate::errors::RepeatedErrors;
+use crate::repeated_errors::RepeatedErrors;
 
 const QUICK_POLL: Duration = Duration::from_millis(50);
 /// How often the mounted Secrets are read again.

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::membership::{self, JoinState};
-use crate::errors::RepeatedErrors;
+use crate::repeated_errors::RepeatedErrors;
 
 /// The client is then made anew, with the kubelet's newest certificate. This is also the deadline of all that it does.
 const SESSION: Duration = Duration::from_mins(5);

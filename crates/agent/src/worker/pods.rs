@@ -13,7 +13,7 @@ use kube::{Api, ResourceExt};
 use tokio::time::{sleep, timeout};
 
 use super::membership;
-use crate::errors::RepeatedErrors;
+use crate::repeated_errors::RepeatedErrors;
 
 const POLL: Duration = Duration::from_millis(500);
 /// More than a kubelet runs.

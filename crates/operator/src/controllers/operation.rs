@@ -79,14 +79,14 @@ async fn scene(
     cluster: &Cluster,
     context: &Context<'_>,
 ) -> Result<Scene> {
-    let Some(stage) = runbook.stages.get(progress.stage).filter(|_| !progress.tasks.is_empty()) else {
+    let Some(node_group) = runbook.node_groups.get(progress.node_group).filter(|_| !progress.tasks.is_empty()) else {
         return Ok(Scene::default());
     };
     let mut scene = Scene { agents: cluster.inventory(&agent::set(operation)).await?, ..Scene::default() };
     let mut needs_the_control_plane = false;
     for task in &progress.tasks {
         let Some(node) = cluster.find::<Node>(&Key::new(kind::NODE, "", &task.node)).await? else { continue };
-        let pods = match tasks::waits_for(operation, context.settings, stage, task) {
+        let pods = match tasks::waits_for(operation, context.settings, node_group, task) {
             Some(test) => cluster.pods_on(&task.node, test).await?,
             None => Vec::new(),
         };

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::progress::{Seen, State, Task};
-use super::runbook::{Runbook, Stage};
+use super::runbook::{NodeGroup, Runbook};
 use crate::diagnosis::Evidence;
 use crate::host::endpoint::programs;
 use crate::inside::SYSTEM;
@@ -40,7 +40,7 @@ pub fn set(operation: &Operation) -> Set {
 pub struct Agent<'a> {
     operation: &'a Operation,
     runbook: &'a Runbook,
-    stage: &'a Stage,
+    node_group: &'a NodeGroup,
     task: &'a Task,
     name: String,
 }
@@ -48,12 +48,12 @@ pub struct Agent<'a> {
 impl<'a> Agent<'a> {
     /// `None` while the task needs none.
     pub fn of(operation: &'a Operation, runbook: &'a Runbook, number: usize, task: &'a Task) -> Option<Self> {
-        let stage = runbook.stages.get(number)?;
+        let node_group = runbook.node_groups.get(number)?;
         let is_at_work = matches!(task.state, State::Before | State::Running | State::Failed);
         let unique = digest(&json!([runbook.id, number, task.node]).to_string(), 10);
         let name = Name::new(operation.name_any()).workload(&unique);
-        let is_needed = is_at_work && stage.steps.iter().any(|step| step.action.is_on_the_node());
-        is_needed.then_some(Self { operation, runbook, stage, task, name })
+        let is_needed = is_at_work && node_group.steps.iter().any(|step| step.action.is_on_the_node());
+        is_needed.then_some(Self { operation, runbook, node_group, task, name })
     }
 
     pub fn key(&self, kind: Kind) -> Key {
@@ -62,8 +62,8 @@ impl<'a> Agent<'a> {
 
     /// All but the pod.
     pub fn objects(&self) -> Vec<Object> {
-        let (namespace, name, step) = (&namespace(self.operation), &self.name, self.task.current(self.stage));
-        let seconds = self.stage.timeout(step).as_secs().unsigned_abs();
+        let (namespace, name, step) = (&namespace(self.operation), &self.name, self.task.current(self.node_group));
+        let seconds = self.node_group.timeout(step).as_secs().unsigned_abs();
         let order = Order { id: self.task.order_id(), step: step.clone(), seconds };
         let order = (self.task.state == State::Running && step.action.is_on_the_node()).then_some(order);
         let own = merged(rule("", &["configmaps"], &["get", "patch"]), json!({ "resourceNames": [name] }));
@@ -80,7 +80,7 @@ impl<'a> Agent<'a> {
         let architecture = &node.system().architecture;
         let config = TaskConfig {
             config_map: self.name.clone(),
-            actions: self.stage.shown.clone(),
+            actions: self.node_group.shown.clone(),
             programs: version.as_ref().map(|version| programs(settings, version, architecture)).transpose()?,
             version,
         };

@@ -46,7 +46,7 @@ pub enum Found {
     Leftovers(Leftovers),
 }
 
-enum Stage {
+enum NodeGroup {
     New,
     Refused(String),
     Begun(Box<(Runbook, Progress)>),
@@ -60,10 +60,10 @@ impl Observed<'_> {
         if !self.is_allowed() || !self.tenant.iter().all(is_open) || (is_deleted && self.leaves_nothing()) {
             return None;
         }
-        match self.stage() {
-            Stage::Begun(stored) => stored.1.finished_at.is_none().then_some(Need::Scene(stored)),
+        match self.node_group() {
+            NodeGroup::Begun(stored) => stored.1.finished_at.is_none().then_some(Need::Scene(stored)),
             _ if is_deleted => has_begun.then_some(Need::Leftovers),
-            Stage::New if !self.resource.spec.cancelled => Some(Need::Site),
+            NodeGroup::New if !self.resource.spec.cancelled => Some(Need::Site),
             _ => None,
         }
     }
@@ -86,16 +86,16 @@ impl Observed<'_> {
         self.resource.status.clone().unwrap_or_default()
     }
 
-    fn stage(&self) -> Stage {
+    fn node_group(&self) -> NodeGroup {
         let why = "its ConfigMaps are gone or damaged, and it would repeat steps without them: delete the Operation";
         match (Runbook::read(self.resource, &self.inventory), Progress::read(self.resource, &self.inventory)) {
-            (Err(cause), _) | (_, Err(cause)) => Stage::Damaged(cause),
+            (Err(cause), _) | (_, Err(cause)) => NodeGroup::Damaged(cause),
             (Ok(Some(runbook)), Ok(Some(progress))) if progress.fits(&runbook) => {
-                Stage::Begun(Box::new((runbook, progress)))
+                NodeGroup::Begun(Box::new((runbook, progress)))
             }
-            (_, Ok(Some(Progress { refusal: Some(why), .. }))) => Stage::Refused(why),
-            _ if self.status().started_at.is_some() => Stage::Damaged(Cause::new(Reason::RecordMissing, why)),
-            _ => Stage::New,
+            (_, Ok(Some(Progress { refusal: Some(why), .. }))) => NodeGroup::Refused(why),
+            _ if self.status().started_at.is_some() => NodeGroup::Damaged(Cause::new(Reason::RecordMissing, why)),
+            _ => NodeGroup::New,
         }
     }
 }
@@ -106,11 +106,11 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         plan.conditions.remove(UP_TO_DATE);
         let mut members = Members::new(Api::Management, super::set(operation), &observed.inventory);
         let Some(deleted) = operation.deleted_at() else {
-            return match observed.stage() {
-                Stage::New => start(observed, &mut members, plan),
-                Stage::Refused(why) => Ok(conclude(Phase::Refused, Reason::Refused, why, plan)),
-                Stage::Begun(stored) => run(observed, *stored, &mut members, plan),
-                Stage::Damaged(cause) => Err(cause.into()),
+            return match observed.node_group() {
+                NodeGroup::New => start(observed, &mut members, plan),
+                NodeGroup::Refused(why) => Ok(conclude(Phase::Refused, Reason::Refused, why, plan)),
+                NodeGroup::Begun(stored) => run(observed, *stored, &mut members, plan),
+                NodeGroup::Damaged(cause) => Err(cause.into()),
             };
         };
         match clean_up(observed, plan) {
@@ -173,7 +173,8 @@ fn run(
     plan.conditions.set(READY, verdict);
 
     let is_busy = progress.tasks.iter().any(|task| !matches!(task.state, State::Before | State::Failed));
-    let opening = runbook.stages.get(progress.stage).and_then(|stage| progress.next_start(stage, now));
+    let opening =
+        runbook.node_groups.get(progress.node_group).and_then(|node_group| progress.next_start(node_group, now));
     Ok(if is_busy { Some(now + POLL) } else { opening }.map_or(Next::SETTLED, Next::Settled))
 }
 
@@ -188,7 +189,7 @@ fn clean_up(observed: &Observed, plan: &mut Plan) -> Result<bool> {
     if observed.leaves_nothing() {
         return Ok(true);
     }
-    if let Stage::Begun(stored) = observed.stage() {
+    if let NodeGroup::Begun(stored) = observed.node_group() {
         // As a cancellation, which lets a delicate step end.
         let mut members = Members::new(Api::Management, super::set(observed.resource), &observed.inventory);
         return run(observed, *stored, &mut members, plan).map(|_| plan.status.phase.is_some_and(Phase::is_final));

@@ -17,7 +17,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::Stored;
-use super::runbook::{Runbook, Stage};
+use super::runbook::{NodeGroup, Runbook};
 use crate::calendar;
 
 const MOST_REMEMBERED: usize = 100;
@@ -31,12 +31,12 @@ const TIME_TO_REPORT: SignedDuration = SignedDuration::from_secs(20);
 pub struct Progress {
     /// Why it was refused, which is final.
     pub refusal: Option<String>,
-    /// The stage that is under way.
+    /// The group that is under way.
     #[serde(rename = "leg")]
-    pub stage: usize,
-    /// One for each stage that has begun.
+    pub node_group: usize,
+    /// One for each group that has begun.
     #[serde(rename = "tallies")]
-    pub stage_counts: Vec<Counts>,
+    pub counts_by_group: Vec<Counts>,
     pub tasks: Vec<Task>,
     /// From the latest.
     pub history: VecDeque<TaskStatus>,
@@ -124,13 +124,14 @@ pub type News = (&'static str, String);
 impl Progress {
     /// Whoever may write ConfigMaps in the namespace can edit both, and the rest of this module relies on this.
     pub fn fits(&self, runbook: &Runbook) -> bool {
-        let is_sound =
-            |stage: &Stage| (1..=stage.shown.len()).contains(&stage.steps.len()) && stage.pace.concurrency <= 100;
+        let is_sound = |node_group: &NodeGroup| {
+            (1..=node_group.shown.len()).contains(&node_group.steps.len()) && node_group.pace.concurrency <= 100
+        };
         let has_step = |task: &Task| {
-            let steps = runbook.stages.get(self.stage).map_or(0, |stage| stage.steps.len());
+            let steps = runbook.node_groups.get(self.node_group).map_or(0, |node_group| node_group.steps.len());
             task.step < steps + usize::from(matches!(task.state, State::Releasing(_)))
         };
-        runbook.stages.iter().all(is_sound) && self.tasks.len() <= 100 && self.tasks.iter().all(has_step)
+        runbook.node_groups.iter().all(is_sound) && self.tasks.len() <= 100 && self.tasks.iter().all(has_step)
     }
 
     /// `seen` is by node. Returns what the user's requests have done.
@@ -151,34 +152,37 @@ impl Progress {
             news.push((reason, message.to_owned()));
         }
 
-        if let Some(stage) = runbook.stages.get(self.stage) {
+        if let Some(node_group) = runbook.node_groups.get(self.node_group) {
             // A request is about what its sender could see, and not about what this reconcile finds.
             let held: Vec<_> =
                 self.tasks.iter().filter(|it| it.state == State::Before).map(|it| it.node.clone()).collect();
             for mut task in std::mem::take(&mut self.tasks) {
                 let (was, seen) = (task.state, seen.get(&task.node));
                 if let (State::Releasing(phase), Some(Seen::Done(_) | Seen::NodeGone)) = (was, seen) {
-                    self.close(&task, stage, phase, now);
+                    self.close(&task, node_group, phase, now);
                     continue;
                 }
                 if let Some(seen) = seen {
-                    task.take_in(seen, stage, now);
+                    task.take_in(seen, node_group, now);
                 }
                 if was == State::Failed {
-                    news.extend(task.answer(&asked, stage, now));
+                    news.extend(task.answer(&asked, node_group, now));
                 }
                 if controls.cancelled {
-                    task.cancel(stage, now);
+                    task.cancel(node_group, now);
                 }
                 self.tasks.push(task);
             }
             if !controls.paused && !controls.cancelled && self.tasks.iter().all(|task| task.state != State::Failed) {
-                self.begin_nodes(stage, now);
-                let is_open = opening(stage, now).is_none();
+                self.begin_nodes(node_group, now);
+                let is_open = opening(node_group, now).is_none();
                 for task in self.tasks.iter_mut().filter(|it| it.state == State::Before && (it.step > 0 || is_open)) {
                     let is_resumed = asked.contains(&Request::Resume) && held.contains(&task.node);
                     if controls.is_controlled && is_resumed {
-                        news.push(("Resumed", format!("{:?} begins on {}", task.current(stage).action, task.node)));
+                        news.push((
+                            "Resumed",
+                            format!("{:?} begins on {}", task.current(node_group).action, task.node),
+                        ));
                     }
                     if !controls.is_controlled || is_resumed {
                         task.enter(State::Running, now);
@@ -186,38 +190,39 @@ impl Progress {
                 }
             }
             let counts = self.counts();
-            if self.tasks.is_empty() && counts.succeeded + counts.skipped == stage.nodes.len() {
-                self.stage += 1;
+            if self.tasks.is_empty() && counts.succeeded + counts.skipped == node_group.nodes.len() {
+                self.node_group += 1;
             }
         }
-        if self.tasks.is_empty() && (controls.cancelled || self.stage >= runbook.stages.len()) {
+        if self.tasks.is_empty() && (controls.cancelled || self.node_group >= runbook.node_groups.len()) {
             self.finished_at.get_or_insert(now);
         }
         news
     }
 
     pub fn counts(&self) -> Counts {
-        self.stage_counts.get(self.stage).cloned().unwrap_or_default()
+        self.counts_by_group.get(self.node_group).cloned().unwrap_or_default()
     }
 
     fn counts_mut(&mut self) -> &mut Counts {
-        self.stage_counts.resize(self.stage + 1, Counts::default());
-        &mut self.stage_counts[self.stage]
+        self.counts_by_group.resize(self.node_group + 1, Counts::default());
+        &mut self.counts_by_group[self.node_group]
     }
 
-    /// When the stage's pause and window next let a node begin. `None` if they do now.
-    pub fn next_start(&self, stage: &Stage, now: Timestamp) -> Option<Timestamp> {
+    /// When the group's pause and window next let a node begin. `None` if they do now.
+    pub fn next_start(&self, node_group: &NodeGroup, now: Timestamp) -> Option<Timestamp> {
         let rested = self
             .counts()
             .last_ended_at
-            .zip(stage.pace.pause.as_ref())
+            .zip(node_group.pace.pause.as_ref())
             .map(|(end, pause)| calendar::after(end, pause.duration()));
-        rested.filter(|rested| *rested > now).or_else(|| opening(stage, now))
+        rested.filter(|rested| *rested > now).or_else(|| opening(node_group, now))
     }
 
-    fn begin_nodes(&mut self, stage: &Stage, now: Timestamp) {
-        while self.tasks.len() < usize::from(stage.pace.concurrency) && self.next_start(stage, now).is_none() {
-            let Some(node) = stage.nodes.get(self.counts().begun).cloned() else { return };
+    fn begin_nodes(&mut self, node_group: &NodeGroup, now: Timestamp) {
+        while self.tasks.len() < usize::from(node_group.pace.concurrency) && self.next_start(node_group, now).is_none()
+        {
+            let Some(node) = node_group.nodes.get(self.counts().begun).cloned() else { return };
             let counts = self.counts_mut();
             counts.begun += 1;
             counts.started_at.get_or_insert(now);
@@ -237,23 +242,23 @@ impl Progress {
         }
     }
 
-    fn close(&mut self, task: &Task, stage: &Stage, phase: TaskPhase, now: Timestamp) {
+    fn close(&mut self, task: &Task, node_group: &NodeGroup, phase: TaskPhase, now: Timestamp) {
         let counts = self.counts_mut();
         counts.succeeded += usize::from(phase == TaskPhase::Succeeded);
         counts.skipped += usize::from(phase == TaskPhase::Skipped);
         counts.last_ended_at = Some(now);
-        self.history.push_front(TaskStatus { finished_at: Some(now), ..task.status(stage) });
+        self.history.push_front(TaskStatus { finished_at: Some(now), ..task.status(node_group) });
         self.history.truncate(MOST_REMEMBERED);
     }
 }
 
-fn opening(stage: &Stage, now: Timestamp) -> Option<Timestamp> {
-    calendar::next_opening(stage.pace.window.as_ref()?, now).unwrap_or(Some(Timestamp::MAX))
+fn opening(node_group: &NodeGroup, now: Timestamp) -> Option<Timestamp> {
+    calendar::next_opening(node_group.pace.window.as_ref()?, now).unwrap_or(Some(Timestamp::MAX))
 }
 
 impl Task {
-    pub fn current<'a>(&self, stage: &'a Stage) -> &'a Step {
-        &stage.steps[self.step.min(stage.steps.len() - 1)]
+    pub fn current<'a>(&self, node_group: &'a NodeGroup) -> &'a Step {
+        &node_group.steps[self.step.min(node_group.steps.len() - 1)]
     }
 
     /// Tells this try of this step from all others.
@@ -270,17 +275,17 @@ impl Task {
         note[note.ceil_char_boundary(note.len().saturating_sub(LONGEST_NOTE))..].clone_into(&mut self.note);
     }
 
-    fn pass(&mut self, stage: &Stage, now: Timestamp) {
+    fn pass(&mut self, node_group: &NodeGroup, now: Timestamp) {
         (self.step, self.tries) = (self.step + 1, 0);
         self.enter(
-            if self.step < stage.steps.len() { State::Before } else { State::Releasing(TaskPhase::Succeeded) },
+            if self.step < node_group.steps.len() { State::Before } else { State::Releasing(TaskPhase::Succeeded) },
             now,
         );
     }
 
-    fn take_in(&mut self, seen: &Seen, stage: &Stage, now: Timestamp) {
-        let step = self.current(stage);
-        let limit = stage.timeout(step);
+    fn take_in(&mut self, seen: &Seen, node_group: &NodeGroup, now: Timestamp) {
+        let step = self.current(node_group);
+        let limit = node_group.timeout(step);
         let grace = if step.action.is_on_the_node() { TIME_TO_REPORT } else { SignedDuration::ZERO };
         let is_overdue = now.duration_since(self.since) > limit.saturating_add(grace);
         match (self.state, seen) {
@@ -292,7 +297,7 @@ impl Task {
             // Also after it was given up on, or a retry would repeat it.
             (State::Running | State::Failed, Seen::Done(boot)) => {
                 self.boot = boot.clone().or(self.boot.take());
-                self.pass(stage, now);
+                self.pass(node_group, now);
             }
             (State::Running, Seen::Failed(output)) => {
                 self.state = State::Failed;
@@ -312,9 +317,9 @@ impl Task {
         }
     }
 
-    fn answer(&mut self, asked: &BTreeSet<Request>, stage: &Stage, now: Timestamp) -> Option<News> {
+    fn answer(&mut self, asked: &BTreeSet<Request>, node_group: &NodeGroup, now: Timestamp) -> Option<News> {
         let request = asked.iter().find(|it| **it != Request::Resume).filter(|_| self.state == State::Failed)?;
-        let action = self.current(stage).action;
+        let action = self.current(node_group).action;
         let what = format!("{action:?} on {}", self.node);
         if *request == Request::Retry {
             self.tries += 1;
@@ -326,18 +331,18 @@ impl Task {
             self.enter(State::Releasing(TaskPhase::Skipped), now);
             return Some(("Skipped", format!("{what}, and the steps after it")));
         }
-        self.pass(stage, now);
+        self.pass(node_group, now);
         Some(("Skipped", what))
     }
 
-    fn cancel(&mut self, stage: &Stage, now: Timestamp) {
-        let must_end = self.state == State::Running && self.current(stage).action.is_delicate();
+    fn cancel(&mut self, node_group: &NodeGroup, now: Timestamp) {
+        let must_end = self.state == State::Running && self.current(node_group).action.is_delicate();
         if !must_end && !matches!(self.state, State::Releasing(_)) {
             self.enter(State::Releasing(TaskPhase::Cancelled), now);
         }
     }
 
-    pub fn status(&self, stage: &Stage) -> TaskStatus {
+    pub fn status(&self, node_group: &NodeGroup) -> TaskStatus {
         let phase = match self.state {
             State::Claiming => TaskPhase::Queued,
             State::Before => TaskPhase::Held,
@@ -345,10 +350,10 @@ impl Task {
             State::Failed => TaskPhase::Failed,
             State::Releasing(phase) => phase,
         };
-        let step = stage.steps.get(self.step).filter(|_| !matches!(self.state, State::Releasing(_)));
+        let step = node_group.steps.get(self.step).filter(|_| !matches!(self.state, State::Releasing(_)));
         TaskStatus {
             node: self.node.clone(),
-            group: stage.name.clone(),
+            group: node_group.name.clone(),
             phase,
             step: step.map(|step| step.action),
             step_number: step.map(|_| self.step + 1),

@@ -27,12 +27,12 @@ pub struct Runbook {
     pub version: Option<Version>,
     pub started_at: Timestamp,
     #[serde(rename = "legs")]
-    pub stages: Vec<Stage>,
+    pub node_groups: Vec<NodeGroup>,
 }
 
 /// A group, with its nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stage {
+pub struct NodeGroup {
     pub name: String,
     pub nodes: Vec<String>,
     /// All that it would do.
@@ -87,25 +87,25 @@ impl Runbook {
             spec.upgrade.as_ref().map(|it| &it.version).or(spec.custom.iter().find_map(|it| it.version.as_ref()));
         let version = asked.map(|text| text.parse::<Version>()).transpose();
         let version = version.map_err(|why| Cause::new(Reason::BadVersion, why.to_string()))?;
-        let mut stages = Vec::new();
+        let mut node_groups = Vec::new();
         for group in groups(spec) {
             group.rollout.pace.window.iter().try_for_each(|window| calendar::next_opening(window, now).map(drop))?;
             let mut nodes = choose(&group, site)?;
             let moves_the_api = group.filter == Filter::Head && Some(site.api) != version;
             nodes.retain(|node| spec.upgrade.is_none() || node.kubelet != version || moves_the_api);
-            stages.push(Stage::new(group, &nodes, spec.mode));
+            node_groups.push(NodeGroup::new(group, &nodes, spec.mode));
         }
-        if spec.upgrade.is_none() && stages.iter().all(|stage| stage.nodes.is_empty()) {
+        if spec.upgrade.is_none() && node_groups.iter().all(|node_group| node_group.nodes.is_empty()) {
             let why = "no Node is selected. Virtual workers count only for steps that need no systemd";
             return Err(Cause::new(Reason::NoNodes, why));
         }
-        stages.retain(|stage| spec.custom.is_some() || !stage.nodes.is_empty());
-        version.iter().try_for_each(|version| skew::check(*version, &stages, site))?;
-        Ok(Self { id: digest(&now.to_string(), 8), image: image.to_owned(), version, started_at: now, stages })
+        node_groups.retain(|node_group| spec.custom.is_some() || !node_group.nodes.is_empty());
+        version.iter().try_for_each(|version| skew::check(*version, &node_groups, site))?;
+        Ok(Self { id: digest(&now.to_string(), 8), image: image.to_owned(), version, started_at: now, node_groups })
     }
 }
 
-impl Stage {
+impl NodeGroup {
     fn new(Group { name, rollout, mut steps, .. }: Group, nodes: &[&Candidate], mode: Mode) -> Self {
         // The next node begins only when this one is healthy.
         let telling = steps.iter().rfind(|it| it.action.disturbs_the_node() || it.action == Action::HealthGate);

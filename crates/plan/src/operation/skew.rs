@@ -6,15 +6,15 @@ use berth_api::Reason;
 use berth_api::operation::Action;
 use berth_api::version::Version;
 
-use super::runbook::{Candidate, Site, Stage};
+use super::runbook::{Candidate, NodeGroup, Site};
 use crate::tenant::upgrade::KUBELET_SKEW;
 use crate::verdict::{Cause, Verdict};
 
-pub fn check(wanted: Version, stages: &[Stage], site: &Site) -> Verdict {
+pub fn check(wanted: Version, node_groups: &[NodeGroup], site: &Site) -> Verdict {
     let refuse = |why: String| Err(Cause::new(Reason::UpgradeRefused, why));
     let nodes_with = |test: fn(Action) -> bool| {
-        let stages = stages.iter().filter(|stage| stage.shown.iter().copied().any(test));
-        stages.flat_map(|stage| &stage.nodes).collect::<BTreeSet<_>>()
+        let node_groups = node_groups.iter().filter(|node_group| node_group.shown.iter().copied().any(test));
+        node_groups.flat_map(|node_group| &node_group.nodes).collect::<BTreeSet<_>>()
     };
     let (moved, api) = (nodes_with(|it| it.needs_a_version() && it != Action::Fetch), site.api);
     let find = |test: &dyn Fn(&Candidate, Version) -> bool| {

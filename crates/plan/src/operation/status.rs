@@ -12,25 +12,25 @@ const MOST_NEXT: usize = 10;
 
 /// All but the conditions, and the verdict for `Ready`.
 pub fn draw(runbook: &Runbook, progress: &Progress, controls: &Controls, now: Timestamp) -> (OperationStatus, Verdict) {
-    let groups = runbook.stages.iter().enumerate().map(|(number, stage)| {
-        let counts = progress.stage_counts.get(number).cloned().unwrap_or_default();
+    let groups = runbook.node_groups.iter().enumerate().map(|(number, node_group)| {
+        let counts = progress.counts_by_group.get(number).cloned().unwrap_or_default();
         GroupStatus {
-            name: stage.name.clone(),
-            steps: stage.shown.clone(),
-            nodes: stage.nodes.len(),
+            name: node_group.name.clone(),
+            steps: node_group.shown.clone(),
+            nodes: node_group.nodes.len(),
             succeeded: counts.succeeded,
             skipped: counts.skipped,
-            next: stage.nodes.iter().skip(counts.begun).take(MOST_NEXT).cloned().collect(),
+            next: node_group.nodes.iter().skip(counts.begun).take(MOST_NEXT).cloned().collect(),
             started_at: counts.started_at,
-            finished_at: counts.last_ended_at.filter(|_| number < progress.stage),
+            finished_at: counts.last_ended_at.filter(|_| number < progress.node_group),
         }
     });
     let groups: Vec<_> = groups.collect();
     let ended: usize = groups.iter().map(|group| group.succeeded + group.skipped).sum();
 
-    let stage = runbook.stages.get(progress.stage);
+    let node_group = runbook.node_groups.get(progress.node_group);
     let mut tasks: Vec<_> =
-        stage.iter().flat_map(|stage| progress.tasks.iter().map(|task| task.status(stage))).collect();
+        node_group.iter().flat_map(|node_group| progress.tasks.iter().map(|task| task.status(node_group))).collect();
     tasks.sort_by_key(|task| task.phase != TaskPhase::Failed);
     tasks.extend(progress.history.iter().cloned());
 
@@ -50,11 +50,11 @@ pub fn draw(runbook: &Runbook, progress: &Progress, controls: &Controls, now: Ti
 
 fn judge(runbook: &Runbook, progress: &Progress, controls: &Controls, now: Timestamp) -> (Phase, Verdict) {
     let not_yet = |phase, reason, message: String| (phase, Err(Cause::new(reason, message)));
-    let Some(stage) = runbook.stages.get(progress.stage) else { return (Phase::Succeeded, Ok(())) };
+    let Some(node_group) = runbook.node_groups.get(progress.node_group) else { return (Phase::Succeeded, Ok(())) };
     let first = |state| {
         let task = progress.tasks.iter().find(|task| task.state == state)?;
         let note = if task.note.is_empty() { String::new() } else { format!(": {}", task.note) };
-        Some((format!("{:?} on {}", task.current(stage).action, task.node), note))
+        Some((format!("{:?} on {}", task.current(node_group).action, task.node), note))
     };
     if progress.finished_at.is_some() {
         not_yet(Phase::Cancelled, Reason::Cancelled, "it was cancelled".into())
@@ -65,7 +65,7 @@ fn judge(runbook: &Runbook, progress: &Progress, controls: &Controls, now: Times
     } else if controls.paused && !controls.cancelled {
         not_yet(Phase::Paused, Reason::OnHold, "it is paused".into())
     } else if let Some(turn) =
-        progress.next_start(stage, now).filter(|_| progress.tasks.iter().all(|task| task.step == 0))
+        progress.next_start(node_group, now).filter(|_| progress.tasks.iter().all(|task| task.step == 0))
     {
         not_yet(Phase::Waiting, Reason::Waiting, format!("the next node may begin at {turn:.0}"))
     } else if let Some((step, _)) = first(State::Before).filter(|_| controls.is_controlled) {

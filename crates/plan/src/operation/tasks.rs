@@ -12,7 +12,7 @@ use super::agent::{self, Agent, is_agent};
 use super::node;
 use super::planner::{Observed, Plan};
 use super::progress::{Progress, Seen, State, Task};
-use super::runbook::{CONTROL_PLANE_LABEL, Runbook, Stage};
+use super::runbook::{CONTROL_PLANE_LABEL, NodeGroup, Runbook};
 use crate::calendar::after;
 use crate::install::is_operator;
 use crate::objects::{Inventory, PodExt, Typed, kind};
@@ -46,10 +46,10 @@ pub struct Leftovers {
 pub fn waits_for<'a>(
     operation: &'a Operation,
     settings: &'a Settings,
-    stage: &Stage,
+    node_group: &NodeGroup,
     task: &Task,
 ) -> Option<impl Fn(&Pod) -> bool + use<'a>> {
-    let action = task.current(stage).action;
+    let action = task.current(node_group).action;
     // Where this is the only node, nobody would be left to uncordon it.
     let is_own = move |pod: &Pod| operation.spec.cluster.is_none() && is_operator(pod, settings);
     (task.state == State::Running && matches!(action, Action::Drain | Action::HealthGate)).then_some(
@@ -81,7 +81,7 @@ pub(super) fn work(
     plan: &mut Plan,
 ) -> Result<BTreeMap<String, Seen>> {
     let (operation, settings, mut seen) = (observed.resource, observed.settings, BTreeMap::new());
-    let Some(stage) = runbook.stages.get(progress.stage).filter(|_| !progress.tasks.is_empty()) else {
+    let Some(node_group) = runbook.node_groups.get(progress.node_group).filter(|_| !progress.tasks.is_empty()) else {
         return Ok(seen);
     };
     let images = ImageSource::new(settings);
@@ -92,7 +92,7 @@ pub(super) fn work(
             seen.insert(task.node.clone(), Seen::NodeGone);
             continue;
         };
-        let agent = Agent::of(operation, runbook, progress.stage, task);
+        let agent = Agent::of(operation, runbook, progress.node_group, task);
         let started = agent.as_ref().map_or(Ok(()), |agent| {
             // A pod cannot be changed. One that a shutdown has ended is pruned, and then made again.
             let pod = scene.agents.get::<Pod>(&agent.key(kind::POD));
@@ -100,10 +100,10 @@ pub(super) fn work(
             let pod = pod.is_none().then(|| agent.pod(found, settings, &images)).transpose()?;
             members.apply(&mut plan.actions, agent.objects().into_iter().chain(pod))
         });
-        let work = Work { observed, scene, runbook, stage, task, node: found, pods };
+        let work = Work { observed, scene, runbook, node_group, task, node: found, pods };
         let outcome = started.and_then(|()| match (task.state, &agent) {
             (State::Claiming, _) => work.claim(plan),
-            (State::Running | State::Failed, Some(agent)) if task.current(stage).action.is_on_the_node() => {
+            (State::Running | State::Failed, Some(agent)) if task.current(node_group).action.is_on_the_node() => {
                 Ok(agent.progress(&scene.agents))
             }
             (State::Running, _) => work.step(plan),
@@ -132,7 +132,7 @@ struct Work<'a> {
     observed: &'a Observed<'a>,
     scene: &'a Scene,
     runbook: &'a Runbook,
-    stage: &'a Stage,
+    node_group: &'a NodeGroup,
     task: &'a Task,
     node: &'a Node,
     pods: &'a [Pod],
@@ -176,16 +176,16 @@ impl Work<'_> {
 
     /// One of those that need no agent.
     fn step(&self, plan: &mut Plan) -> Result<Seen> {
-        let step = self.task.current(self.stage);
+        let step = self.task.current(self.node_group);
         let awaited = match step.action {
             Action::Drain => self.drain(plan)?,
             Action::HealthGate => self.fault(),
-            Action::Uncordon if self.stage.shown.contains(&Action::Drain) => {
+            Action::Uncordon if self.node_group.shown.contains(&Action::Drain) => {
                 return self.change(node::uncordon(self.node), plan);
             }
             // With no drain of its own, it can only be meant for another's cordon.
             Action::Uncordon => return self.change(Some(node::lift_any_cordon(self.node)), plan),
-            _ => (plan.now < after(self.task.since, self.stage.timeout(step))).then(String::new),
+            _ => (plan.now < after(self.task.since, self.node_group.timeout(step))).then(String::new),
         };
         Ok(awaited.map_or(DONE, Seen::Pending))
     }
@@ -201,7 +201,7 @@ impl Work<'_> {
 
     fn fault(&self) -> Option<String> {
         let has_passed =
-            |action| self.stage.shown[..self.task.step].contains(&action) && !self.task.skipped.contains(&action);
+            |action| self.node_group.shown[..self.task.step].contains(&action) && !self.task.skipped.contains(&action);
         let is_new = has_passed(Action::Install) && (has_passed(Action::RestartKubelet) || has_passed(Action::Reboot));
         let boot = self.task.boot.as_deref().filter(|_| has_passed(Action::Reboot));
         node::fault(self.node, boot, self.runbook.version.filter(|_| is_new)).or_else(|| not_ready(self.pods))

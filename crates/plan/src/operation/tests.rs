@@ -41,9 +41,9 @@ struct World {
     progress: Progress,
     controls: Controls,
     now: Timestamp,
-    /// What came of each order that was carried out, by stage, node and id. An agent keeps this, and answers from it.
+    /// What came of each order that was carried out, by group, node and id. An agent keeps this, and answers from it.
     outcomes: BTreeMap<(usize, String, String), Seen>,
-    /// By stage and node, the steps that have succeeded, in their order.
+    /// By group and node, the steps that have succeeded, in their order.
     passed: BTreeMap<(usize, String), Vec<usize>>,
 }
 
@@ -78,7 +78,7 @@ impl World {
     fn reconcile(&mut self, mut luck: u32, is_stored: bool) {
         let (before, mut seen) = (&self.progress, BTreeMap::new());
         for task in &before.tasks {
-            let order = (before.stage, task.node.clone(), task.order_id());
+            let order = (before.node_group, task.node.clone(), task.order_id());
             let outcome = match (task.state, self.outcomes.get(&order), luck % 8) {
                 (_, None, 5 | 6) | (State::Failed, None, 1..) => Seen::Pending("busy".into()),
                 (State::Running | State::Failed, Some(known), _) => known.clone(),
@@ -87,7 +87,7 @@ impl World {
                 }
                 // A step that was given up on may still end well.
                 (State::Running | State::Failed, None, _) => {
-                    let passed = self.passed.entry((before.stage, task.node.clone())).or_default();
+                    let passed = self.passed.entry((before.node_group, task.node.clone())).or_default();
                     assert!(passed.last() < Some(&task.step), "{task:?} repeats a step of {passed:?}");
                     passed.push(task.step);
                     self.outcomes.entry(order).or_insert(Seen::Done(None)).clone()
@@ -111,16 +111,19 @@ impl World {
         let has_failed = after.tasks.iter().any(|task| task.state == State::Failed);
         let is_stopped = controls.paused || controls.cancelled || has_failed;
         for task in &after.tasks {
-            assert!(after.tasks.len() <= usize::from(self.runbook.stages[after.stage].pace.concurrency));
-            let old = before.tasks.iter().find(|old| old.node == task.node && before.stage == after.stage);
+            assert!(after.tasks.len() <= usize::from(self.runbook.node_groups[after.node_group].pace.concurrency));
+            let old = before.tasks.iter().find(|old| old.node == task.node && before.node_group == after.node_group);
             assert!(old.is_some() || !is_stopped, "{task:?} began");
             let went_on = old.is_some_and(|old| old.state == State::Running && old.order_id() == task.order_id());
             if task.state == State::Running && !went_on {
                 assert!(!is_stopped && (!controls.is_controlled || is_asked(Request::Resume)), "{task:?} went ahead");
             }
             if old.is_some_and(|old| old.state == State::Failed) && task.state != State::Failed {
-                let order =
-                    (before.stage, task.node.clone(), old.map(super::progress::Task::order_id).unwrap_or_default());
+                let order = (
+                    before.node_group,
+                    task.node.clone(),
+                    old.map(super::progress::Task::order_id).unwrap_or_default(),
+                );
                 let has_ended = self.outcomes.get(&order) == Some(&Seen::Done(None));
                 assert!(
                     has_ended || controls.cancelled || Request::ALL[1..].iter().copied().any(is_asked),
@@ -201,9 +204,9 @@ fn nodes_begin_only_in_the_window_and_after_the_pause() {
 #[test]
 fn an_upgrade_takes_the_control_plane_first_and_only_machines_that_need_it() {
     let site = site(33, &[("w2", 34), ("c2", 33), ("w1", 33), ("c1", 33), ("c3", 33), ("v1", 33)]);
-    let stages = fix(json!({ "upgrade": { "version": "v1.34.0", "concurrency": 5 } }), &site).unwrap().stages;
+    let node_groups = fix(json!({ "upgrade": { "version": "v1.34.0", "concurrency": 5 } }), &site).unwrap().node_groups;
     let outline =
-        stages.iter().map(|it| format!("{} {:?} by {}", it.nodes.join(" "), it.shown[3], it.pace.concurrency));
+        node_groups.iter().map(|it| format!("{} {:?} by {}", it.nodes.join(" "), it.shown[3], it.pace.concurrency));
     assert_eq!(outline.collect::<Vec<_>>(), ["c1 UpgradeApply by 1", "c2 c3 UpgradeNode by 1", "w1 UpgradeNode by 5"]);
 }
 

@@ -14,7 +14,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 
 use super::Pool;
-use crate::objects::{DataExt, Inventory, PodExt, Typed};
+use crate::objects::{HasFiles, Inventory, PodExt, Typed};
 use crate::render::quantity::mebibytes;
 use crate::tenant::authorities::Signer;
 use crate::verdict::Cause;

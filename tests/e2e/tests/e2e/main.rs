@@ -31,4 +31,5 @@ mod schedules;
 mod sleep;
 mod starts;
 mod upgrade;
+mod volumes;
 mod workers;

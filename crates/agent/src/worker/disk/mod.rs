@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use self::eviction::Disk;
 use super::cri::Runtime;
-use crate::errors::RepeatedErrors;
+use crate::repeated_errors::RepeatedErrors;
 
 const COLLECTION_PERCENT: u64 = 70;
 /// The rest is for what is written before a pod has been stopped, and for the worker's own log.

@@ -61,12 +61,12 @@ impl Backup {
         let (mut file, volumes) = (BufWriter::new(tempfile::tempfile_in(claim::scratch())?), self.volumes());
         let pause = self.pause.insert(Pause::begin(volumes, limit)?);
         loop {
-            let freezes = pause.wait_until_frozen()?;
+            let changes = pause.wait_until_frozen()?;
             for scanner in self.scanners.values_mut() {
                 scanner.pass(Pass::Frozen, &mut |record| pause.check().and_then(|()| Ok(record.write(&mut file)?)))?;
             }
             // A process that started meanwhile may have written.
-            if pause.wait_until_frozen()? == freezes {
+            if pause.wait_until_frozen()? == changes {
                 self.last_pass = Some(file.into_inner()?);
                 return Ok(());
             }

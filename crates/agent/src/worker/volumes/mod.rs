@@ -6,6 +6,8 @@ mod freezer;
 mod hooks;
 mod pause;
 mod restore;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

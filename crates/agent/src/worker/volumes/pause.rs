@@ -83,13 +83,13 @@ fn hold(
     limit: Duration,
     asked: &mpsc::Receiver<Question>,
 ) -> Result<Duration> {
-    let (mut since, mut freezes, mut waiting) = (None, 0, None::<Question>);
+    let (mut since, mut changes, mut waiting) = (None, 0, None::<Question>);
     loop {
         if freezer.freeze(&cgroups()?)? {
-            freezes += 1;
+            changes += 1;
             since.get_or_insert_with(Instant::now);
         } else if let Some(question) = waiting.take_if(|_| freezer.has_frozen_all()) {
-            question.send(freezes)?;
+            question.send(changes)?;
         }
         // With no pod, the time is nobody's loss.
         let lasted = || since.map(|since: Instant| since.elapsed()).unwrap_or_default();
