@@ -68,6 +68,17 @@ tests:
           - exp_labels: {severity: critical, resource_namespace: team, name: demo}
             exp_annotations:
               summary: Tenant team/demo has no backup as new as its schedule asks for. BackedUp says why.
+  - name: BerthBackupNotRestorable
+    input_series:
+      - {series: 'berth_backup_drill_failed{kind="TenantCluster", resource_namespace="team", name="demo"}', values: 0x30 1x60}
+    alert_rule_test:
+      - {alertname: BerthBackupNotRestorable, eval_time: 20m, exp_alerts: []}
+      - alertname: BerthBackupNotRestorable
+        eval_time: 85m
+        exp_alerts:
+          - exp_labels: {severity: critical, resource_namespace: team, name: demo}
+            exp_annotations:
+              summary: The last drill of tenant team/demo has failed. BackupRestorable says why.
   - name: BerthComponentDown
     input_series:
       - {series: 'berth_component_up{tenant_namespace="team", tenant="demo", tenant_component="scheduler"}', values: 1x20 0x60}

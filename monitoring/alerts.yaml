@@ -15,7 +15,7 @@ groups:
         annotations:
           summary: Rounds for a {{ $labels.kind }} keep failing. The operator's log names it.
       - alert: BerthNotReady
-        expr: max by (kind, resource_namespace, name) (berth_ready{kind!~"JoinToken|Operation|Backup"}) == 0
+        expr: max by (kind, resource_namespace, name) (berth_ready{kind!~"JoinToken|Operation|Backup|Restore"}) == 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -36,6 +36,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Tenant {{ $labels.resource_namespace }}/{{ $labels.name }} has no backup as new as its schedule asks for. BackedUp says why.
+      - alert: BerthBackupNotRestorable
+        expr: max by (resource_namespace, name) (berth_backup_drill_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The last drill of tenant {{ $labels.resource_namespace }}/{{ $labels.name }} has failed. BackupRestorable says why.
 
   - name: berth-tenants
     rules:

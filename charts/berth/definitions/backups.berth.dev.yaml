@@ -26,6 +26,9 @@ spec:
     - jsonPath: .status.objects
       name: Objects
       type: integer
+    - jsonPath: .status.volumes
+      name: Volumes
+      type: integer
     - jsonPath: .status.url
       name: URL
       type: string
@@ -36,8 +39,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Copies a tenant of this namespace, once, with its spec, pools and keys.
-          Deleting it leaves the file.
+          Copies a tenant of this namespace, once, with its volumes, spec, pools and
+          keys. Deleting it leaves the file.
         properties:
           spec:
             description: Which tenant is copied, and where to.
@@ -110,6 +113,11 @@ spec:
                 x-kubernetes-validations:
                 - message: set secret, or serviceAccount for a workload identity
                   rule: has(self.secret) || has(self.serviceAccount)
+              withoutVolumes:
+                description: >-
+                  True leaves out what workloads keep in volumes. Unset, the tenant's
+                  backup.withoutVolumes decides.
+                type: boolean
             required:
             - cluster
             type: object
@@ -171,6 +179,18 @@ spec:
               finishedAt:
                 description: When it succeeded or failed.
                 type: string
+              hookFailure:
+                description: >-
+                  Why a hook failed that ran after the volumes were captured. The file is good
+                  all the same.
+                type: string
+              leftOut:
+                description: >-
+                  The volumes that it does not hold, and why. `berth backup verify` has the whole
+                  of a long list.
+                items:
+                  type: string
+                type: array
               objects:
                 description: How many objects it holds.
                 format: int64
@@ -179,12 +199,24 @@ spec:
                 description: The generation of the spec that this status is about.
                 format: int64
                 type: integer
+              pauseMilliseconds:
+                description: For how long the pods that use them were frozen, on the slowest worker.
+                format: int64
+                type: integer
               pod:
                 description: The pod that makes it, while there is one.
                 type: string
               url:
                 description: The file, for `berth restore --from`.
                 type: string
+              volumeBytes:
+                description: About what those take of a disk.
+                format: int64
+                type: integer
+              volumes:
+                description: How many volumes it holds.
+                format: int64
+                type: integer
             type: object
         required:
         - spec

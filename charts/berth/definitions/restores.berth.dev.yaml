@@ -62,6 +62,11 @@ spec:
                 x-kubernetes-validations:
                 - message: "must be an object's name: lower-case letters, digits, - and ."
                   rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+              drill:
+                description: >-
+                  Only proves that the file works. It goes into a new tenant that runs no
+                  workloads, which is deleted at the end.
+                type: boolean
               from:
                 description: Where the data comes from.
                 properties:
@@ -142,6 +147,16 @@ spec:
                     - message: "must be an object's name: lower-case letters, digits, - and ."
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                 type: object
+              volumes:
+                description: >-
+                  Replace gives every volume the backup's contents. KeepIntact fills only those
+                  whose data is gone. Skip fills none, so a fork's start empty. The default is
+                  Replace, and KeepIntact for a tenant that reports DataLost.
+                enum:
+                - Replace
+                - KeepIntact
+                - Skip
+                type: string
             required:
             - cluster
             - from
@@ -155,6 +170,9 @@ spec:
             - fieldPath: .replaceWithAnotherTenant
               message: has no effect on a fork, which never replaces a tenant
               rule: "!has(self.from.cluster) || !has(self.replaceWithAnotherTenant) || !self.replaceWithAnotherTenant"
+            - fieldPath: .drill
+              message: tries a file, so it needs from.backup or from.url
+              rule: "!has(self.drill) || !self.drill || !has(self.from.cluster)"
           status:
             description: How far the Restore has come.
             properties:
@@ -213,6 +231,11 @@ spec:
               fork:
                 description: Whether the tenant has keys and nodes of its own, and not those of the original.
                 type: boolean
+              notes:
+                description: The volumes that the backup does not hold, and those that were kept or erased.
+                items:
+                  type: string
+                type: array
               observedGeneration:
                 description: The generation of the spec that this status is about.
                 format: int64

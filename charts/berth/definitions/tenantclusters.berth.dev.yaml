@@ -438,6 +438,32 @@ spec:
               backup:
                 description: Scheduled backups, and the defaults of others.
                 properties:
+                  drill:
+                    description: >-
+                      Proves that the schedule's files work, by restoring the newest as a throwaway
+                      tenant that runs no workloads.
+                    properties:
+                      interval:
+                        description: >-
+                          How long after a drill that has passed the next is due, if not 168h. One that
+                          has failed is repeated with the next backup.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      keySecret:
+                        description: >-
+                          A Secret whose key `key` holds a private key of age for the files. Whoever can
+                          read it can open them.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    type: object
                   encryption:
                     description: Who can read them.
                     properties:
@@ -470,6 +496,17 @@ spec:
                     maximum: 1000
                     minimum: 1
                     type: integer
+                  maxPause:
+                    description: >-
+                      For how long a backup or a fork may freeze the pods that use volumes, if not
+                      15s. One that needs longer fails.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
                   schedule:
                     description: >-
                       When to make a Backup, such as "0 3 * * *". The first is made at once, and one
@@ -520,6 +557,9 @@ spec:
                     x-kubernetes-validations:
                     - message: must be the name of a time zone, such as Europe/Berlin or UTC
                       rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                  withoutVolumes:
+                    description: True leaves out what workloads keep in volumes.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .target
@@ -531,6 +571,12 @@ spec:
                 - fieldPath: .timeZone
                   message: has no effect without a schedule
                   rule: "!has(self.timeZone) || has(self.schedule)"
+                - fieldPath: .drill
+                  message: has no effect without a schedule
+                  rule: "!has(self.drill) || has(self.schedule)"
+                - fieldPath: .drill
+                  message: must have keySecret if, and only if, the backups are encrypted
+                  rule: "!has(self.drill) || !has(self.encryption) || has(self.drill.keySecret) == has(self.encryption.recipients)"
               certificates:
                 description: Your own CAs and keys, and how long certificates last.
                 properties:
@@ -4429,6 +4475,9 @@ spec:
               lastBackupAt:
                 description: When the newest scheduled backup that succeeded was begun.
                 type: string
+              lastDrillAt:
+                description: When a drill last restored a backup.
+                type: string
               nodes:
                 description: How nodes reach the API.
                 properties:
@@ -4469,6 +4518,11 @@ spec:
                   awaitsData:
                     description: Whether it was created for a backup that has not come yet.
                     type: boolean
+                  discardsStore:
+                    description: >-
+                      Whether what is left of a store that lost its data is being removed, for a
+                      restore.
+                    type: boolean
                   domain:
                     description: The DNS domain of Services.
                     type: string
@@ -4489,6 +4543,11 @@ spec:
                       id:
                         description: The transfer's id.
                         type: string
+                      notes:
+                        description: Which volumes a restore has kept or erased.
+                        items:
+                          type: string
+                        type: array
                     required:
                     - at
                     - id
@@ -4505,6 +4564,11 @@ spec:
                       id:
                         description: The transfer's id.
                         type: string
+                      notes:
+                        description: Which volumes a restore has kept or erased.
+                        items:
+                          type: string
+                        type: array
                     required:
                     - at
                     - id
@@ -4522,6 +4586,11 @@ spec:
                         id:
                           description: Tells it from all others.
                           type: string
+                        notes:
+                          description: Which volumes are kept or erased.
+                          items:
+                            type: string
+                          type: array
                         other:
                           description: "The place that is not in use: the one that is being filled, or while Clearing the one that is being erased."
                           properties:
@@ -4583,6 +4652,21 @@ spec:
                           - Sealing
                           - Clearing
                           type: string
+                        stopsWorkers:
+                          description: >-
+                            Whether volumes change under running pods. The workers are then stopped
+                            together with the control plane.
+                          type: boolean
+                        volumes:
+                          description: What a restore does with volumes.
+                          enum:
+                          - Replace
+                          - KeepIntact
+                          - Skip
+                          type: string
+                        wasGivenUp:
+                          description: "While Clearing: whether the tenant never used the place."
+                          type: boolean
                       required:
                       - id
                       - other
@@ -4659,6 +4743,11 @@ spec:
                       id:
                         description: Tells it from all others.
                         type: string
+                      notes:
+                        description: Which volumes are kept or erased.
+                        items:
+                          type: string
+                        type: array
                       other:
                         description: "The place that is not in use: the one that is being filled, or while Clearing the one that is being erased."
                         properties:
@@ -4720,6 +4809,21 @@ spec:
                         - Sealing
                         - Clearing
                         type: string
+                      stopsWorkers:
+                        description: >-
+                          Whether volumes change under running pods. The workers are then stopped
+                          together with the control plane.
+                        type: boolean
+                      volumes:
+                        description: What a restore does with volumes.
+                        enum:
+                        - Replace
+                        - KeepIntact
+                        - Skip
+                        type: string
+                      wasGivenUp:
+                        description: "While Clearing: whether the tenant never used the place."
+                        type: boolean
                     required:
                     - id
                     - other

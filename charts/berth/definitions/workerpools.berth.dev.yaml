@@ -1747,6 +1747,10 @@ spec:
                 description: The storage class of the workers' claims for volumes, once one is bound.
                 maxLength: 253
                 type: string
+              volumes:
+                description: How many of the tenant's volumes are on its workers.
+                format: int32
+                type: integer
             type: object
         required:
         - spec

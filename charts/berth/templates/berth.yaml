@@ -64,6 +64,7 @@ rules:
   - jointokens
   - operations
   - backups
+  - restores
   - tenantclaims
   verbs:
   - delete
@@ -75,6 +76,7 @@ rules:
   - hosts
   - operations
   - backups
+  - restores
   verbs:
   - create
 - apiGroups:
@@ -939,8 +941,9 @@ spec:
     name: workers
   - expression: >-
       dyn(variables.tenant.?addons.?manifests.orValue([]).map(it,
-      it.?secret.hasValue(), it.secret) + variables.tenant.?backup.?target.?secret.optMap(it,
-      [it]).orValue([]) + variables.tenant.?certificates.?ca.optMap(it, [it]).orValue([]) +
+      it.?secret.hasValue(), it.secret) + variables.tenant.?backup.?drill.?keySecret.optMap(it,
+      [it]).orValue([]) + variables.tenant.?backup.?target.?secret.optMap(it, [it]).orValue([]) +
+      variables.tenant.?certificates.?ca.optMap(it, [it]).orValue([]) +
       variables.tenant.?certificates.?frontProxyCA.optMap(it, [it]).orValue([]) +
       variables.tenant.?certificates.?serviceAccountKey.optMap(it, [it]).orValue([]) +
       variables.tenant.?controlPlane.?apiServer.?env.orValue([]).map(it,
@@ -950,24 +953,24 @@ spec:
       variables.tenant.?controlPlane.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret) +
       variables.tenant.?controlPlane.?scheduler.?env.orValue([]).map(it,
       it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?controlPlane.?sidecar.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
+      variables.tenant.?controlPlane.?sidecar.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(),
+      it.valueFrom.secretKeyRef.name) +
       variables.tenant.?images.?pullSecrets.orValue([]) + variables.tenant.?monitoring.?podMonitor.?tokenSecret.optMap(it,
-      [it]).orValue([]) + variables.tenant.?storage.?connectionSecret.optMap(it,
-      [it]).orValue([]) + variables.tenant.?storage.?etcd.?env.orValue([]).map(it,
+      [it]).orValue([]) + variables.tenant.?storage.?connectionSecret.optMap(it, [it]).orValue([])
+      + variables.tenant.?storage.?etcd.?env.orValue([]).map(it,
       it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?storage.?etcd.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(),
-      it.secret) + variables.tenant.?storage.?kine.?env.orValue([]).map(it,
+      variables.tenant.?storage.?etcd.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret)
+      + variables.tenant.?storage.?kine.?env.orValue([]).map(it,
       it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
       variables.tenant.?tunnel.?konnectivity.?server.?env.orValue([]).map(it,
       it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?target.?secret.optMap(it, [it]).orValue([]) +
-      variables.tenant.?allowedSecrets.orValue([]) + variables.tenant.?from.?keySecret.optMap(it, [it]).orValue([]) +
+      variables.tenant.?target.?secret.optMap(it, [it]).orValue([]) + variables.tenant.?allowedSecrets.orValue([]) +
+      variables.tenant.?from.?keySecret.optMap(it, [it]).orValue([]) +
       variables.tenant.?from.?secret.optMap(it, [it]).orValue([]) +
       variables.workers.?virtual.?containerd.?credentialSecrets.orValue([]) +
       variables.workers.?virtual.?containerd.?proxy.?credentialSecret.optMap(it, [it]).orValue([]) +
-      variables.workers.?virtual.?containerd.?registries.orValue([]).map(it, it.?caSecret.hasValue(),
-      it.caSecret) + variables.workers.?virtual.?env.orValue([]).map(it,
+      variables.workers.?virtual.?containerd.?registries.orValue([]).map(it, it.?caSecret.hasValue(), it.caSecret) +
+      variables.workers.?virtual.?env.orValue([]).map(it,
       it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
       variables.workers.?virtual.?images.?pullSecrets.orValue([]) +
       variables.workers.?virtual.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret))

@@ -142,6 +142,9 @@ pub struct BackupStatus {
     "!has(self.schedule) || has(self.encryption)"
         => "must be set for a schedule: give recipients, or disabled: true", at ".encryption";
     "!has(self.timeZone) || has(self.schedule)" => "has no effect without a schedule", at ".timeZone";
+    "!has(self.drill) || has(self.schedule)" => "has no effect without a schedule", at ".drill";
+    "!has(self.drill) || !has(self.encryption) || has(self.drill.keySecret) == has(self.encryption.recipients)"
+        => "must have keySecret if, and only if, the backups are encrypted", at ".drill";
 ]))]
 pub struct BackupPolicy {
     /// When to make a Backup, such as "0 3 * * *". The first is made at once, and one that fails is tried again.
@@ -160,6 +163,18 @@ pub struct BackupPolicy {
     pub without_volumes: Option<bool>,
     /// For how long a backup or a fork may freeze the pods that use volumes, if not 15s. One that needs longer fails.
     pub max_pause: Option<Span>,
+    /// Proves that the schedule's files work, by restoring the newest as a throwaway tenant that runs no workloads.
+    pub drill: Option<Drill>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Drill {
+    /// A Secret whose key `key` holds a private key of age for the files. Whoever can read it can open them.
+    pub key_secret: Option<ObjectName>,
+    /// How long after a drill that has passed the next is due, if not 168h. One that has failed is repeated with the
+    /// next backup.
+    pub interval: Option<Span>,
 }
 
 fn a_week() -> u16 {

@@ -46,6 +46,8 @@ pub const LOADED: &str = "Loaded";
 pub const ALLOWED: &str = "Allowed";
 /// The last scheduled backup to the present target has succeeded.
 pub const BACKED_UP: &str = "BackedUp";
+/// The last drill has restored a scheduled backup.
+pub const BACKUP_RESTORABLE: &str = "BackupRestorable";
 /// No move or restore has left data that could not be erased.
 pub const CLEANED_UP: &str = "CleanedUp";
 /// Berth leaves the tenant alone.

@@ -123,7 +123,9 @@ pub enum Reason {
     // Backups
     BackupFailed,
     BadTarget,
+    DrillFailed,
     NoBackupYet,
+    NoDrillYet,
     RestoreFailed,
     TargetUnfit,
 

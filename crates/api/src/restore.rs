@@ -13,6 +13,9 @@ use crate::volume::VolumeChoice;
 /// The key of `from.keySecret` that holds the private keys.
 pub const KEY_FILE: &str = "key";
 
+/// On the throwaway tenant of a drill: the uid of its Restore.
+pub const DRILL_ANNOTATION: &str = "berth.dev/drill";
+
 /// Which tenant gets which data.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -34,6 +37,7 @@ pub const KEY_FILE: &str = "key";
     "!has(self.from.cluster) || self.from.cluster != self.cluster" => "must be a new name for a fork", at ".cluster";
     "!has(self.from.cluster) || !has(self.replaceWithAnotherTenant) || !self.replaceWithAnotherTenant"
         => "has no effect on a fork, which never replaces a tenant", at ".replaceWithAnotherTenant";
+    "!has(self.drill) || !self.drill || !has(self.from.cluster)" => "tries a file, so it needs from.backup or from.url", at ".drill";
 ]))]
 pub struct RestoreSpec {
     /// The TenantCluster. If it exists, all its data is replaced. If not, it is made, with the backup's spec and pools.
@@ -45,6 +49,9 @@ pub struct RestoreSpec {
     /// Replace gives every volume the backup's contents. KeepIntact fills only those whose data is gone. Skip fills
     /// none, so a fork's start empty. The default is Replace, and KeepIntact for a tenant that reports DataLost.
     pub volumes: Option<VolumeChoice>,
+    /// Only proves that the file works. It goes into a new tenant that runs no workloads, which is deleted at the end.
+    #[serde(default)]
+    pub drill: bool,
     /// Says that the deleted tenant last ran in this very shared etcd or database, so no client has seen a later
     /// revision.
     #[serde(default)]

@@ -163,7 +163,10 @@ mod tests {
 
     fn read(file: &[u8]) -> Result<(i64, Vec<Entry>)> {
         let mut records = Vec::new();
-        let (mut reader, manifest) = Reader::open(file, |record| Ok(records.extend([record])))?;
+        let (mut reader, manifest) = Reader::open(file, |record| {
+            records.push(record);
+            Ok(())
+        })?;
         let entries = std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<_>>()?;
         assert!(records == record::sample(), "changed records have passed");
         Ok((manifest.revision, entries))

@@ -70,7 +70,7 @@ impl Drop for Place<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::future::{pending, ready};
+    use std::future::{self, ready};
     use std::pin::pin;
 
     use futures::poll;
@@ -80,7 +80,8 @@ mod tests {
     #[tokio::test]
     async fn the_oldest_makes_room() {
         let pending = PendingConnections::new(2);
-        let (mut first, mut second) = (pin!(pending.hold::<()>(pending())), pin!(pending.hold::<()>(pending())));
+        let (mut first, mut second) =
+            (pin!(pending.hold::<()>(future::pending())), pin!(pending.hold::<()>(future::pending())));
         assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
         pending.hold(ready(Ok(()))).await.unwrap();
         assert!(first.await.unwrap_err().to_string().contains("too many"));

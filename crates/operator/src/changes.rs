@@ -53,7 +53,7 @@ fn differ_only_in_status(old: &Value, new: &Value) -> bool {
 
 fn note_tenant(operator: &Operator, before: Option<&TenantCluster>, tenant: &TenantCluster) {
     let key = tenant.key();
-    operator.metrics.set_times(&key, &tenant.status.clone().unwrap_or_default());
+    operator.metrics.set_from_status(&key, &tenant.status.clone().unwrap_or_default());
     let visits = operator.visitors.of(&key, tenant.is_asleep());
     if !(before.is_some_and(sleep::counts_idleness) && sleep::counts_idleness(tenant)) {
         operator.visitors.note(&key, false);

@@ -123,10 +123,10 @@ fn operator_rules() -> Vec<Value> {
         rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
         rule(
             GROUP,
-            &["tenantclusters", "workerpools", "jointokens", "operations", "backups", "tenantclaims"],
+            &["tenantclusters", "workerpools", "jointokens", "operations", "backups", "restores", "tenantclaims"],
             &["delete"],
         ),
-        rule(GROUP, &["tenantclusters", "workerpools", "hosts", "operations", "backups"], &["create"]),
+        rule(GROUP, &["tenantclusters", "workerpools", "hosts", "operations", "backups", "restores"], &["create"]),
         rule("", &["configmaps", "persistentvolumeclaims", "secrets", "services"], MANAGE),
         rule("apps", &["deployments", "statefulsets"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),

@@ -12,8 +12,9 @@ const NAME: &str = "berth-secret-access";
 const MOST_NAMED: usize = 24;
 
 /// Paths below a spec. `[]` marks a list.
-const OF_A_TENANT: [&str; 21] = [
+const OF_A_TENANT: [&str; 22] = [
     "addons.manifests[].secret",
+    "backup.drill.keySecret",
     "backup.target.secret",
     "certificates.ca",
     "certificates.frontProxyCA",

@@ -17,7 +17,8 @@ pub mod record;
 #[cfg(target_os = "linux")]
 mod scan;
 pub mod syntax;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 
 #[cfg(target_os = "linux")]

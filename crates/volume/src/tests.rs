@@ -74,7 +74,9 @@ fn listing(root: &Path) -> BTreeMap<PathBuf, String> {
     }
     for mut names in inodes.into_values() {
         names.sort();
-        names.iter().for_each(|name| all.get_mut(name).unwrap().push_str(&names[0].to_string_lossy()));
+        for name in &names {
+            all.get_mut(name).unwrap().push_str(&names[0].to_string_lossy());
+        }
     }
     all
 }
@@ -139,7 +141,7 @@ fn make(change: &Change, copy: &mut Copy) -> Result<()> {
         Change::Mode(name, mode) => fs::set_permissions(copy.from(name), fs::Permissions::from_mode(*mode))?,
         Change::Note(name, None) => rustix::fs::removexattr(copy.from(name), "user.note")?,
         Change::Note(name, Some(byte)) => {
-            rustix::fs::setxattr(copy.from(name), "user.note", &[*byte], XattrFlags::empty())?
+            rustix::fs::setxattr(copy.from(name), "user.note", &[*byte], XattrFlags::empty())?;
         }
         Change::Pass => {
             copy.pass();

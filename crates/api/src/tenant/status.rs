@@ -52,6 +52,9 @@ pub struct TenantClusterStatus {
     /// When the one after that is due. It is in the past while a backup is overdue.
     #[schemars(with = "Option<String>")]
     pub backup_due_at: Option<jiff::Timestamp>,
+    /// When a drill last restored a backup.
+    #[schemars(with = "Option<String>")]
+    pub last_drill_at: Option<jiff::Timestamp>,
     /// What was settled when the tenant was created, and where its data is. A copy of the ConfigMap NAME-record.
     pub record: Option<Record>,
 }

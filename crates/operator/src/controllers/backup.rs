@@ -31,7 +31,8 @@ impl Controller for Backups {
             }
             (false, false) => {
                 observed.original =
-                    original(&resource.key_beside(kind::TENANT_CLUSTER, &resource.spec.cluster), context).await?;
+                    Box::pin(original(&resource.key_beside(kind::TENANT_CLUSTER, &resource.spec.cluster), context))
+                        .await?;
                 observed.secret = context.read.find_any(observed.secret_key()).await?;
             }
         }
@@ -55,6 +56,6 @@ pub(super) async fn original(tenant: &Key, context: &Context<'_>) -> Result<Opti
         context.policy(&home.namespace),
         context.read.inventory(&home.set)
     )?;
-    let volume_servers = super::pool::volume_servers(&resource, context).await?;
+    let volume_servers = Box::pin(super::pool::volume_servers(&resource, context)).await?;
     Ok(Some(Original { resource, stored, pools, policy, inventory, volume_servers }))
 }

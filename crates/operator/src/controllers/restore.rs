@@ -35,6 +35,9 @@ impl Controller for Restores {
             checked: None,
         };
         if resource.has_ended() {
+            if spec.drill {
+                observed.tenant = context.tenant_of(resource, &spec.cluster).await?;
+            }
             return Ok(planner::plan(&observed, Timestamp::now()));
         }
         (observed.tenant, observed.pools) =
@@ -45,7 +48,8 @@ impl Controller for Restores {
             let backup = spec.from.backup.as_ref().map(|name| resource.key_beside(kind::BACKUP, name));
             observed.backup = context.read.find_any::<Backup>(backup).await?;
             if let Some(name) = spec.from.cluster.as_deref().or(observed.backup.as_ref().map(|it| &*it.spec.cluster)) {
-                observed.original = original(&resource.key_beside(kind::TENANT_CLUSTER, name), context).await?;
+                observed.original =
+                    Box::pin(original(&resource.key_beside(kind::TENANT_CLUSTER, name), context)).await?;
             }
         }
         if let Some(summary) = summary(resource, observed.pod_to_ask(), &observed.inventory).await {

@@ -1,5 +1,6 @@
 //! What a Backup becomes: a manifest and a backup job.
 
+pub mod drill;
 pub mod planner;
 pub mod schedule;
 

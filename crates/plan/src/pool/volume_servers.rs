@@ -5,7 +5,8 @@
 use std::collections::BTreeMap;
 
 use berth_api::backup_job::Worker;
-use berth_api::tenant::{Record, TransferStage};
+use berth_api::restore::DRILL_ANNOTATION;
+use berth_api::tenant::{Transfer, TransferStage};
 use berth_api::volume::{SERVER_NAME, VolumeChoice};
 use berth_api::{Backup, Reason, Restore, TenantCluster, WorkerPool};
 use berth_pki::{KeyPair, Leaf};
@@ -63,10 +64,15 @@ pub(super) fn are_being_read(tenant: &TenantCluster, backups: &[Backup], restore
         || restores.iter().any(|it| is_fork(it) && it.spec.volumes != Some(VolumeChoice::Skip))
 }
 
-/// A pod that went on would keep the directories that a restore has replaced.
-pub(super) fn are_stopped_by(record: &Record) -> bool {
-    let is_changing = |stage| matches!(stage, TransferStage::Pausing | TransferStage::Sealing);
-    record.transfer.as_ref().is_some_and(|transfer| transfer.stops_workers && is_changing(transfer.stage))
+/// A pod that went on would keep the directories that a restore has replaced. After a drill's, none may ever start.
+pub(super) fn are_stopped_for_a_restore(tenant: &TenantCluster) -> bool {
+    let is_changing =
+        |it: &Transfer| it.stops_workers && matches!(it.stage, TransferStage::Pausing | TransferStage::Sealing);
+    tenant.record().is_some_and(|it| it.transfer.iter().any(is_changing) || (is_drill(tenant) && !it.awaits_data))
+}
+
+pub fn is_drill(tenant: &TenantCluster) -> bool {
+    tenant.annotation(DRILL_ANNOTATION).is_some()
 }
 
 /// How many workers it has, also while they are stopped.

@@ -3,6 +3,7 @@
 use berth_api::backup::BackupTarget;
 use berth_api::backup_job::Summary;
 use berth_api::condition::{self, CHECKED, Conditioned, LOADED, READY, UP_TO_DATE};
+use berth_api::restore::DRILL_ANNOTATION;
 use berth_api::restore::RestoreStatus;
 use berth_api::settings::Settings;
 use berth_api::tenant::{FORK_MARK, RESTORE_ANNOTATION, TransferPurpose};
@@ -26,6 +27,7 @@ type Plan = crate::reconcile::Plan<RestoreStatus>;
 
 /// Of the volumes that a backup does not hold.
 const MOST_NOTES: usize = 200;
+const LONGEST_DRILL: SignedDuration = SignedDuration::from_hours(6);
 const MOST_RETRIES: i32 = 3;
 /// For its pod to run, counted from the pod's creation.
 const TIME_TO_START: SignedDuration = SignedDuration::from_mins(30);
@@ -73,7 +75,7 @@ impl<'a> Observed<'a> {
             is_same_store: spec.same_store,
             replaces_another_tenant: spec.replace_with_another_tenant,
             volumes: spec.volumes,
-            is_fork: spec.from.cluster.is_some(),
+            is_fork: spec.from.cluster.is_some() || spec.drill,
             asker: Asker::Resource,
         }
     }
@@ -117,11 +119,21 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             plan.status.pod_ip = None;
         }
         if restore.has_ended() {
+            if let Some(throwaway) =
+                observed.tenant.as_ref().filter(|it| is_throwaway_of(restore, it) && !it.is_deleted())
+            {
+                plan.run(Api::Management.delete(throwaway))?;
+            }
             return Ok(if restore.is_deleted() { Next::Released } else { Next::DORMANT });
         }
         let outcome = if observed.has_asked() { follow(observed, plan) } else { check(observed, &mut members, plan) };
         let verdict = match outcome {
             Ok(Ok(())) => Ok(()),
+            // Nobody watches a drill.
+            Ok(Err(waiting)) if restore.spec.drill && now > restore.created_at() + LONGEST_DRILL => Err(Cause::new(
+                Reason::RestoreFailed,
+                format!("it has taken over {LONGEST_DRILL:#}: {}", waiting.message),
+            )),
             Ok(Err(waiting)) => {
                 plan.conditions.set(READY, Err(waiting));
                 // No watch tells when the pod has read the file.
@@ -144,6 +156,11 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         plan.status.finished_at = Some(plan.this_second());
         Ok(Next::POLLING)
     })
+}
+
+fn is_throwaway_of(restore: &Restore, tenant: &TenantCluster) -> bool {
+    restore.spec.drill
+        && tenant.annotation(DRILL_ANNOTATION).is_some_and(|uid| Some(uid) == restore.metadata.uid.as_deref())
 }
 
 /// Has the file read, and then asks the tenant to load it. Returns what it waits for.
@@ -229,12 +246,19 @@ fn ask(observed: &Observed, summary: &Summary, around: &Surroundings, plan: &mut
         return Ok(Err(Cause::new(Reason::Waiting, "another restore of the tenant is under way")));
     }
     let (restore, id) = (observed.resource, observed.transfer_id());
+    if let Some(other) = around.tenant.as_ref().filter(|it| restore.spec.drill && !is_throwaway_of(restore, it)) {
+        let why = format!("tenant {} exists", other.name());
+        return if other.is_deleted() { Ok(Err(Cause::new(Reason::Waiting, why))) } else { Err(Failure::Final(why)) };
+    }
     let decision = observed.request(summary, &id).decide(around).map_err(Failure::Final)?;
     let key = restore.key_beside(kind::TENANT_CLUSTER, &restore.spec.cluster);
     plan.actions.require_fresh_reads();
     let action = match decision.way {
         Way::InPlace(patch) => Api::Management.patch(key, patch),
-        Way::Anew(new) => {
+        Way::Anew(mut new) => {
+            if restore.spec.drill {
+                super::resources::for_drill(&mut new, restore);
+            }
             check_rights(restore, &new).map_err(Failure::Final)?;
             Api::Management.action(key, Verb::CreateRestored(new))
         }
@@ -299,6 +323,9 @@ fn follow(observed: &Observed, plan: &mut Plan) -> Result<Verdict, Failure> {
                 return Ok(waiting);
             }
         }
+    }
+    if observed.resource.spec.drill {
+        return Ok(fault(&[READY]));
     }
     let pools = observed.pools.iter().filter(|pool| pool.spec.hosts.is_none() && !pool.is_deleted());
     let mut unready = pools.filter(|pool| !pool.is(READY)).map(|pool| {

@@ -1,9 +1,13 @@
 //! The resources that make a new tenant from a backup's manifest.
 
+use berth_api::Restore;
 use berth_api::backup_job::Manifest;
+use berth_api::restore::DRILL_ANNOTATION;
 use berth_api::without_empty_fields;
 use serde_json::{Value, json};
 
+use super::NewTenant;
+use crate::objects::merge;
 use crate::objects::{Key, Object, kind, merged};
 use crate::tenant::Home;
 use crate::tenant::authorities::{Purpose, cluster_api_secret};
@@ -63,4 +67,16 @@ impl Resources<'_> {
         };
         self.manifest.pools.iter().filter(|(_, spec)| !self.is_fork || spec["hosts"].is_null()).map(pool).collect()
     }
+}
+
+/// Makes a fork fit to be thrown away. Its workers stop once they have verified their volumes, and it offers nothing.
+pub(super) fn for_drill(NewTenant { tenant, pools, .. }: &mut NewTenant, restore: &Restore) {
+    pools.retain(|pool| pool.body["spec"]["virtual"]["volumes"]["enabled"] != false);
+    merge(&mut tenant.body, json!({ "metadata": { "annotations": { DRILL_ANNOTATION: restore.metadata.uid } } }));
+    let spec = &mut tenant.body["spec"];
+    for pointer in ["/addons", "/endpoint", "/monitoring", "/sleep", "/upgradeMachines"] {
+        spec.pointer_mut(pointer).map(Value::take);
+    }
+    merge(spec, json!({ "addons": { "loadBalancers": { "enabled": false } } }));
+    *spec = without_empty_fields(spec.take());
 }

@@ -226,7 +226,9 @@ proptest! {
         let mut world = World::new();
         world.assert_comes_to_rest();
         prop_assert!(world.pool.is(READY), "{:?}", world.pool.status);
-        events.iter().for_each(|event| world.undergo(event));
+        for event in &events {
+            world.undergo(event);
+        }
         world.assert_comes_to_rest();
         world.undergo(&Event::Sleep(false));
         world.assert_comes_to_rest();

@@ -89,7 +89,7 @@ fn nodes(kubectl: &Kubectl) -> Result<String> {
 fn bad_files_are_refused(tenant: &Tenant, file: &Path, key: &Path) -> Result<()> {
     let (space, sealed, mut plain) = (tenant.space, fs::read(file)?, Vec::new());
     Keys::parse(&fs::read_to_string(key)?)?.open(&sealed[..])?.read_to_end(&mut plain)?;
-    let (mut reader, _) = Reader::open(&plain[..])?;
+    let (mut reader, _) = Reader::open(&plain[..], |_| Ok(()))?;
     let entries = std::iter::from_fn(|| reader.next_entry().transpose()).collect::<Result<Vec<_>>>()?;
     assert!(entries.iter().any(|it| it.key == b"events/default/fleeting" && it.ttl > 0));
 
@@ -103,7 +103,7 @@ fn bad_files_are_refused(tenant: &Tenant, file: &Path, key: &Path) -> Result<()>
         (sealed.clone(), None, "is encrypted"),
         (plain[..plain.len() - 1].to_vec(), None, "cut short"),
         (changed(&plain, plain.len() - 5, !plain[plain.len() - 5]), None, "damaged"),
-        (changed(&plain, 16, 2), None, "has format 2"),
+        (changed(&plain, 16, 3), None, "has format 3"),
         (Vec::new(), None, "cut short"),
     ] {
         fs::write(space.path("bad"), bytes)?;

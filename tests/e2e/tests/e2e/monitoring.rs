@@ -106,7 +106,7 @@ fn query(space: &Space, expression: &str) -> Result<Vec<Value>> {
 /// A misspelt metric or label would leave a panel empty, and an alert silent for ever.
 fn every_query_finds_series(space: &Space) -> Result<()> {
     let target = json!({ "url": "s3://backups", "secret": "none" });
-    let backup = json!({ "schedule": "0 3 * * *", "target": target, "encryption": { "disabled": true } });
+    let backup = json!({ "schedule": "0 3 * * *", "target": target, "encryption": { "disabled": true }, "drill": {} });
     space.kubectl.patch("tc demo", &json!({ "spec": { "backup": backup } }))?;
     let dashboard: Value = serde_json::from_str(include_str!("../../../../monitoring/dashboard.json"))?;
     let panels = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));

@@ -69,7 +69,7 @@ impl Drop for Freezer {
         match self {
             Self::Unified(frozen) => frozen.iter().for_each(|it| drop(fs::write(it.join("cgroup.freeze"), "0"))),
             Self::Signals(stopped) => {
-                stopped.iter().rev().for_each(|it| kill(*it, Signal::SIGCONT).unwrap_or_default())
+                stopped.iter().rev().for_each(|it| kill(*it, Signal::SIGCONT).unwrap_or_default());
             }
         }
     }

@@ -37,6 +37,12 @@ pub struct Restore {
     /// Replace a tenant's data although the backup is of another tenant
     #[arg(long)]
     replace_with_another_tenant: bool,
+    #[command(flatten)]
+    volumes: VolumeFlags,
+}
+
+#[derive(clap::Args)]
+struct VolumeFlags {
     /// Restore no volume. Those that the tenant has stay as they are, and others start empty
     #[arg(long)]
     objects_only: bool,
@@ -60,8 +66,8 @@ impl Restore {
             storage: self.storage.spec().map(|storage| json!(storage)),
             is_same_store: self.same_store,
             replaces_another_tenant: self.replace_with_another_tenant,
-            volumes: (self.objects_only.then_some(VolumeChoice::Skip))
-                .or(self.replace_volumes.then_some(VolumeChoice::Replace)),
+            volumes: (self.volumes.objects_only.then_some(VolumeChoice::Skip))
+                .or(self.volumes.replace_volumes.then_some(VolumeChoice::Replace)),
             is_fork: false,
             asker: Asker::Command,
         };

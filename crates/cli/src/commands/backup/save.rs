@@ -94,7 +94,7 @@ fn report(name: &str, status: &BackupStatus) {
     };
     let pause = if pause == 0 { String::new() } else { format!(" The pods that use them were frozen for {pause} ms.") };
     eprintln!("Tenant {name} is backed up{volumes}.{pause}");
-    super::tell_of_volumes(&Vec::from_iter(status.left_out.iter().map(|it| format!("not in the backup: {it}"))));
+    super::tell_of_volumes(&status.left_out.iter().map(|it| format!("not in the backup: {it}")).collect::<Vec<_>>());
     status.hook_failure.iter().for_each(|why| eprintln!("warning: {}", berth_client::harmless(why)));
 }
 

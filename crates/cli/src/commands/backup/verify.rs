@@ -31,7 +31,8 @@ impl Verify {
         let through = self.login.target(place)?;
         let file = if is_bucket(place) {
             ensure!(backup_file::is_backup(place), "{place} is no backup's URL: `berth backup list` shows those");
-            restore::fetch(&global.target().await?, "-", place, through).await?
+            let target = global.target().await?;
+            restore::fetch(&target, "-", place, through).await?
         } else {
             File::open(local_path(place)).with_context(|| format!("cannot read {place}"))?
         };

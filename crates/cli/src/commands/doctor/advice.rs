@@ -96,7 +96,8 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::AgentsNotReady => {
             "read the logs of those pods in the tenant: each must reach the gateway, and Berth's also set up the pod network".into()
         }
-        Reason::NoBackupYet => WAIT.into(),
+        Reason::DrillFailed => "mend the cause, and delete that Restore to have the drill repeated".into(),
+        Reason::NoBackupYet | Reason::NoDrillYet => WAIT.into(),
         reason if reason.is_normal() => WAIT.into(),
         _ => describe,
     }

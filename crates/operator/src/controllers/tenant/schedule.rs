@@ -28,6 +28,7 @@ impl Controller for Schedule {
             pass: context.pass,
             secret: context.read.find_any(secret).await?,
             backups: Vec::new(),
+            restores: context.naming(resource.namespace_name(), &backup::drill::throwaway_name(resource)).await?,
         };
         if policy.is_some_and(|it| it.schedule.is_some()) {
             observed.backups = context.naming(resource.namespace_name(), resource.name()).await?;

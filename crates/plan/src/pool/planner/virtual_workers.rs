@@ -36,7 +36,7 @@ pub fn size(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Pla
 }
 
 fn is_stopped(tenant: &TenantCluster) -> bool {
-    tenant.is_asleep() || tenant.record().is_some_and(volume_servers::are_stopped_by)
+    tenant.is_asleep() || volume_servers::are_stopped_for_a_restore(tenant)
 }
 
 fn resized(replicas: i32, asleep: Option<i32>) -> Value {
@@ -46,7 +46,7 @@ fn resized(replicas: i32, asleep: Option<i32>) -> Value {
 
 /// With no drain: the Nodes and their pods stay in the tenant's data, and come back with the workers.
 fn stop(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<Next> {
-    if pool.resource.is_deleted() && tenant.is_asleep() {
+    if pool.resource.is_deleted() {
         return plan.run(Action::wake(tenant.key())).map(|()| Next::WATCHING);
     }
     if let Some(size @ 1..) = found.inventory.workload(&pool.workers_key()).map(|it| it.wanted) {
@@ -61,7 +61,7 @@ fn why_stopped(tenant: &TenantCluster) -> Cause {
     if tenant.is_asleep() {
         Cause::new(Reason::Asleep, "its tenant sleeps")
     } else {
-        Cause::new(Reason::Restoring, "its workers are stopped for the change to the restored volumes")
+        Cause::new(Reason::Restoring, "its workers are stopped for a restore")
     }
 }
 
@@ -83,7 +83,9 @@ pub fn keep(
         && !pool.resource.is_deleted()
         && volume_servers::may_hold_volumes(pool.resource)
         && volume_servers::are_being_read(resource, &found.backups, &found.restores);
-    if is_stopped(resource) && !is_read {
+    if is_stopped(resource) && pool.resource.is_deleted() && !resource.is_asleep() {
+        return remove(pool, found, plan);
+    } else if is_stopped(resource) && !is_read {
         return stop(pool, found, resource, plan);
     }
     let (Some(access), Some(record)) = (&observed.access, resource.record()) else {

@@ -10,7 +10,7 @@
 //! | [`load_balancers`] | the API            | load balancers, `LoadBalancersReady`                                  |
 //! | [`certificates`]   | the API            | the stages of rotations, `CredentialsCurrent`                         |
 //! | [`machines`]       | the API            | the upgrade of joined machines, `MachinesUpToDate`                    |
-//! | [`backups`]        |                    | scheduled Backups, `BackedUp`                                         |
+//! | [`backups`]        |                    | scheduled Backups and drills, `BackedUp`, `BackupRestorable`          |
 //!
 //! Each has a function `inputs`: what it reads of the status. Only a change of that has it planned again, and its own
 //! part is written only while that is unchanged. `Ready` is summed up at each write.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use berth_api::names::digest;
+use berth_backup::keys::Keys;
 use berth_e2e::databases::{POSTGRES, push_sql};
 use berth_e2e::{Bucket, PATIENCE, Run, Space, Tenant, eventually, eventually_within, step};
 use berth_plan::objects::{name, text};
@@ -143,6 +144,33 @@ fn soak_the_recovery_runbook_brings_back_every_acknowledged_row() -> Result<()> 
         })?;
         ensure!(runbook.values().all(Vec::is_empty), "some of the runbook was not followed: {runbook:?}");
         Ok(())
+    })
+}
+
+#[test]
+fn soak_a_schedule_drills_itself_and_runs_no_workload() -> Result<()> {
+    Space::test("drills", |space| {
+        let (_bucket, tenant, keys) = (Bucket::start(space)?, super::furnished(space, 1)?, Keys::generate());
+        let give = |keys: &Keys| space.kubectl.put_secret("key", &[("key".into(), keys.to_file())].into());
+        give(&Keys::generate())?;
+        tenant.edit(&json!({ "backup": {
+            "schedule": "0 3 1 1 *",
+            "target": { "url": "s3://backups", "secret": "s3" },
+            "encryption": { "recipients": keys.recipients() },
+            "drill": { "keySecret": "key" },
+        } }))?;
+        ensure!(tenant.wait_for_fault("BackupRestorable", "DrillFailed")?.contains("the wrong key"));
+        give(&keys)?;
+        space.kubectl.run("delete restores --all")?;
+        space.kubectl.wait_until("pod demo-drill-worker-0", &["Initialized"])?;
+        eventually(|| {
+            let workers = space.kubectl.get("pod demo-drill-worker-0").ok();
+            let has_api = space.kubectl.run("get pods -o name")?.contains("demo-drill-api");
+            assert!(!has_api || workers.is_none(), "a worker of the drill could join");
+            has_api.then_some(()).context("its API has not started")
+        })?;
+        ensure!(tenant.wait_until(&["BackupRestorable"])?["status"]["lastDrillAt"].is_string());
+        space.kubectl.wait_until_gone("tc/demo-drill pvc/volumes-demo-drill-worker-0")
     })
 }
 

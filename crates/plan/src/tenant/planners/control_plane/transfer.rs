@@ -18,7 +18,7 @@ use super::{Observed, link};
 use crate::backup_job::{self, BACKUP_JOB, Orders};
 use crate::objects::Workload;
 use crate::objects::{Key, PodExt, Typed, is_terminating, kind, merged};
-use crate::pool::volume_servers::Need;
+use crate::pool::volume_servers::{Need, is_drill};
 use crate::reconcile::{Api, Members};
 use crate::tenant::etcd::member_config::{self, MemberConfig};
 use crate::tenant::health::Workloads;
@@ -96,7 +96,8 @@ pub fn advance(
         && transfer.stage == TransferStage::Filling
     {
         // The workers of a new tenant have run no pod yet.
-        transfer.stops_workers = result.volumes > 0 && plan.status.version.is_some();
+        transfer.stops_workers =
+            (result.volumes > 0 && plan.status.version.is_some()) || is_drill(observed.basics.resource);
         transfer.notes.clone_from(&result.notes);
     }
     stages::advance(record, progress, plan.now);
