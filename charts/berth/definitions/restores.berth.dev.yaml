@@ -151,7 +151,7 @@ spec:
                 description: >-
                   Replace gives every volume the backup's contents. KeepIntact fills only those
                   whose data is gone. Skip fills none, so a fork's start empty. The default is
-                  Replace, and KeepIntact for a tenant that reports DataLost.
+                  Replace, and KeepIntact where the tenant's store is lost or gone.
                 enum:
                 - Replace
                 - KeepIntact

@@ -4834,6 +4834,11 @@ spec:
                   version:
                     description: The Kubernetes version that the data is of.
                     type: string
+                  volumeSuffix:
+                    description: >-
+                      Of the volumes' directories that the next restore fills. Until one succeeds,
+                      each finds what the last has left.
+                    type: string
                 required:
                 - domain
                 - etcdVersion

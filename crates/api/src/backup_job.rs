@@ -29,8 +29,9 @@ pub enum JobSpec {
     Copy { from: StoreLocation, to: StoreLocation, margin: Option<i64> },
     /// Moves the revision on, so that no watch from before can resume.
     Touch(StoreLocation),
-    /// With `volumes`, also the directories that only this place's PersistentVolumes name.
-    Erase { place: StoreLocation, volumes: Option<UnusedVolumes> },
+    /// With `volumes`, also the directories that only this place's PersistentVolumes name. The data below `live_prefix`
+    /// is in use, and stays.
+    Erase { place: StoreLocation, live_prefix: String, volumes: Option<UnusedVolumes> },
     /// Only readies the store for an API server.
     Prepare(StoreLocation),
     /// Hands the command line a tenant's [`StoredFile`]s, as JSON.
@@ -89,13 +90,15 @@ pub struct VolumeTarget {
     pub suffix: String,
     /// Of the data that the tenant runs on, in the same store.
     pub live_prefix: Option<String>,
+    pub has_lost_its_store: bool,
+    /// Whether the claims may hold volumes from before, although no store says so.
+    pub may_have_data: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UnusedVolumes {
     pub workers: Workers,
-    pub live_prefix: String,
     /// Whether those go too that were made since the backup.
     pub erases_newer: bool,
     /// For a place that the tenant never used: the suffix of its directories.

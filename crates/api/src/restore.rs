@@ -47,7 +47,7 @@ pub struct RestoreSpec {
     /// Where a new tenant keeps its data, if not where the original did. {} is an etcd of its own.
     pub storage: Option<RestoreStorage>,
     /// Replace gives every volume the backup's contents. KeepIntact fills only those whose data is gone. Skip fills
-    /// none, so a fork's start empty. The default is Replace, and KeepIntact for a tenant that reports DataLost.
+    /// none, so a fork's start empty. The default is Replace, and KeepIntact where the tenant's store is lost or gone.
     pub volumes: Option<VolumeChoice>,
     /// Only proves that the file works. It goes into a new tenant that runs no workloads, which is deleted at the end.
     #[serde(default)]

@@ -11,6 +11,7 @@ use berth_store::data::{Data, Entry};
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, future, stream};
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use crate::bucket::Place;
@@ -47,7 +48,7 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
             store.raise_past(store.revision().await?).await?;
             Ok(JobResult::default())
         }
-        JobSpec::Erase { place, volumes } => erase(&place, volumes).await,
+        JobSpec::Erase { place, live_prefix, volumes } => erase(&place, &live_prefix, volumes).await,
         JobSpec::Prepare(location) => open(&location).await.map(|_| JobResult::default()),
         JobSpec::List { url, login, wanted } => {
             let files = serde_json::to_vec(&Place::open(&url, login)?.files_of(&wanted).await?)?;
@@ -78,7 +79,7 @@ where
     W: FnOnce(&dyn Fn(T) -> Result<()>) -> Result<()> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(8);
-    tokio::task::spawn_blocking(move || {
+    spawn_blocking(move || {
         let outcome = work(&|item| sender.blocking_send(Ok(item)).map_err(|_| anyhow!("nobody reads on")));
         outcome.map_err(|error| sender.blocking_send(Err(error)).is_ok())
     });
@@ -132,12 +133,26 @@ async fn copy(from: &Data, to: &Data, margin: Option<i64>) -> Result<JobResult> 
 }
 
 /// The volumes go first, since only the place's own objects tell which they are.
-async fn erase(place: &StoreLocation, volumes: Option<UnusedVolumes>) -> Result<JobResult> {
-    if let Some(orders) = volumes {
-        let (unused, live) = (volumes_at(place, &place.prefix).await?, volumes_at(place, &orders.live_prefix).await?);
-        tokio::task::spawn_blocking(move || volumes::erase::run(&orders, &unused, &live)).await??;
+async fn erase(place: &StoreLocation, live_prefix: &str, volumes: Option<UnusedVolumes>) -> Result<JobResult> {
+    let is_in_use = place.prefix == live_prefix;
+    match volumes {
+        None => {}
+        Some(UnusedVolumes { workers, suffix: Some(suffix), .. }) => {
+            spawn_blocking(move || volumes::erase::given_up(&workers, &suffix)).await??;
+        }
+        Some(UnusedVolumes { workers, .. }) if is_in_use => {
+            let live = volumes_at(place, live_prefix).await?;
+            spawn_blocking(move || volumes::erase::superseded(&workers, &live)).await??;
+        }
+        Some(orders) => {
+            let (unused, live) = (volumes_at(place, &place.prefix).await?, volumes_at(place, live_prefix).await?);
+            spawn_blocking(move || volumes::erase::unused(&orders, &unused, &live)).await??;
+        }
     }
-    sync::erase(&open(place).await?).await.map(|()| JobResult::default())
+    if !is_in_use {
+        sync::erase(&open(place).await?).await?;
+    }
+    Ok(JobResult::default())
 }
 
 /// The PersistentVolumes below another prefix of the same store.

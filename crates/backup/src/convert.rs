@@ -94,6 +94,8 @@ pub struct Converter {
     pub placement: Placement,
     /// The workers that have lost a volume to another. PersistentVolumes come before pods.
     pub vacated: BTreeSet<String>,
+    /// The PersistentVolumes that it has let through.
+    pub volumes: BTreeSet<String>,
 }
 
 impl Converter {
@@ -109,6 +111,7 @@ impl Converter {
         let unreadable =
             || format!("cannot tell what {} holds, so it cannot be changed", String::from_utf8_lossy(&entry.key));
         let Some(plain) = self.change(&entry.key, plain).with_context(unreadable)? else { return Ok(None) };
+        self.volumes.extend(entry.key.strip_prefix(b"persistentvolumes/").map(|it| String::from_utf8_lossy(it).into()));
         entry.value = if is_sealed { self.own.seal(&plain)? } else { plain };
         Ok(Some(entry))
     }

@@ -17,7 +17,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use crate::backup_job::{from_thread, open, volumes_at};
 use crate::convert::{Converter, SecretKey, check_prefix};
 use crate::revision::{self, MOST_FILLER_FOR_A_RESTORE};
-use crate::volumes::load::Loader;
+use crate::volumes::load::{Loader, outcome};
 use crate::{archive, file_stream, source, sync};
 
 pub async fn run(
@@ -46,28 +46,36 @@ pub async fn run(
     store.make_room(bytes.try_into()?).await?;
     let mut floor = 0;
     if let Origin::NewTenant { is_ahead } = origin {
-        let advice = "If the tenant last ran in this very store, add --same-store (sameStore in a Restore). If not, delete it \
-                      and add --own-etcd (storage: {})";
+        let otherwise = if target.has_lost_its_store {
+            "move it to an etcd of its own by changing spec.storage, and restore again"
+        } else {
+            "delete it and add --own-etcd (storage: {})"
+        };
+        let advice = &format!(
+            "If the tenant last ran in this very store, add --same-store (sameStore in a Restore). If not, {otherwise}"
+        );
         floor = revision::after_restore(&manifest, store.can_skip(), is_ahead, Timestamp::now());
         revision::check_reach(&store, floor, MOST_FILLER_FOR_A_RESTORE, advice).await?;
     }
     let theirs = manifest.keys.get("encryption").map(SecretKey::all_in).transpose()?.unwrap_or_default();
-    let (is_fork, prefix, (done, loader)) = (origin == Origin::OtherTenant, to.prefix.clone(), oneshot::channel());
+    let (is_fork, prefix, (done, loaded)) = (origin == Origin::OtherTenant, to.prefix.clone(), oneshot::channel());
     let entries = from_thread(move |send| {
-        let mut volumes = Loader::start(&manifest, &target, is_fork, live.as_ref())?;
-        let (mut reader, _) = archive::Reader::open(upload, |record| volumes.add(&record))?;
-        let mut converter = Converter { theirs, own, is_fork, placement: volumes.commit()?, vacated: [].into() };
+        let mut workers = Loader::start(&manifest, &target, is_fork, live.as_ref())?;
+        let (mut reader, _) = archive::Reader::open(upload, |record| workers.add(&record))?;
+        let mut converter =
+            Converter { theirs, own, is_fork, placement: workers.commit()?, vacated: [].into(), volumes: [].into() };
         while let Some(entry) = reader.next_entry()? {
             check_prefix(&entry, manifest.prefix(), &prefix)?;
             converter.convert(entry)?.map(send).transpose()?;
         }
-        drop(done.send(volumes));
+        let restored = (&converter.placement, &converter.volumes);
+        drop(done.send((workers, outcome(&manifest, target.choice, restored, live.as_ref()))));
         Ok(())
     });
     let objects = sync::run(entries, &store).await?;
     store.raise_past(floor).await?;
-    let loader = loader.await?;
-    let outcome = spawn_blocking(|| loader.finish()).await??;
+    let (workers, outcome) = loaded.await?;
+    spawn_blocking(|| workers.wait_until_verified()).await??;
     Ok(JobResult { objects, volumes: outcome.changed, notes: outcome.notes, ..JobResult::default() })
 }
 

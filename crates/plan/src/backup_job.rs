@@ -8,9 +8,8 @@ use berth_api::backup_job::{JobResult, JobSpec, Origin, SourcePod, StoreAccess, 
 use berth_api::backup_job::{Original, UnusedVolumes, VolumeTarget, Worker, Workers};
 use berth_api::data_store::Driver;
 use berth_api::pod::{Container, PodSettings};
-use berth_api::tenant::StorageRecord;
 use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
-use berth_api::volume::{SUFFIX_LENGTH, VolumeChoice};
+use berth_api::volume::VolumeChoice;
 use berth_api::without_empty_fields;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::{Value, json};
@@ -50,6 +49,7 @@ pub struct BackupJob {
 
 /// What a transfer's backup job must be told beside the record.
 pub struct Orders {
+    pub has_lost_its_store: bool,
     /// Those that it needs.
     pub workers: BTreeMap<String, Worker>,
     /// Of the etcd that is filled, if it is in use.
@@ -200,28 +200,26 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
                 choice: transfer.volumes,
                 tenant: tenant.home.name.as_str().into(),
                 workers: job.reach_workers(tenant, orders.workers.clone()),
-                suffix: volume_suffix(&transfer.other),
+                suffix: tenant.record.volume_suffix.clone().unwrap_or_default(),
+                has_lost_its_store: orders.has_lost_its_store,
+                may_have_data: orders.has_lost_its_store || tenant.record.retains_data,
                 live_prefix: (!tenant.record.awaits_data).then_some(live_prefix),
             };
             JobSpec::Load { to: limited(job.reach(other)), key, origin, source, volumes }
         }
         (TransferPurpose::Restore, TransferStage::Sealing) => JobSpec::Touch(job.reach(other)),
         (TransferPurpose::Restore, TransferStage::Clearing) => {
-            let volumes = (!orders.workers.is_empty()).then(|| UnusedVolumes {
+            // Without a suffix, a later restore has succeeded with the very directories that this one gave up.
+            let has_volumes = !transfer.was_given_up || tenant.record.volume_suffix.is_some();
+            let volumes = (has_volumes && !orders.workers.is_empty()).then(|| UnusedVolumes {
                 workers: job.reach_workers(tenant, orders.workers.clone()),
-                live_prefix,
                 erases_newer: transfer.volumes == VolumeChoice::Replace,
-                suffix: transfer.was_given_up.then(|| volume_suffix(&transfer.other)),
+                suffix: tenant.record.volume_suffix.clone().filter(|_| transfer.was_given_up),
             });
-            JobSpec::Erase { place: job.reach(other), volumes }
+            JobSpec::Erase { place: job.reach(other), live_prefix, volumes }
         }
     };
     Some(job.pod_for(tenant, &key(&tenant.home, transfer).name, &job_spec))
-}
-
-/// Of the directories that a restore fills for a place. A later try at the same place finds what an earlier one has left.
-fn volume_suffix(place: &StorageRecord) -> String {
-    berth_api::names::digest(&json!([place.identity, place.moves, place.restores]).to_string(), SUFFIX_LENGTH)
 }
 
 /// Some of the API server's files, each under another name.

@@ -62,7 +62,7 @@ pub struct Claim {
 }
 
 /// What a pod has asked for in its annotations.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hook {
     /// As NAMESPACE/NAME.
     pub pod: String,
@@ -71,6 +71,8 @@ pub struct Hook {
     pub before: Vec<String>,
     pub after: Vec<String>,
     pub seconds: u32,
+    /// What is wrong with the annotations. That matters only if the pod uses one of the volumes.
+    pub fault: Option<String>,
 }
 
 pub enum Frame<M> {

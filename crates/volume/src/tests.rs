@@ -219,7 +219,7 @@ fn a_directory_that_keeps_turning_into_a_link_never_shows_what_is_outside() {
     });
     assert_eq!(sent, 0);
     copy.pass();
-    copy.assert_same();
+    let _home = copy.assert_same();
     assert_eq!(fs::read(outside.join("file")).unwrap(), b"secret");
 }
 
@@ -277,4 +277,23 @@ fn a_copy_that_differs_is_not_verified() {
     copy.pass();
     fs::write(copy.home.path().join("to/file"), "wrong").unwrap();
     assert!(copy.filler.verify(copy.home.path()).unwrap_err().to_string().contains("does not read back"));
+}
+
+#[test]
+fn a_hole_that_is_filled_during_a_pass_is_sent_by_the_next() {
+    let mut copy = Copy::new();
+    let file = File::create(copy.from("log")).unwrap();
+    for offset in [0, BLOCK + 8192] {
+        file.write_all_at(&[1; 4096], offset).unwrap();
+    }
+    // By then the scanner has found where the second block's data begins.
+    let mut sink = |record| {
+        if matches!(record, Record::Data(_)) {
+            file.write_all_at(&[2; 4096], BLOCK)?;
+        }
+        copy.filler.add(record)
+    };
+    copy.scanner.pass(Pass::Frozen, &mut sink).unwrap();
+    copy.pass();
+    copy.assert_same();
 }

@@ -108,6 +108,9 @@ pub struct Record {
     /// Whether what is left of a store that lost its data is being removed, for a restore.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub discards_store: bool,
+    /// Of the volumes' directories that the next restore fills. Until one succeeds, each finds what the last has left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_suffix: Option<String>,
     /// The move or restore that is under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,

@@ -1,27 +1,48 @@
-//! Erases the directories that a restore has replaced, or has filled in vain.
+//! Erases the directories that a restore has replaced, or has filled in vain. It runs on a thread that may block.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use berth_api::backup_job::UnusedVolumes;
+use berth_api::backup_job::{UnusedVolumes, Workers};
+use berth_api::volume::Location;
 use berth_volume::protocol::Request;
 
 use super::objects::Volume;
 use super::worker::Worker;
 
-/// `unused` are the PersistentVolumes of the place that is erased, and `live` those that the tenant has. It may block.
-pub fn run(orders: &UnusedVolumes, unused: &BTreeMap<String, Volume>, live: &BTreeMap<String, Volume>) -> Result<()> {
-    let mut requests = BTreeMap::new();
-    if let Some(suffix) = &orders.suffix {
-        let running = orders.workers.all.iter().filter(|(_, worker)| worker.ip.is_ok());
-        requests.extend(running.map(|(name, _)| (name.clone(), Request::Discard(suffix.clone()))));
-    } else {
-        let by_worker = spent(unused, live, orders.erases_newer);
-        requests.extend(by_worker.into_iter().map(|(worker, directories)| (worker, Request::Erase(directories))));
-    }
+/// Those that a restore has filled, and that the tenant never used.
+pub fn given_up(workers: &Workers, suffix: &str) -> Result<()> {
+    running(workers).try_for_each(|worker| worker?.ask(&Request::Discard(suffix.into())))
+}
+
+/// The other directories of the `live` volumes, where no old store is left to name them.
+pub fn superseded(workers: &Workers, live: &BTreeMap<String, Volume>) -> Result<()> {
+    running(workers).try_for_each(|worker| {
+        let mut worker = worker?;
+        let is_superseded = |(name, place): &(String, Location)| {
+            live.get(name).and_then(|it| it.location.as_ref()).is_some_and(|it| it != place)
+        };
+        let old = worker.directories().filter(is_superseded).map(|(_, place)| place.directory).collect();
+        worker.ask(&Request::Erase(old))
+    })
+}
+
+/// `unused` are the PersistentVolumes of the place that is erased, and `live` those that the tenant has.
+pub fn unused(
+    orders: &UnusedVolumes,
+    unused: &BTreeMap<String, Volume>,
+    live: &BTreeMap<String, Volume>,
+) -> Result<()> {
+    let mut by_worker = spent(unused, live, orders.erases_newer);
     // The claim of a worker that is gone has gone with it, or is kept on purpose.
-    requests.retain(|worker, _| orders.workers.all.contains_key(worker));
-    requests.iter().try_for_each(|(worker, request)| Worker::connect(&orders.workers, worker)?.ask(request))
+    by_worker.retain(|worker, _| orders.workers.all.contains_key(worker));
+    by_worker
+        .into_iter()
+        .try_for_each(|(worker, old)| Worker::connect(&orders.workers, &worker)?.ask(&Request::Erase(old)))
+}
+
+fn running(workers: &Workers) -> impl Iterator<Item = Result<Worker>> {
+    workers.all.iter().filter(|(_, worker)| worker.ip.is_ok()).map(|(name, _)| Worker::connect(workers, name))
 }
 
 /// The directories, by their workers.
@@ -45,8 +66,6 @@ fn spent(
 
 #[cfg(test)]
 mod tests {
-    use berth_api::volume::Location;
-
     use super::*;
 
     #[test]

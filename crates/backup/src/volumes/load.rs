@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use berth_api::backup_job::{Manifest, VolumeTarget};
-use berth_api::volume::{Location, VolumeChoice, split_directory, title};
+use berth_api::volume::{Location, VolumeChoice, title};
 use berth_volume::protocol::{Directories, Request};
 use berth_volume::record::Record;
 
@@ -17,13 +17,9 @@ pub struct Loader {
     workers: BTreeMap<String, Worker>,
     /// The worker that gets the records of the current pass.
     current: Option<String>,
-    /// Directories that no store will ever name again, so that nothing later could erase them.
-    superseded: Vec<Location>,
     bytes: u64,
-    outcome: Outcome,
 }
 
-#[derive(Default)]
 pub struct Outcome {
     /// How many volumes are filled or are to go.
     pub changed: usize,
@@ -38,10 +34,14 @@ impl Loader {
         is_fork: bool,
         live: Option<&BTreeMap<String, Volume>>,
     ) -> Result<Self> {
-        let workers = connect(target, live.is_none())?;
-        let mut present: BTreeMap<_, _> = match live {
+        let is_needed = live.is_none() || manifest.volumes.iter().flatten().next().is_some();
+        let (workers, absence) = if is_needed { connect(target)? } else { Default::default() };
+        if let Some(why) = absence.as_ref().filter(|_| live.is_none() && target.may_have_data) {
+            ensure!(target.choice == VolumeChoice::Replace, "it is not known which volumes are intact: {why}");
+        }
+        let mut present = match live {
             Some(live) => live.values().filter_map(|it| Some((it.name.clone(), it.location.clone()?))).collect(),
-            None => workers.values().flat_map(on_claim).collect(),
+            None => on_claims(&workers, target.choice)?,
         };
         // Another tenant's volume of the same name is not the backup's.
         present.retain(|_, _| !is_fork);
@@ -52,11 +52,10 @@ impl Loader {
             present.retain(|_, place| !is_empty(place));
         }
         let free = workers.values().map(|worker| (worker.name.clone(), worker.claim.free_bytes)).collect();
-        let placement = Placement::decide(manifest, target, present, free)?;
-        let replaced = placement.filled.keys().filter_map(|name| placement.present.get(name).cloned());
+        let placement = Placement::decide(manifest, target, present, free);
+        let placement = placement
+            .map_err(|error| absence.map_or_else(|| anyhow!("{error}"), |why| anyhow!("{error}. Also, {why}")))?;
         let mut this = Self {
-            superseded: replaced.filter(|_| live.is_none()).collect(),
-            outcome: outcome(manifest, target.choice, &placement, live),
             bytes: manifest.volumes.iter().flatten().fold(0, |sum, it| sum.saturating_add(it.bytes)),
             current: None,
             placement,
@@ -83,72 +82,74 @@ impl Loader {
         Ok(std::mem::take(&mut self.placement))
     }
 
-    /// Once all else has succeeded.
-    pub fn finish(mut self) -> Result<Outcome> {
-        self.workers.values_mut().try_for_each(Worker::wait)?;
-        for Location { worker, directory } in self.superseded {
-            let erased = self.workers.get_mut(&worker).map(|it| it.ask(&Request::Erase(vec![directory.clone()])));
-            if let Some(Err(error)) = erased {
-                self.outcome.notes.push(format!("{directory} is not erased: {error:#}"));
+    pub fn wait_until_verified(mut self) -> Result<()> {
+        self.workers.values_mut().try_for_each(Worker::wait)
+    }
+}
+
+/// Those that answer, without what an earlier try has left on them, and why one does not.
+fn connect(target: &VolumeTarget) -> Result<(BTreeMap<String, Worker>, Option<String>)> {
+    let (mut workers, mut absence) = (BTreeMap::new(), None);
+    for name in target.workers.all.keys() {
+        match Worker::connect(&target.workers, name) {
+            Ok(mut worker) => {
+                worker.ask(&Request::Discard(target.suffix.clone())).and_then(|()| worker.describe())?;
+                workers.insert(name.clone(), worker);
             }
+            Err(error) => absence = Some(format!("{error:#}")),
         }
-        Ok(self.outcome)
     }
+    Ok((workers, absence))
 }
 
-/// Without what an earlier try has left on them.
-fn connect(target: &VolumeTarget, must_see_all: bool) -> Result<BTreeMap<String, Worker>> {
-    let mut workers = BTreeMap::new();
-    for (name, known) in &target.workers.all {
-        if let Err(why) = &known.ip {
-            let is_needed = must_see_all && target.choice == VolumeChoice::KeepIntact;
-            ensure!(!is_needed, "worker {name} {why}, so it is not known which volumes are intact");
-            continue;
+/// Of a volume's directories on one worker, the older are those that a restore has replaced.
+fn on_claims(workers: &BTreeMap<String, Worker>, choice: VolumeChoice) -> Result<BTreeMap<String, Location>> {
+    let mut found = BTreeMap::new();
+    for (volume, place) in workers.values().flat_map(Worker::directories) {
+        if let Some(other) = found.insert(volume.clone(), place.clone()).filter(|other| other.worker != place.worker) {
+            ensure!(
+                choice == VolumeChoice::Replace,
+                "both {} and {} have data of {volume}: remove the directory that is out of date, or replace the volumes",
+                other.worker,
+                place.worker
+            );
         }
-        Worker::connect(&target.workers, name)?.ask(&Request::Discard(target.suffix.clone()))?;
-        workers.insert(name.clone(), Worker::connect(&target.workers, name)?);
     }
-    Ok(workers)
+    Ok(found)
 }
 
-/// The newest directory of a volume comes last.
-fn on_claim(worker: &Worker) -> impl Iterator<Item = (String, Location)> {
-    worker.claim.directories.iter().filter_map(|directory| {
-        let place = Location { worker: worker.name.clone(), directory: directory.clone() };
-        Some((split_directory(directory)?.0.to_owned(), place))
-    })
-}
-
-fn outcome(
+/// `restored` names the PersistentVolumes that the tenant gets.
+pub fn outcome(
     manifest: &Manifest,
     choice: VolumeChoice,
-    placement: &Placement,
+    (placement, restored): (&Placement, &BTreeSet<String>),
     live: Option<&BTreeMap<String, Volume>>,
 ) -> Outcome {
     let mut outcome = Outcome { changed: placement.filled.len(), notes: Vec::new() };
-    if choice == VolumeChoice::Skip || manifest.volumes.is_none() {
-        return outcome;
-    }
-    let saved = || manifest.volumes.iter().flatten();
-    let known: BTreeSet<_> = saved().map(|it| &it.name).chain(manifest.left_out.iter().map(|it| &it.name)).collect();
-    for volume in live.into_iter().flat_map(BTreeMap::values).filter(|it| !known.contains(&it.name)) {
+    for volume in live.into_iter().flat_map(BTreeMap::values).filter(|it| !restored.contains(&it.name)) {
         let fate = match &volume.location {
-            _ if volume.is_abandoned => continue,
-            None => "its claim is removed, and its data is not Berth's to erase".into(),
-            Some(place) if volume.is_retained || choice == VolumeChoice::KeepIntact => {
-                format!("its claim is removed, and its data stays on {}", place.worker)
+            _ if volume.is_abandoned || !volume.is_readable => continue,
+            None => "its data is not Berth's to erase".into(),
+            Some(place) if volume.is_retained || choice != VolumeChoice::Replace => {
+                format!("its data stays on {}, in {}", place.worker, place.directory)
             }
-            Some(_) => "it is erased with its claim".into(),
+            Some(_) => {
+                outcome.changed += 1;
+                "its data is erased".into()
+            }
         };
-        outcome.changed += 1;
-        outcome.notes.push(format!("{} was made since the backup: {fate}", title(&volume.name, &volume.claim)));
-    }
-    for (name, place) in placement.present.iter().filter(|(name, _)| live.is_none() && !known.contains(name)) {
         outcome
             .notes
-            .push(format!("{name} is not of this backup: it has no claim, and its data stays on {}", place.worker));
+            .push(format!("removed, since it is not of this backup: {}; {fate}", title(&volume.name, &volume.claim)));
     }
-    let intact = saved().filter(|volume| !placement.filled.contains_key(&volume.name));
-    outcome.notes.extend(intact.map(|it| format!("{} is intact, and is kept", title(&it.name, &it.claim))));
+    for (_, place) in placement.present.iter().filter(|(name, _)| live.is_none() && !restored.contains(*name)) {
+        outcome.notes.push(format!(
+            "not of this backup: the data in {} stays on {}, with no claim",
+            place.directory, place.worker
+        ));
+    }
+    let saved = manifest.volumes.iter().flatten().filter(|_| choice == VolumeChoice::KeepIntact);
+    let intact = saved.filter(|volume| !placement.filled.contains_key(&volume.name));
+    outcome.notes.extend(intact.map(|it| format!("kept, since it is intact: {}", title(&it.name, &it.claim))));
     outcome
 }

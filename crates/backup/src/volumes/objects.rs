@@ -99,7 +99,7 @@ pub async fn hooks(store: &Data, workers: &BTreeSet<String>) -> Result<BTreeMap<
         let worker = pod.inner(field::SPEC)?.text(field::NODE_NAME);
         if workers.contains(&worker) {
             let on_worker = all.entry(worker).or_default();
-            on_worker.extend(hook(name, &pod).with_context(|| format!("pod {name}"))?);
+            on_worker.extend(hook(name, &pod)?);
             ensure!(on_worker.len() <= MOST_HOOKS, "a worker has over {MOST_HOOKS} pods with hooks");
         }
         Ok(())
@@ -112,7 +112,8 @@ fn hook(name: &str, pod: &Message) -> Result<Option<Hook>> {
     let (metadata, spec) = (pod.inner(field::METADATA)?, pod.inner(field::SPEC)?);
     let containers = [spec.all(field::CONTAINERS)?, spec.all(field::INIT_CONTAINERS)?].concat();
     let containers: Vec<_> = containers.iter().map(|container| container.text(field::NAME)).collect();
-    let hook = parse_hook(&annotations(&metadata)?, &containers)?;
+    let faulty = |error| Some(Hook { fault: Some(format!("{error:#}")), ..Hook::default() });
+    let hook = parse_hook(&annotations(&metadata)?, &containers).unwrap_or_else(faulty);
     Ok(hook.map(|hook| Hook { pod: name.into(), uid: metadata.text(field::UID), ..hook }))
 }
 
@@ -136,7 +137,7 @@ fn parse_hook(annotations: &BTreeMap<String, String>, containers: &[String]) -> 
     };
     let seconds = get(HOOK_TIMEOUT).map_or(Some(USUAL_HOOK_SECONDS), seconds);
     let seconds = seconds.with_context(|| format!("{HOOK_TIMEOUT} must be a time from 1s to 10m"))?;
-    Ok(Some(Hook { pod: String::new(), uid: String::new(), container, before, after, seconds }))
+    Ok(Some(Hook { container, before, after, seconds, ..Hook::default() }))
 }
 
 fn annotations(metadata: &Message) -> Result<BTreeMap<String, String>> {

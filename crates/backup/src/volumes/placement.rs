@@ -58,7 +58,7 @@ impl Placement {
             });
             let best = fitting
                 .max_by_key(|(name, room)| (Some(*name) == now, **name == same, pool(name) == pool(&same), **room));
-            let (worker, room) = best.with_context(|| no_room(target, old, bytes))?;
+            let (worker, room) = best.with_context(|| no_room(old, bytes))?;
             *room -= bytes;
             let place = |name| Location { worker: worker.clone(), directory: format!("{name}.{}", target.suffix) };
             filled.extend(group.iter().map(|volume| (volume.name.clone(), place(&volume.name))));
@@ -76,13 +76,11 @@ impl Placement {
     }
 }
 
-fn no_room(target: &VolumeTarget, old: &str, bytes: u64) -> String {
-    let absent = target.workers.all.iter().find_map(|(name, it)| Some(format!("; {name} {}", it.ip.as_ref().err()?)));
+fn no_room(old: &str, bytes: u64) -> String {
     format!(
-        "no worker has room for the {} MiB of volumes that {old} had{}. Add a virtual worker, raise its pool's \
+        "no worker has room for the {} MiB of volumes that {old} had. Add a virtual worker, raise its pool's \
          virtual.volumes.size, or restore only the objects",
         bytes.div_ceil(1 << 20),
-        absent.unwrap_or_default(),
     )
 }
 

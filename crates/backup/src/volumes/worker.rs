@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_api::backup_job::Workers;
 use berth_api::roles::port;
-use berth_api::volume::SERVER_NAME;
+use berth_api::volume::{Location, SERVER_NAME, split_directory};
 use berth_net::socket;
 use berth_net::tls::{BlockingClient, Identity};
 use berth_volume::protocol::{Answer, Claim, Connection, Frame, Request};
@@ -24,7 +24,7 @@ const SLOWEST_DISK: u64 = 10 << 20;
 
 pub struct Worker {
     pub name: String,
-    /// As it was at the start.
+    /// As it was last described.
     pub claim: Claim,
     connection: Connection<BlockingClient>,
     syntax: Syntax,
@@ -47,11 +47,7 @@ impl Worker {
                 syntax: Syntax::default(),
                 bytes_left: worker.claim_mebibytes.saturating_mul(MOST_CLAIMS << 20),
             };
-            this.connection.send(&Request::Describe)?;
-            let Frame::Message(Answer::Claim(claim)) = this.connection.receive()? else {
-                bail!("it cannot list its claim")
-            };
-            this.claim = claim;
+            this.describe()?;
             this.set_patience(PATIENCE).map(|()| this)
         };
         let deadline = Instant::now() + TIME_TO_CONNECT;
@@ -61,6 +57,23 @@ impl Worker {
                 greeted => return greeted.with_context(|| format!("cannot reach worker {name}")),
             }
         }
+    }
+
+    pub fn describe(&mut self) -> Result<()> {
+        self.connection.send(&Request::Describe)?;
+        let Frame::Message(Answer::Claim(claim)) = self.connection.receive()? else {
+            bail!("it cannot list its claim")
+        };
+        self.claim = claim;
+        Ok(())
+    }
+
+    /// The directories on its claim that hold data, each with its volume's name, from the oldest.
+    pub fn directories(&self) -> impl Iterator<Item = (String, Location)> {
+        self.claim.directories.iter().filter_map(|directory| {
+            let place = Location { worker: self.name.clone(), directory: directory.clone() };
+            Some((split_directory(directory)?.0.to_owned(), place))
+        })
     }
 
     pub fn send(&mut self, request: &Request) -> Result<()> {

@@ -44,7 +44,8 @@ impl Controller for Restores {
             tokio::try_join!(context.tenant_of(resource, &spec.cluster), context.naming(namespace, &spec.cluster))?;
         if let Some(pod) = observed.pod() {
             observed.events = context.warnings(namespace, pod.metadata.uid.into_iter().collect()).await?;
-        } else {
+        }
+        if observed.pod().is_none() || observed.drills_a_backup() {
             let backup = spec.from.backup.as_ref().map(|name| resource.key_beside(kind::BACKUP, name));
             observed.backup = context.read.find_any::<Backup>(backup).await?;
             if let Some(name) = spec.from.cluster.as_deref().or(observed.backup.as_ref().map(|it| &*it.spec.cluster)) {
@@ -52,7 +53,8 @@ impl Controller for Restores {
                     Box::pin(original(&resource.key_beside(kind::TENANT_CLUSTER, name), context)).await?;
             }
         }
-        if let Some(summary) = summary(resource, observed.pod_to_ask(), &observed.inventory).await {
+        let summary = summary(resource, observed.pod_to_ask(), &observed.inventory).await;
+        if let Some(summary) = summary.and_then(|summary| observed.adopt(summary)) {
             let id = observed.transfer_id();
             let request = observed.request(&summary, &id);
             let around = Box::pin(berth_client::restore::surroundings(&context.operator.management, &request)).await?;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use berth_api::backup_job::Worker;
 use berth_api::restore::DRILL_ANNOTATION;
-use berth_api::tenant::{Transfer, TransferStage};
+use berth_api::tenant::{Record, Transfer, TransferStage};
 use berth_api::volume::{SERVER_NAME, VolumeChoice};
 use berth_api::{Backup, Reason, Restore, TenantCluster, WorkerPool};
 use berth_pki::{KeyPair, Leaf};
@@ -42,7 +42,9 @@ pub struct PoolPods {
 pub enum Need {
     /// Only pools that hold volumes are waited for.
     Reading,
+    /// A pool that is being deleted gets no volume.
     Writing,
+    Erasing,
 }
 
 pub fn have_volumes(pool: &WorkerPool) -> bool {
@@ -69,6 +71,11 @@ pub(super) fn are_stopped_for_a_restore(tenant: &TenantCluster) -> bool {
     let is_changing =
         |it: &Transfer| it.stops_workers && matches!(it.stage, TransferStage::Pausing | TransferStage::Sealing);
     tenant.record().is_some_and(|it| it.transfer.iter().any(is_changing) || (is_drill(tenant) && !it.awaits_data))
+}
+
+/// Any of its workers may have been given volumes that the tenant's API does not show yet.
+pub(super) fn are_being_filled(record: &Record) -> bool {
+    record.transfer.iter().any(|it| it.volumes != VolumeChoice::Skip && it.stage != TransferStage::Clearing)
 }
 
 pub fn is_drill(tenant: &TenantCluster) -> bool {
@@ -104,7 +111,10 @@ impl VolumeServers {
     pub fn addresses(&self, need: Need, since: Timestamp, now: Timestamp) -> Result<BTreeMap<String, Worker>, Cause> {
         let mut all = BTreeMap::new();
         for PoolPods { pool: resource, stateful_set, pods } in &self.0 {
-            let is_needed = need == Need::Writing || may_hold_volumes(resource);
+            if need == Need::Writing && resource.is_deleted() {
+                continue;
+            }
+            let is_needed = need != Need::Reading || may_hold_volumes(resource);
             let wait = |since: Timestamp, why: String| {
                 if is_needed && now < since + TIME_TO_START { Err(Cause::new(Reason::Waiting, why)) } else { Ok(()) }
             };

@@ -258,6 +258,7 @@ impl Request<'_> {
         let data = match self.volume_choice(around) {
             VolumeChoice::Replace => format!("{data}, and what its volumes hold,"),
             VolumeChoice::KeepIntact => format!("{data}, except the volumes that are intact,"),
+            VolumeChoice::Skip if !is_shared => format!("{data}, and start with empty volumes,"),
             VolumeChoice::Skip => format!("{data}, except what its volumes hold,"),
         };
         Ok((!is_shared, format!("Replace {data} with the backup{source} made at {:.0}?", manifest.created_at)))
@@ -326,6 +327,11 @@ impl Request<'_> {
         Decision { is_fork, transfer: self.transfer(is_fork), question, way, volumes, notes }
     }
 
+    fn has_store(&self, around: &Surroundings) -> bool {
+        let retained = || self.retained(&around.inventory).is_ok_and(|record| record.is_some());
+        around.tenant.as_ref().map_or_else(retained, |it| it.record().is_some_and(|record| !record.awaits_data))
+    }
+
     fn volume_choice(&self, around: &Surroundings) -> VolumeChoice {
         let is_new = around.tenant.is_none() && record::is_vacant(&around.inventory);
         match (&self.summary.manifest.volumes, self.volumes) {
@@ -333,7 +339,8 @@ impl Request<'_> {
             // It need not wait for its workers.
             (Some(saved), _) if saved.is_empty() && is_new => VolumeChoice::Skip,
             (_, Some(chosen)) => chosen,
-            (_, None) if around.is_lost() => VolumeChoice::KeepIntact,
+            // Where there is no store, only a loss or a retention can have left volumes. They are newer than the backup.
+            (_, None) if around.is_lost() || !self.has_store(around) => VolumeChoice::KeepIntact,
             (_, None) => VolumeChoice::Replace,
         }
     }

@@ -17,6 +17,7 @@ use super::{Asker, NewTenant, Request, Surroundings, Way, has_asked_for, pod};
 use crate::backup::planner::Original;
 use crate::backup_job::{self, BACKUP_JOB};
 use crate::objects::{Inventory, PodExt, Typed, kind};
+use crate::objects::{merged, name};
 use crate::pool::volume_servers::Need;
 use crate::reconcile::{Api, Members, Next, Pass, Verb};
 use crate::tenant::transfer::Progress;
@@ -42,7 +43,7 @@ pub struct Observed<'a> {
     /// The tenant that is restored, and its pools.
     pub tenant: Option<TenantCluster>,
     pub pools: Vec<WorkerPool>,
-    /// What `from` names, until there is a pod.
+    /// What `from` names, until there is a pod, or as long as it [`Observed::drills_a_backup`].
     pub backup: Option<Backup>,
     pub original: Option<Original>,
     /// If there is a [`Observed::pod_to_ask`], and it has answered.
@@ -78,6 +79,22 @@ impl<'a> Observed<'a> {
             is_fork: spec.from.cluster.is_some() || spec.drill,
             asker: Asker::Resource,
         }
+    }
+
+    /// The drill of a Backup has the spec and the pools that its tenant has now. A schedule asks for it with the
+    /// operator's rights, so whoever can write the file must not choose Secrets or images with it.
+    pub fn adopt(&self, mut summary: Summary) -> Option<Summary> {
+        if self.drills_a_backup() {
+            let (original, manifest) = (self.original.as_ref()?, &mut summary.manifest);
+            let of_data = json!({ "version": manifest.spec["version"], "network": manifest.spec["network"] });
+            manifest.spec = merged(original.stored["spec"].clone(), of_data);
+            manifest.pools = original.pools.iter().map(|pool| (name(pool).to_owned(), pool["spec"].clone())).collect();
+        }
+        Some(summary)
+    }
+
+    pub fn drills_a_backup(&self) -> bool {
+        self.resource.spec.drill && self.resource.spec.from.backup.is_some()
     }
 
     pub fn transfer_id(&self) -> String {
@@ -127,13 +144,14 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             return Ok(if restore.is_deleted() { Next::Released } else { Next::DORMANT });
         }
         let outcome = if observed.has_asked() { follow(observed, plan) } else { check(observed, &mut members, plan) };
+        let outcome = match outcome {
+            // Nobody watches a drill.
+            Ok(Err(cause)) if is_overdue(restore, now) => Err(overdue(&cause)),
+            Err(Failure::Error(error)) if is_overdue(restore, now) => Err(overdue(&error.cause())),
+            outcome => outcome,
+        };
         let verdict = match outcome {
             Ok(Ok(())) => Ok(()),
-            // Nobody watches a drill.
-            Ok(Err(waiting)) if restore.spec.drill && now > restore.created_at() + LONGEST_DRILL => Err(Cause::new(
-                Reason::RestoreFailed,
-                format!("it has taken over {LONGEST_DRILL:#}: {}", waiting.message),
-            )),
             Ok(Err(waiting)) => {
                 plan.conditions.set(READY, Err(waiting));
                 // No watch tells when the pod has read the file.
@@ -156,6 +174,14 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         plan.status.finished_at = Some(plan.this_second());
         Ok(Next::POLLING)
     })
+}
+
+fn is_overdue(restore: &Restore, now: Timestamp) -> bool {
+    restore.spec.drill && now > restore.created_at() + LONGEST_DRILL
+}
+
+fn overdue(cause: &Cause) -> Failure {
+    Failure::Final(format!("it has taken over {LONGEST_DRILL:#}: {}", cause.message))
 }
 
 fn is_throwaway_of(restore: &Restore, tenant: &TenantCluster) -> bool {

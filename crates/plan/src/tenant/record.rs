@@ -123,6 +123,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         retains_data: false,
         awaits_data: resource.annotations().contains_key(RESTORE_ANNOTATION),
         discards_store: false,
+        volume_suffix: None,
         transfer: None,
         leftovers: Vec::new(),
         last_move: None,

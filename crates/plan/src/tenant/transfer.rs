@@ -16,6 +16,7 @@ use berth_api::tenant::RESTORE_VOLUMES_ANNOTATION;
 use berth_api::tenant::TransferPurpose::{Move, Restore};
 use berth_api::tenant::TransferStage::{Clearing, Filling, Pausing, Sealing};
 use berth_api::tenant::{Backend, RESTORE_ANNOTATION, Record, Storage, StorageRecord, Transfer, TransferEnd};
+use berth_api::volume::{SUFFIX_LENGTH, VolumeChoice};
 use berth_api::{Reason, TenantCluster};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -56,7 +57,8 @@ pub fn steer(
     now: Timestamp,
 ) {
     let asked = resource.annotations().get(RESTORE_ANNOTATION);
-    record.awaits_data &= asked.is_some();
+    // An empty cluster never takes the place of one that has run.
+    record.awaits_data &= asked.is_some() || has_lost_its_data(resource);
     let restore = asked.filter(|id| record.last_restore.as_ref().is_none_or(|end| end.id != **id));
     let id = move_id(resource);
     let is_resting =
@@ -99,6 +101,7 @@ pub fn steer(
         let restores = record.storage.restores.wrapping_add(u16::from(!record.awaits_data));
         let other = StorageRecord { restores, ..record.storage.clone() };
         record.leftovers.retain(|it| it.other != other);
+        record.volume_suffix.get_or_insert_with(|| digest(&json!([id, now]).to_string(), SUFFIX_LENGTH));
         let volumes = resource.annotations().get(RESTORE_VOLUMES_ANNOTATION).and_then(|it| it.parse().ok());
         record.transfer =
             Some(Transfer { volumes: volumes.unwrap_or_default(), ..Transfer::begin(id, Restore, other, now) });
@@ -192,6 +195,7 @@ fn end(record: &mut Record, outcome: Result<(), String>, now: Timestamp) {
     if outcome.is_ok() {
         std::mem::swap(&mut record.storage, &mut transfer.other);
         record.awaits_data &= transfer.purpose == Move;
+        record.volume_suffix.take_if(|_| transfer.purpose == Restore);
         // What restores have left goes with the old storage.
         record.leftovers.retain(|it| transfer.purpose == Restore || it.purpose == Move);
     }
@@ -199,8 +203,13 @@ fn end(record: &mut Record, outcome: Result<(), String>, now: Timestamp) {
     transfer.was_given_up = outcome.is_err();
     let notes = Some(std::mem::take(&mut transfer.notes)).filter(|_| outcome.is_ok()).unwrap_or_default();
     *last = Some(TransferEnd { id: transfer.id.clone(), at: now, failure: outcome.err(), notes });
-    record.transfer =
-        (transfer.other != record.storage).then_some(Transfer { stage: Clearing, since: now, ..transfer });
+    // After a lost store there is no old place, but there are the volumes that were replaced.
+    let has_replaced = !transfer.was_given_up && transfer.stops_workers && transfer.volumes == VolumeChoice::Replace;
+    record.transfer = (transfer.other != record.storage || has_replaced).then_some(Transfer {
+        stage: Clearing,
+        since: now,
+        ..transfer
+    });
 }
 
 /// Whether no API server may run.

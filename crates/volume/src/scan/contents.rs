@@ -38,7 +38,7 @@ impl Contents<'_> {
                 extent = if extent.end > block.end { block.end..extent.end } else { self.extent_from(extent.end)? };
             }
             bytes += parts.iter().map(|part| part.end - part.start).sum::<u64>();
-            self.read(&block)?;
+            self.read(&block, &parts)?;
             let sum = XxHash3_128::oneshot_with_seed(self.seed.wrapping_add(number), self.buffer);
             if self.buffer.iter().any(|byte| *byte != 0) {
                 digest = digest.wrapping_add(sum);
@@ -54,8 +54,10 @@ impl Contents<'_> {
                 sink(hole(&block))?;
             }
             for part in parts {
-                let within = usize::try_from(part.start - block.start)?..usize::try_from(part.end - block.start)?;
-                sink(Record::Data(Data { offset: part.start, bytes: Bytes::copy_from_slice(&self.buffer[within]) }))?;
+                sink(Record::Data(Data {
+                    offset: part.start,
+                    bytes: Bytes::copy_from_slice(&self.buffer[within(&block, &part)?]),
+                }))?;
             }
         }
         self.catch_up(u64::MAX, sink)?;
@@ -95,18 +97,25 @@ impl Contents<'_> {
         }
     }
 
-    fn read(&mut self, block: &Range<u64>) -> Result<()> {
+    /// Only `parts` are sent, so only they may count, also if a hole between them has been filled by now.
+    fn read(&mut self, block: &Range<u64>, parts: &[Range<u64>]) -> Result<()> {
+        self.buffer.clear();
         self.buffer.resize(usize::try_from(block.end - block.start)?, 0);
-        let mut filled = 0;
-        while filled < self.buffer.len() {
-            match self.file.read_at(&mut self.buffer[filled..], block.start + filled as u64)? {
-                0 => break,
-                length => filled += length,
+        for part in parts {
+            let mut offset = part.start;
+            while offset < part.end {
+                match self.file.read_at(&mut self.buffer[within(block, &(offset..part.end))?], offset)? {
+                    0 => break,
+                    length => offset += length as u64,
+                }
             }
         }
-        self.buffer[filled..].fill(0);
         Ok(())
     }
+}
+
+fn within(block: &Range<u64>, part: &Range<u64>) -> Result<Range<usize>> {
+    Ok(usize::try_from(part.start - block.start)?..usize::try_from(part.end - block.start)?)
 }
 
 fn hole(span: &Range<u64>) -> Record {

@@ -1,6 +1,6 @@
 //! Runs the commands that pods ask for around a backup.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use berth_volume::protocol::Hook;
 use tokio::runtime::Handle;
 
@@ -12,6 +12,9 @@ pub struct Hooks(Vec<Hook>);
 
 impl Hooks {
     pub fn run_first(&mut self, hooks: Vec<Hook>) -> Result<()> {
+        if let Some((pod, fault)) = hooks.iter().find_map(|hook| Some((&hook.pod, hook.fault.as_ref()?))) {
+            bail!("pod {pod}: {fault}");
+        }
         hooks.into_iter().try_for_each(|hook| {
             self.0.push(hook.clone());
             run(&hook, &hook.before).with_context(|| format!("the hook of pod {} before the backup", hook.pod))

@@ -133,6 +133,9 @@ pub fn keep(
     };
     let inside = inside.as_ref().map_err(Clone::clone)?;
     let (wanted, held) = match inside.volumes.hold(pool, asked, existing).filter(|_| !is_deleted) {
+        _ if asked < existing && volume_servers::are_being_filled(record) => {
+            (existing, Err(Cause::new(Reason::Restoring, "no worker is removed while a restore fills volumes")))
+        }
         Some((staying, cause)) => (staying, Err(cause)),
         None => (asked, Ok(())),
     };

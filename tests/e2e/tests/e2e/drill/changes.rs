@@ -12,14 +12,14 @@ const VERSIONS: [&str; 2] = ["v1.33.4", "v1.34.3"];
 #[derive(Clone, Copy, Debug)]
 pub enum Change {
     Create,
-    Change,
+    Edit,
     Sleep,
     Upgrade,
     Delete,
 }
 
 impl Change {
-    pub const ALL: [Self; 5] = [Self::Create, Self::Change, Self::Sleep, Self::Upgrade, Self::Delete];
+    pub const ALL: [Self; 5] = [Self::Create, Self::Edit, Self::Sleep, Self::Upgrade, Self::Delete];
 }
 
 struct Member<'a> {
@@ -65,7 +65,7 @@ impl<'a> Fleet<'a> {
         let index = old.filter(|_| matches!(change, Change::Upgrade)).unwrap_or(number % count);
         let member = self.members.get_mut(index).context("there is no tenant")?;
         match change {
-            Change::Change => {
+            Change::Edit => {
                 let flag = format!("--event-ttl={}m", 60 + number);
                 member.tenant.edit(&json!({ "controlPlane": { "apiServer": { "extraArgs": [flag] } } }))?;
             }

@@ -23,8 +23,8 @@ spec:
           mkdir -p /tmp; touch /first/count /second/count
           echo $(wc -l </first/count) $(wc -l </second/count) $(ls /first/prepared) >/tmp/found
           cp /first/count /second/count
-          while usleep 20000; do echo >>/first/count; usleep 5000; echo >>/second/count; done
-        readinessProbe: {exec: {command: [test, -s, /tmp/found]}, periodSeconds: 2, timeoutSeconds: 10}
+          while usleep 100000; do echo >>/first/count; echo >>/second/count; done
+        startupProbe: {exec: {command: [test, -s, /tmp/found]}, periodSeconds: 1, timeoutSeconds: 10, failureThreshold: 60}
         volumeMounts:
         - {name: first, mountPath: /first}
         - {name: second, mountPath: /second}

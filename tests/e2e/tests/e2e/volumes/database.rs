@@ -129,8 +129,18 @@ fn soak_the_recovery_runbook_brings_back_every_acknowledged_row() -> Result<()> 
             space.kubectl.run("delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --timeout=5m")?;
             tenant.wait_for_fault("Ready", "DataLost")?;
             let said = section("The tenant reports DataLost")?;
-            ensure!(said.contains("is intact, and is kept"), "{said}");
+            ensure!(said.contains("kept, since it is intact"), "{said}");
             sql(&tenant, "TABLE later")?;
+            must_hold(&tenant, &saved)
+        })?;
+        step("a lost store, with the volumes replaced", || {
+            space.kubectl.run("delete pvc/data-demo-etcd-0 pod/demo-etcd-0 --timeout=5m")?;
+            tenant.wait_for_fault("Ready", "DataLost")?;
+            let restore = "restore demo --from s3://backups --secret s3 --yes --replace-volumes --key";
+            space.berth(restore).arg(space.path("backup.key")).start()?.finish_within(PATIENCE * 2)?;
+            ensure!(sql(&tenant, "SELECT to_regclass('later') IS NULL")? == "t");
+            tenant.wait_until(&["Ready", "UpToDate"])?;
+            ensure!(super::directories(&tenant)? == 1, "the old contents are left");
             must_hold(&tenant, &saved)
         })?;
         step("a lost tenant", || {
@@ -237,8 +247,7 @@ fn soak_a_database_is_backed_up_restored_and_forked_whatever_is_killed() -> Resu
                 }
                 space.berth("delete copy").run()?;
                 tenant.wait_until(&["Ready", "UpToDate"])?;
-                let left = space.kubectl.shell("demo-worker-0", "ls /var/lib/berth/volumes")?;
-                ensure!(left.lines().count() == 1, "directories are left: {left}");
+                ensure!(super::directories(&tenant)? == 1, "directories are left");
                 Ok(())
             })?;
         }

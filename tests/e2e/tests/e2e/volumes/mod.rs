@@ -42,8 +42,10 @@ fn count_at_start(tenant: &Tenant) -> Result<u64> {
     Ok(second)
 }
 
-fn on_worker(tenant: &Tenant, script: &str) -> Result<String> {
-    tenant.space.kubectl.shell(&format!("{}-worker-0", tenant.name), &format!("cd {CLAIM}; {script}"))
+/// On its first worker's claim.
+fn directories(tenant: &Tenant) -> Result<usize> {
+    let find = format!("exec {}-worker-0 -- find {CLAIM} -mindepth 1 -maxdepth 1", tenant.name);
+    Ok(tenant.space.kubectl.run(&find)?.lines().count())
 }
 
 fn furnished(space: &Space, workers: u32) -> Result<Tenant<'_>> {
@@ -77,12 +79,12 @@ fn a_backup_holds_the_volumes_as_of_one_moment() -> Result<()> {
             make_another_volume(&tenant)?;
             let said = restore(space, "")?;
             names_what_is_left_out(&said);
-            assert!(said.contains("default/newer") && said.contains("it is erased with its claim"), "{said}");
+            assert!(said.contains("default/newer") && said.contains("its data is erased"), "{said}");
             assert!((before..=after).contains(&count_at_start(&tenant)?));
             assert_eq!(in_app(&tenant, LOOK)?, kept);
             assert_eq!(in_app(&tenant, "test ! -e /first/later; cat /cache/note")?, "hot");
             tenant.wait_until(&["Ready", "UpToDate"])?;
-            assert_eq!(on_worker(&tenant, "ls | wc -l")?, "3");
+            assert_eq!(directories(&tenant)?, 3);
             Ok(())
         })?;
         step("a fork of a sleeper", || {

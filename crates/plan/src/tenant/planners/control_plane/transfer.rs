@@ -179,13 +179,16 @@ impl Stage<'_> {
         };
         let mut restores = around.restores.iter().filter(|it| *it.spec.cluster == *basics.resource.name());
         // Without a store, only the claims tell where the volumes are.
-        let touches_volumes = self.transfer.volumes != VolumeChoice::Skip || stages::has_lost_its_data(basics.resource);
+        let has_lost_its_store = stages::has_lost_its_data(basics.resource);
         let need = match self.transfer.stage {
-            TransferStage::Filling | TransferStage::Clearing => Some(Need::Writing).filter(|_| touches_volumes),
+            TransferStage::Filling => Some(Need::Writing),
+            TransferStage::Clearing => Some(Need::Erasing),
             TransferStage::Pausing | TransferStage::Sealing => None,
         };
+        let need = need.filter(|_| self.transfer.volumes != VolumeChoice::Skip || has_lost_its_store);
         let workers = need.map(|need| around.volume_servers.addresses(need, self.transfer.since, now)).transpose()?;
         Ok(Orders {
+            has_lost_its_store,
             workers: workers.unwrap_or_default(),
             quota,
             is_same_store: basics.resource.annotation(RESTORE_SAME_STORE_ANNOTATION) == Some("true"),
