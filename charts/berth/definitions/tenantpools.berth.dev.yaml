@@ -5696,8 +5696,9 @@ spec:
                               onRemoval:
                                 default: Keep
                                 description: >-
-                                  For a worker that is to go while it holds volumes. Keep leaves the worker
-                                  running, or leaves its claim if the pool is deleted. Delete destroys the volumes.
+                                  For a worker that is to go while it holds volumes. Keep moves them to another
+                                  worker. If none has room, it leaves the worker running, or leaves its claim if the
+                                  pool is deleted. Delete destroys the volumes.
                                 enum:
                                 - Keep
                                 - Delete

@@ -1600,8 +1600,9 @@ spec:
                       onRemoval:
                         default: Keep
                         description: >-
-                          For a worker that is to go while it holds volumes. Keep leaves the worker
-                          running, or leaves its claim if the pool is deleted. Delete destroys the volumes.
+                          For a worker that is to go while it holds volumes. Keep moves them to another
+                          worker. If none has room, it leaves the worker running, or leaves its claim if the
+                          pool is deleted. Delete destroys the volumes.
                         enum:
                         - Keep
                         - Delete
@@ -1751,6 +1752,10 @@ spec:
                 description: How many of the tenant's volumes are on its workers.
                 format: int32
                 type: integer
+              volumesMovedAt:
+                description: When volumes last moved off one of its workers.
+                format: date-time
+                type: string
             type: object
         required:
         - spec

@@ -19,25 +19,56 @@ pub const OWN_PREFIX: &str = "/registry";
 #[serde(rename_all = "camelCase")]
 pub enum JobSpec {
     /// Without a `bucket`, the file goes to the command line.
-    Backup { from: Original, recipients: Vec<String>, bucket: Option<BucketFile> },
+    Backup {
+        from: Original,
+        recipients: Vec<String>,
+        bucket: Option<BucketFile>,
+    },
     /// Takes an unencrypted file from `source`, or else from the command line. `key` is a mount of the tenant's
     /// encryption Secret.
-    Load { to: StoreLocation, key: PathBuf, origin: Origin, source: Option<SourcePod>, volumes: VolumeTarget },
+    Load {
+        to: StoreLocation,
+        key: PathBuf,
+        origin: Origin,
+        source: Option<SourcePod>,
+        volumes: VolumeTarget,
+    },
     /// Checks a backup, keeps it in `scratch`, and hands it to whoever has the certificate in `files`.
-    Serve { from: BackupSource, files: PathBuf, scratch: PathBuf },
+    Serve {
+        from: BackupSource,
+        files: PathBuf,
+        scratch: PathBuf,
+    },
     /// With `margin`, the source still takes writes, and the revision is raised by that much more.
-    Copy { from: StoreLocation, to: StoreLocation, margin: Option<i64> },
+    Copy {
+        from: StoreLocation,
+        to: StoreLocation,
+        margin: Option<i64>,
+    },
     /// Moves the revision on, so that no watch from before can resume.
     Touch(StoreLocation),
     /// With `volumes`, also the directories that only this place's PersistentVolumes name. The data below `live_prefix`
     /// is in use, and stays.
-    Erase { place: StoreLocation, live_prefix: String, volumes: Option<UnusedVolumes> },
+    Erase {
+        place: StoreLocation,
+        live_prefix: String,
+        volumes: Option<UnusedVolumes>,
+    },
+    MoveVolumes(VolumeMove),
     /// Only readies the store for an API server.
     Prepare(StoreLocation),
     /// Hands the command line a tenant's [`StoredFile`]s, as JSON.
-    List { url: String, login: BucketLogin, wanted: WantedBackup },
+    List {
+        url: String,
+        login: BucketLogin,
+        wanted: WantedBackup,
+    },
     /// Hands a file, or the newest of a tenant's, to the command line.
-    Fetch { url: String, login: BucketLogin, wanted: WantedBackup },
+    Fetch {
+        url: String,
+        login: BucketLogin,
+        wanted: WantedBackup,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +134,19 @@ pub struct UnusedVolumes {
     pub erases_newer: bool,
     /// For a place that the tenant never used: the suffix of its directories.
     pub suffix: Option<String>,
+}
+
+/// Takes all volumes of the worker `from` to one of the other `workers`. The job turns ready once they are copied, and
+/// then waits so many seconds for their pods to stop.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeMove {
+    pub store: StoreLocation,
+    pub workers: Workers,
+    pub from: String,
+    /// Of the new directories.
+    pub suffix: String,
+    pub seconds_to_stop: u64,
 }
 
 /// A Restore's pod.

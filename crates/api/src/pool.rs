@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -217,6 +217,8 @@ pub struct WorkerPoolStatus {
     pub cluster_version: Option<String>,
     /// How many of the tenant's volumes are on its workers.
     pub volumes: Option<i32>,
+    /// When volumes last moved off one of its workers.
+    pub volumes_moved_at: Option<Time>,
     /// The storage class of the workers' claims for volumes, once one is bound.
     #[schemars(length(max = 253))]
     pub volume_claim_class: Option<String>,

@@ -247,6 +247,8 @@ pub struct WorkerOrders {
     pub make: Vec<String>,
     /// Those that must not. The worker repeats them under [`ERASED_ANNOTATION`] once they are gone.
     pub erase: Vec<String>,
+    /// The size of each directory in `make`.
+    pub mebibytes: BTreeMap<String, u64>,
     /// Whether the worker is of no use to a load balancer until kube-proxy runs on it.
     pub awaits_kube_proxy: bool,
 }

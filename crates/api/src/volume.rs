@@ -14,6 +14,8 @@ pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 /// As "false" on a claim of the tenant, it keeps the volume out of backups and forks.
 pub const BACKUP_ANNOTATION: &str = "berth.dev/backup";
 pub const SUFFIX_LENGTH: usize = 8;
+/// Keeps the orders on a Node small.
+pub const MOST_PER_WORKER: usize = 256;
 
 /// Whether Berth could have given a volume this name.
 pub fn is_volume_name(name: &str) -> bool {
@@ -21,7 +23,7 @@ pub fn is_volume_name(name: &str) -> bool {
     name.strip_prefix("pvc-").is_some_and(is_uid)
 }
 
-/// A volume's directory has its name, and after a restore a suffix too. Returns the two, or `None` for any other name.
+/// A volume's directory has its name, and after a restore or a move a suffix too. Returns the two, or `None` for any other name.
 pub fn split_directory(directory: &str) -> Option<(&str, Option<&str>)> {
     let (volume, suffix) = directory.split_once('.').map_or((directory, None), |(name, rest)| (name, Some(rest)));
     let is_suffix = |it: &str| it.len() == SUFFIX_LENGTH && it.bytes().all(|byte| byte.is_ascii_alphanumeric());

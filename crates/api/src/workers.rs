@@ -114,8 +114,8 @@ pub struct Volumes {
     pub size: Size,
     /// The storage class in the management cluster, if not its default. It cannot be changed once a claim is bound.
     pub storage_class_name: Option<ObjectName>,
-    /// For a worker that is to go while it holds volumes. Keep leaves the worker running, or leaves its claim if the
-    /// pool is deleted. Delete destroys the volumes.
+    /// For a worker that is to go while it holds volumes. Keep moves them to another worker. If none has room, it
+    /// leaves the worker running, or leaves its claim if the pool is deleted. Delete destroys the volumes.
     pub on_removal: OnRemoval,
 }
 

@@ -49,6 +49,10 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
             Ok(JobResult::default())
         }
         JobSpec::Erase { place, live_prefix, volumes } => erase(&place, &live_prefix, volumes).await,
+        JobSpec::MoveVolumes(orders) => {
+            let store = open(&orders.store).await?;
+            spawn_blocking(move || volumes::moves::run(&store, &orders)).await?
+        }
         JobSpec::Prepare(location) => open(&location).await.map(|_| JobResult::default()),
         JobSpec::List { url, login, wanted } => {
             let files = serde_json::to_vec(&Place::open(&url, login)?.files_of(&wanted).await?)?;

@@ -102,7 +102,7 @@ impl BackupJob {
         }
     }
 
-    fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {
+    pub fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {
         if all.is_empty() {
             return Workers::default();
         }

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::accounts::{self, Admin};
 use crate::etcd::Client;
+use crate::etcd::messages::{COMPARE_MOD_REVISION, Comparison, TransactionAnswer};
 use crate::etcd::messages::{Lease, LeaseRequest, Page, Put, Range, RangeAnswer, Transaction, TransactionPart};
 use crate::room::Room;
 use crate::{Error, Result};
@@ -183,9 +184,28 @@ impl Data {
     /// In the one form of deletion that kine knows.
     pub async fn delete(&self, key: &[u8]) -> Result<()> {
         let range = Some(Range { key: self.whole(key), end: Vec::new() });
-        let requests =
-            vec![TransactionPart { read: range.clone(), delete: None }, TransactionPart { read: None, delete: range }];
-        self.client.call_slowly("KV/Txn", &Transaction { requests }).await
+        let read = TransactionPart { read: range.clone(), ..TransactionPart::default() };
+        let requests = vec![read, TransactionPart { delete: range, ..TransactionPart::default() }];
+        self.client.call_slowly("KV/Txn", &Transaction { requests, ..Transaction::default() }).await
+    }
+
+    /// A key's value, and the revision at which it was written.
+    pub async fn get(&self, key: &[u8]) -> Result<Option<(Vec<u8>, i64)>> {
+        let range = Range { key: self.whole(key), end: Vec::new() };
+        let answer: RangeAnswer = self.client.call_slowly("KV/Range", &range).await?;
+        Ok(answer.entries.into_iter().next().map(|found| (found.value, found.mod_revision)))
+    }
+
+    /// As an API server writes. Returns false if the key has been written since `mod_revision`.
+    pub async fn replace(&self, key: &[u8], value: Vec<u8>, mod_revision: i64) -> Result<bool> {
+        let (key, part) = (self.whole(key), TransactionPart::default);
+        let transaction = Transaction {
+            conditions: vec![Comparison { target: COMPARE_MOD_REVISION, key: key.clone(), mod_revision }],
+            requests: vec![TransactionPart { put: Some(Put { key: key.clone(), value, lease: 0 }), ..part() }],
+            otherwise: vec![TransactionPart { read: Some(Range { key, end: Vec::new() }), ..part() }],
+        };
+        let answer: TransactionAnswer = self.client.call_slowly("KV/Txn", &transaction).await?;
+        Ok(answer.has_succeeded)
     }
 
     /// Entries of about the same long life share one. A short one might have run out before it is used again.

@@ -22,6 +22,7 @@ pub struct Filler {
     file: Option<(File, Node)>,
     /// Of the last pass.
     end: Option<End>,
+    reader: Option<Scanner>,
 }
 
 impl Filler {
@@ -34,6 +35,7 @@ impl Filler {
             directories: Vec::new(),
             file: None,
             end: None,
+            reader: None,
         })
     }
 
@@ -51,13 +53,18 @@ impl Filler {
         self.write(record).with_context(|| self.failure_at(&name))
     }
 
-    /// Reads the directory, and fails unless it holds what the last pass saw.
-    pub fn verify(self, scratch: &Path) -> Result<()> {
+    /// Reads the directory, and fails unless it holds what the last pass saw. A live `pass` only reads, so that the
+    /// next call can leave out what has not been written since.
+    pub fn verify(&mut self, pass: Pass, scratch: &Path) -> Result<()> {
         self.syntax.check_end()?;
-        let end = self.end.context("it has had no data")?;
-        let mut scanner = Scanner::with_seed("the copy", &self.directory, scratch, end.seed)?;
-        let found = scanner.pass(Pass::Frozen, &mut |_| Ok(()))?;
-        ensure!(found.digest == end.digest, "it does not read back as it was saved");
+        let end = self.end.as_ref().context("it has had no data")?;
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            none => none.insert(Scanner::with_seed("the copy", &self.directory, scratch, end.seed)?),
+        };
+        let found = reader.pass(pass, &mut |_| Ok(()))?;
+        // A live pass may have seen one file in two states, under two names.
+        ensure!(found.digest == end.digest || matches!(pass, Pass::Live(_)), "it does not read back as it was saved");
         Ok(())
     }
 

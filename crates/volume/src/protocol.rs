@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! backup:   Copy, Copy… ─► Prepare ─► Freeze ─► Thaw        restore:   Describe ─► Fill, records, Commit
+//! move, from:   Measure ─► Copy, Copy… ─► Release          to:        Fill, records, ReadBack, records, Commit
 //! ```
 //!
 //! Each frame is a byte that tells a record from a message, and a field. Every request but `Fill` gets one answer, which
@@ -36,9 +37,16 @@ pub enum Request {
     Freeze(u64),
     /// Answered with the records of that pass, and `Thawed`.
     Thaw,
+    /// Answered with `Sizes`.
+    Measure(Directories),
+    /// Answered with `InUse` while a pod uses one. Then with a last pass and `Done`, after which no pod can mount them
+    /// until the connection ends.
+    Release(Directories),
     /// The records that follow go to new directories of these names.
     Fill(Directories),
-    /// Verifies those, and only then gives them their names.
+    /// Reads those as they are so far, so that `Commit` need only read what follows.
+    ReadBack,
+    /// Verifies them, and only then gives them their names.
     Commit,
     /// These directories.
     Erase(Vec<String>),
@@ -50,7 +58,13 @@ pub enum Request {
 pub enum Answer {
     Done,
     Claim(Claim),
-    Thawed { milliseconds: u64, warnings: Vec<String> },
+    /// The bytes of each volume that has a directory.
+    Sizes(BTreeMap<String, u64>),
+    InUse,
+    Thawed {
+        milliseconds: u64,
+        warnings: Vec<String>,
+    },
     Failed(String),
 }
 

@@ -49,9 +49,9 @@ impl Copy {
         sent
     }
 
-    fn assert_same(self) -> TempDir {
+    fn assert_same(mut self) -> TempDir {
         assert_eq!(listing(&self.home.path().join("to")), listing(&self.from("")));
-        self.filler.verify(self.home.path()).unwrap();
+        self.filler.verify(Pass::Frozen, self.home.path()).unwrap();
         self.home
     }
 }
@@ -275,8 +275,9 @@ fn a_copy_that_differs_is_not_verified() {
     let mut copy = Copy::new();
     fs::write(copy.from("file"), "right").unwrap();
     copy.pass();
+    copy.filler.verify(Pass::live(copy.home.path()).unwrap(), copy.home.path()).unwrap();
     fs::write(copy.home.path().join("to/file"), "wrong").unwrap();
-    assert!(copy.filler.verify(copy.home.path()).unwrap_err().to_string().contains("does not read back"));
+    assert!(copy.filler.verify(Pass::Frozen, copy.home.path()).unwrap_err().to_string().contains("does not read back"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The most memory that a backup takes, of a large tenant and of a small one.
+//! The most memory that a backup takes, of a large tenant and of a small one. Then the figures of volumes.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -13,6 +13,8 @@ use serde_json::json;
 use super::Options;
 use super::figure::{Figure, Target, mebibytes};
 
+const ROLES: [&str; 3] = ["\0serve\0courier\0", "\0backup\0demo\0", "\0serve\0worker\0"];
+
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
     let (mut baseline, mut berth) = (Vec::new(), Vec::new());
     Space::test("bench-backup", |space| {
@@ -26,7 +28,8 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         Ok(())
     })?;
     let (name, target) = ("Memory to back up 100,000 objects", Target::AtMost(1.5));
-    Ok(vec![Figure { name, unit: "MiB", berth, baseline_name: "10,000 objects", baseline, target }])
+    let objects = Figure { name, unit: "MiB", berth, baseline_name: "10,000 objects", baseline, target };
+    Ok([vec![objects], super::volumes::run(options)?].concat())
 }
 
 /// Much faster than through the API.
@@ -50,20 +53,24 @@ fn restore_with(space: &Space, objects: u32) -> Result<()> {
     space.berth("restore demo --yes --from").arg(space.path("full")).run().map(drop)
 }
 
-/// The sum of the peaks of the command and the backup job. The sandbox's processes show in this computer's `/proc`.
-fn peak(space: &Space) -> Result<f64> {
+/// The sum of the peaks of the command, the backup job and any worker. The sandbox's processes show in this computer's `/proc`.
+pub fn peak(space: &Space) -> Result<f64> {
     let mut command = space.berth("backup demo --key");
     command.arg(space.path("key")).arg("--to").arg(space.path("measured"));
     let (backup, mut peaks) = (std::thread::spawn(move || command.run()), HashMap::new());
     while !backup.is_finished() {
         for process in fs::read_dir("/proc")?.flatten().map(|entry| entry.path()) {
             let read = |file| fs::read_to_string(process.join(file)).unwrap_or_default();
-            let role = ["\0serve\0courier\0", "\0backup\0demo\0"].iter().position(|it| read("cmdline").contains(it));
-            peaks.extend(role.and_then(|role| Some((role, mebibytes(&read("status"), "VmHWM")?))));
+            let role = ROLES.iter().position(|it| read("cmdline").contains(it));
+            // A worker's high-water mark is of its whole life.
+            let field = if role == Some(2) { "VmRSS" } else { "VmHWM" };
+            if let Some((role, now)) = role.and_then(|role| Some((role, mebibytes(&read("status"), field)?))) {
+                peaks.entry(role).and_modify(|peak: &mut f64| *peak = peak.max(now)).or_insert(now);
+            }
         }
         std::thread::sleep(Duration::from_millis(10));
     }
     backup.join().map_err(|_| anyhow!("the backup panicked"))??;
-    ensure!(peaks.len() == 2, "the command or the backup job was not seen");
+    ensure!(peaks.contains_key(&0) && peaks.contains_key(&1), "the command or the backup job was not seen");
     Ok(peaks.values().sum())
 }

@@ -12,6 +12,7 @@ pub mod load;
 mod processes;
 mod sleepers;
 mod tunnel;
+mod volumes;
 mod wait;
 
 use std::path::PathBuf;

@@ -6,6 +6,7 @@ mod containerd;
 mod cri;
 mod daemon;
 mod disk;
+mod evictor;
 mod machine;
 mod membership;
 mod orders;
@@ -67,18 +68,19 @@ impl Worker {
         let Self { config, name, mut daemons } = self;
         let health = Health::new(Registry::default());
         health.set_started();
-        let (join_state, awaits_kube_proxy) = (watch::Sender::new(JoinState::Outside), watch::Sender::new(None));
+        let (join_state, told) = (watch::Sender::new(JoinState::Outside), orders::Told::default());
         let restart_kubelet = Notify::new();
         let boot = jiff::Timestamp::now();
         let pods_restarted = async |deadline| pods::restarted(&config, &name, boot, deadline).await;
         let result = tokio::select! {
             result = daemons.keep_running(&config, join_state.subscribe(), &restart_kubelet) => result,
             result = membership::keep(&config, &join_state) => result,
-            () = orders::follow(&config, &name, join_state.subscribe(), &awaits_kube_proxy, &restart_kubelet) => Ok(()),
+            () = orders::follow(&config, &name, join_state.subscribe(), &told, &restart_kubelet) => Ok(()),
             () = membership::retry_serving_request(join_state.subscribe(), &restart_kubelet) => Ok(()),
             () = disk::guard(&config, &name) => Ok(()),
+            () = volumes::sizes::guard(&config, &name, told.mebibytes.subscribe()) => Ok(()),
             result = volumes::serve(&config) => result,
-            () = readiness::report(&health, pods_restarted, join_state.subscribe(), awaits_kube_proxy.subscribe()) => Ok(()),
+            () = readiness::report(&health, pods_restarted, join_state.subscribe(), told.awaits_kube_proxy.subscribe()) => Ok(()),
             result = health.clone().serve(any_address(port::HEALTH)) => result.map_err(Into::into),
             () = berth_net::terminated() => Ok(()),
         };

@@ -1,5 +1,6 @@
 //! Follows the worker's own Node, on which the operator says which volumes to make and to erase.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
@@ -19,18 +20,26 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::membership::{self, JoinState};
+use super::volumes::claim;
 use crate::repeated_errors::RepeatedErrors;
 
 /// The client is then made anew, with the kubelet's newest certificate. This is also the deadline of all that it does.
 const SESSION: Duration = Duration::from_mins(5);
 const PAUSE: Duration = Duration::from_secs(2);
 
+/// The parts of the orders that others carry out.
+#[derive(Default)]
+pub struct Told {
+    pub awaits_kube_proxy: watch::Sender<Option<bool>>,
+    pub mebibytes: watch::Sender<BTreeMap<String, u64>>,
+}
+
 /// Does not return.
 pub async fn follow(
     config: &WorkerConfig,
     name: &str,
     mut join_state: watch::Receiver<JoinState>,
-    awaits_kube_proxy: &watch::Sender<Option<bool>>,
+    told: &Told,
     restart_kubelet: &Notify,
 ) {
     let (mut errors, mut is_registered) = (RepeatedErrors::default(), false);
@@ -44,7 +53,7 @@ pub async fn follow(
                     restart_kubelet.notify_one();
                 }
                 if let Some(node) = node {
-                    obey(&nodes, &node, awaits_kube_proxy).await?;
+                    obey(&nodes, &node, told).await?;
                 }
             }
             anyhow::Ok(())
@@ -56,10 +65,11 @@ pub async fn follow(
     }
 }
 
-async fn obey(nodes: &Api<Node>, node: &Node, awaits_kube_proxy: &watch::Sender<Option<bool>>) -> anyhow::Result<()> {
+async fn obey(nodes: &Api<Node>, node: &Node, told: &Told) -> anyhow::Result<()> {
     let Some(orders) = node.annotations().get(ORDERS_ANNOTATION) else { return Ok(()) };
     let orders: WorkerOrders = serde_json::from_str(orders).context("the orders cannot be read")?;
-    awaits_kube_proxy.send_replace(Some(orders.awaits_kube_proxy));
+    told.awaits_kube_proxy.send_replace(Some(orders.awaits_kube_proxy));
+    told.mebibytes.send_replace(orders.mebibytes.clone());
     let erased = orders.erase.join(",");
     tokio::task::spawn_blocking(move || carry_out(Path::new(WORKER_VOLUME_DIRECTORY), &orders)).await??;
     if node.annotations().get(ERASED_ANNOTATION).map_or("", String::as_str) != erased {
@@ -71,7 +81,7 @@ async fn obey(nodes: &Api<Node>, node: &Node, awaits_kube_proxy: &watch::Sender<
 
 fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
     let path = |name: &String| split_directory(name).map(|_| root.join(name));
-    for volume in orders.make.iter().filter_map(path).filter(|volume| !volume.exists()) {
+    for volume in orders.make.iter().filter(|name| claim::find(root, name).is_none()).filter_map(path) {
         // Open to any user, as a pod with no fsGroup needs, before the kubelet can find it.
         let draft = volume.with_extension("draft");
         fs::create_dir_all(&draft)

@@ -2,6 +2,7 @@
 
 pub mod erase;
 pub mod load;
+pub mod moves;
 pub mod objects;
 pub mod placement;
 pub mod save;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use berth_api::volume::{BACKUP_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER};
 use berth_store::data::Data;
 use berth_volume::protocol::Hook;
@@ -18,6 +18,7 @@ const HOOK_CONTAINER: &str = "berth.dev/backup-hook-container";
 const HOOK_TIMEOUT: &str = "berth.dev/backup-hook-timeout";
 const USUAL_HOOK_SECONDS: u32 = 60;
 const MOST_HOOK_SECONDS: u32 = 600;
+const MOST_CONFLICTS: u32 = 20;
 const MOST_HOOKS: usize = 1000;
 const LONGEST_HOOK: usize = 8 << 10;
 const LOCAL_PATH: [u32; 4] = [field::SPEC, field::VOLUME_SOURCE, field::LOCAL, field::FIRST];
@@ -62,6 +63,22 @@ impl Volume {
 pub fn relocate(volume: &mut Message, to: &Location) -> Result<()> {
     volume.set_at(&LOCAL_PATH, &to.path())?;
     volume.set_at(&[&EXPRESSION[..], &[field::EXPRESSION_VALUES]].concat(), &to.worker)
+}
+
+/// Changes a PersistentVolume in the store, since the API refuses to change its path and its node.
+pub async fn switch(store: &Data, volume: &str, from: &Location, to: &Location) -> Result<()> {
+    let key = format!("persistentvolumes/{volume}");
+    for _ in 0..MOST_CONFLICTS {
+        let Some((stored, revision)) = store.get(key.as_bytes()).await? else { return Ok(()) };
+        let moved = protobuf::change(&stored, |object| {
+            ensure!(Volume::read(object)?.location.as_ref() == Some(from), "{volume} has been replaced meanwhile");
+            relocate(object, to).map(|()| true)
+        })?;
+        if store.replace(key.as_bytes(), moved.unwrap_or(stored), revision).await? {
+            return Ok(());
+        }
+    }
+    bail!("{volume} is written too often")
 }
 
 /// By their names.

@@ -8,7 +8,7 @@ use berth_api::backup_job::{Manifest, VolumeTarget};
 use berth_api::volume::{Location, SavedVolume, VolumeChoice};
 
 /// Of a claim, for the workloads that go on writing to it meanwhile.
-const SPARE_BYTES: u64 = 64 << 20;
+pub(super) const SPARE_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
 pub struct Placement {
@@ -52,12 +52,11 @@ impl Placement {
         for (old, group) in groups {
             let (bytes, same) = (size(&group), manifest.worker_name(old, &target.tenant));
             let now = group.iter().find_map(|it| present.get(&it.name)).map(|place| &place.worker);
-            let pool = |worker: &str| worker.rsplit_once('-').map(|(pool, _)| pool.to_owned());
             let fitting = free.iter_mut().filter(|(name, room)| {
                 tied.get(old).is_none_or(|tied| tied == name) && **room >= bytes.saturating_add(SPARE_BYTES)
             });
             let best = fitting
-                .max_by_key(|(name, room)| (Some(*name) == now, **name == same, pool(name) == pool(&same), **room));
+                .max_by_key(|(name, room)| (Some(*name) == now, **name == same, share_a_pool(name, &same), **room));
             let (worker, room) = best.with_context(|| no_room(old, bytes))?;
             *room -= bytes;
             let place = |name| Location { worker: worker.clone(), directory: format!("{name}.{}", target.suffix) };
@@ -74,6 +73,10 @@ impl Placement {
             directory: old.directory.clone(),
         })
     }
+}
+
+pub(super) fn share_a_pool(worker: &str, other: &str) -> bool {
+    worker.rsplit_once('-').map(|(pool, _)| pool) == other.rsplit_once('-').map(|(pool, _)| pool)
 }
 
 fn no_room(old: &str, bytes: u64) -> String {

@@ -36,21 +36,27 @@ pub struct Moment {
 }
 
 pub fn capture(store: &Data, original: &Original, sink: Sink) -> Result<Moment> {
-    let mut capture = Capture { store, known: original.workers.as_ref(), sink, workers: BTreeMap::new() };
+    let (known, workers, places) = (original.workers.as_ref(), BTreeMap::new(), BTreeMap::new());
+    let mut capture = Capture { store, known, sink, workers, places };
+    until_little_changes(|| capture.copy())?;
+    capture.prepare()?;
+    let mut moment = capture.freeze(Duration::from_secs(original.max_pause_seconds))?;
+    capture.account(&mut moment)?;
+    Ok(moment)
+}
+
+pub(super) fn until_little_changes(mut pass: impl FnMut() -> Result<()>) -> Result<()> {
     let mut last = Duration::MAX;
     for _ in 0..MOST_LIVE_PASSES {
         let began = Instant::now();
-        capture.copy()?;
+        pass()?;
         let took = began.elapsed();
         if took < SHORT_PASS || took > last / 2 {
             break;
         }
         last = took;
     }
-    capture.prepare()?;
-    let mut moment = capture.freeze(Duration::from_secs(original.max_pause_seconds))?;
-    capture.account(&mut moment)?;
-    Ok(moment)
+    Ok(())
 }
 
 struct Capture<'a> {
@@ -58,6 +64,8 @@ struct Capture<'a> {
     known: Option<&'a Workers>,
     sink: Sink<'a>,
     workers: BTreeMap<String, Source>,
+    /// Where each volume was first seen.
+    places: BTreeMap<String, Location>,
 }
 
 struct Source {
@@ -86,7 +94,7 @@ impl Source {
 
 impl Capture<'_> {
     /// Each with its place, or why it is left out.
-    fn volumes(&self, revision: i64) -> Result<Vec<(Volume, Result<Location, String>)>> {
+    fn volumes(&mut self, revision: i64) -> Result<Vec<(Volume, Result<Location, String>)>> {
         let (all, opted_out) = Handle::current().block_on(async {
             tokio::try_join!(objects::volumes(self.store, revision), objects::opted_out(self.store, revision))
         })?;
@@ -96,6 +104,10 @@ impl Capture<'_> {
             "the tenant's own encryption hides its PersistentVolumes, so their data cannot be found: take them out of \
              its configuration, or back up without volumes"
         );
+        for (name, place) in all.iter().filter_map(|(name, volume)| Some((name, volume.location.as_ref()?))) {
+            let first = self.places.entry(name.clone()).or_insert_with(|| place.clone());
+            ensure!(first == place, "{name} was moved or restored during the backup");
+        }
         let judge = |volume: &Volume| match (&volume.location, self.known) {
             (None, _) if volume.csi_driver.is_empty() => Err("Berth does not provide it".into()),
             (None, _) => Err(format!("it is of the CSI driver {:.63}", volume.csi_driver)),
@@ -164,11 +176,11 @@ impl Capture<'_> {
     }
 
     /// For every volume that the tenant had at that moment.
-    fn account(&self, moment: &mut Moment) -> Result<()> {
+    fn account(&mut self, moment: &mut Moment) -> Result<()> {
         for (Volume { name, claim, location, .. }, place) in self.volumes(moment.revision)? {
             let captured = place.and_then(|place| {
                 let source = self.workers.get(&place.worker).filter(|it| it.asked.get(&name) == Some(&place.directory));
-                let source = source.ok_or("it was made or moved during the backup")?;
+                let source = source.ok_or("it was made during the backup")?;
                 Ok((place.worker, source.ends.get(&name).ok_or("its worker has no directory for it")?))
             });
             match captured {

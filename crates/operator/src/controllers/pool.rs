@@ -57,6 +57,9 @@ impl Controller for Pools {
                     context.naming(&pool.namespace, &key.name)
                 )?;
             }
+            if planner::may_move_volumes(&pool, &found) {
+                found.tenant_data = Box::pin(super::backup::original(&key, context)).await?;
+            }
             Workers::Virtual(Box::new(found))
         };
         let (settings, pass) = (context.settings, context.pass);
@@ -91,8 +94,21 @@ async fn virtual_workers(
         Some(cluster) => Some(virtual_inside(pool, cluster).await),
         None => None,
     };
-    let (backups, restores) = Default::default();
-    Ok(Virtual { inventory, volume_claims, pods, events, limit_ranges, gateway, management, backups, restores, inside })
+    let (move_jobs, (backups, restores, tenant_data)) = (read.inventory(&pool.move_set()).await?, Default::default());
+    Ok(Virtual {
+        inventory,
+        volume_claims,
+        pods,
+        events,
+        limit_ranges,
+        gateway,
+        management,
+        backups,
+        restores,
+        inside,
+        move_jobs,
+        tenant_data,
+    })
 }
 
 pub(super) async fn volume_servers(tenant: &TenantCluster, context: &Context<'_>) -> Result<VolumeServers> {

@@ -26,6 +26,7 @@ use crate::objects::{Key, Kind, Set, kind};
 pub const ROLE: &str = "pool";
 pub const WORKER: &str = "worker";
 const KINDS: &[Kind] = &[kind::CLAIM, kind::SECRET, kind::STATEFUL_SET];
+const MOVE_KINDS: &[Kind] = &[kind::POD];
 
 /// The values of the pools' label that mark a Node as a virtual worker of one of these.
 pub fn virtual_labels(pools: &[WorkerPool]) -> Vec<String> {
@@ -50,6 +51,15 @@ impl<'a> Pool<'a> {
             .owned_by(self.resource)
             .labelled(POOL_LABEL, self.name.short())
             .labelled(TENANT_LABEL, Name::new(&*self.resource.spec.cluster).short())
+    }
+
+    /// The backup job that moves a worker's volumes.
+    pub fn move_set(&self) -> Set {
+        Set::new("volume-move", &self.name, MOVE_KINDS).owned_by(self.resource)
+    }
+
+    pub fn asked_replicas(&self) -> i32 {
+        if self.resource.metadata.deletion_timestamp.is_some() { 0 } else { self.resource.spec.replicas }
     }
 
     pub fn workers_key(&self) -> Key {

@@ -53,6 +53,8 @@ pub struct Worker {
 pub enum Step {
     Cordon,
     Evict,
+    /// Of the pods that no eviction has removed by the deadline.
+    DeleteWorkloads,
     DeletePod,
     Uncordon,
     DeleteNode,
@@ -63,6 +65,20 @@ pub struct Next {
     /// For the StatefulSet.
     pub replicas: i32,
     pub steps: Vec<(i32, Step)>,
+}
+
+impl Next {
+    /// Drains a worker that must go on running, whatever else was planned for it.
+    pub fn empty(&mut self, ordinal: i32, workers: &BTreeMap<i32, Worker>) {
+        self.steps.retain(|(other, _)| *other != ordinal);
+        let step = workers.get(&ordinal).and_then(|worker| match worker.node {
+            NodeState::Missing => None,
+            NodeState::Open => Some(Step::Cordon),
+            NodeState::Draining { done: false } => Some(Step::Evict),
+            NodeState::Draining { done: true } => Some(Step::DeleteWorkloads),
+        });
+        self.steps.extend(step.map(|step| (ordinal, step)));
+    }
 }
 
 pub fn next(wanted: i32, may_replace: bool, workers: &BTreeMap<i32, Worker>) -> Next {
@@ -217,7 +233,7 @@ mod tests {
             let worker = workers.get_mut(&ordinal).unwrap();
             match step {
                 Step::Cordon => worker.node = NodeState::Draining { done: false },
-                Step::Evict => worker.node = NodeState::Draining { done: true },
+                Step::Evict | Step::DeleteWorkloads => worker.node = NodeState::Draining { done: true },
                 Step::Uncordon => worker.node = NodeState::Open,
                 Step::DeleteNode => {
                     prop_assert_eq!(worker.pod, PodState::Missing);

@@ -106,11 +106,26 @@ pub(super) fn identity(
     Ok(IDENTITY_FILES.into_iter().zip([pair.public, pair.private]).collect())
 }
 
+impl PoolPods {
+    /// With its name. It has an address if its pod `is_fit`.
+    pub fn worker(&self, ordinal: i32, is_fit: fn(&Pod) -> bool) -> (String, Worker) {
+        let name = Pool::of(&self.pool).worker_name(ordinal);
+        let pod = self.pods.iter().find(|pod| pod.name() == name && !pod.is_deleted() && is_fit(pod));
+        let ip = pod.and_then(PodExt::ip).map(Into::into).ok_or_else(|| "does not run".into());
+        let claim_mebibytes = mebibytes(&self.pool.spec.r#virtual.volumes.size).unwrap_or_default().unsigned_abs();
+        (name, Worker { ip, claim_mebibytes })
+    }
+}
+
+pub(super) fn runs(pod: &Pod) -> bool {
+    pod.phase() == "Running"
+}
+
 impl VolumeServers {
     /// Fails while it is worth waiting for a worker, for a job that was asked for `since`.
     pub fn addresses(&self, need: Need, since: Timestamp, now: Timestamp) -> Result<BTreeMap<String, Worker>, Cause> {
         let mut all = BTreeMap::new();
-        for PoolPods { pool: resource, stateful_set, pods } in &self.0 {
+        for servers @ PoolPods { pool: resource, stateful_set, pods } in &self.0 {
             if need == Need::Writing && resource.is_deleted() {
                 continue;
             }
@@ -121,21 +136,22 @@ impl VolumeServers {
             if stateful_set.is_none() && need == Need::Writing {
                 wait(since, format!("pool {} has no workers yet", resource.name()))?;
             }
-            let claim_mebibytes = mebibytes(&resource.spec.r#virtual.volumes.size).unwrap_or_default().unsigned_abs();
             for ordinal in 0..stateful_set.as_ref().map_or(0, size) {
-                let name = Pool::of(resource).worker_name(ordinal);
-                let pod = pods.iter().find(|pod| pod.name() == name && !pod.is_deleted());
-                let ip = pod.filter(|pod| pod.phase() == "Running").and_then(PodExt::ip);
-                if ip.is_none() {
+                let (name, worker) = servers.worker(ordinal, runs);
+                if worker.ip.is_err() {
+                    let pod = pods.iter().find(|pod| pod.name() == name && !pod.is_deleted());
                     wait(pod.map_or(since, |pod| since.min(pod.created_at())), format!("worker {name} is starting"))?;
                 }
-                all.insert(
-                    name,
-                    Worker { ip: ip.map(Into::into).ok_or_else(|| "does not run".into()), claim_mebibytes },
-                );
+                all.insert(name, worker);
             }
         }
         Ok(all)
+    }
+
+    /// The workers that are to stay, with the addresses of those that are ready.
+    pub fn staying(&self) -> impl Iterator<Item = (String, Worker)> {
+        let pools = self.0.iter().filter(|it| !it.pool.is_deleted());
+        pools.flat_map(|it| (0..it.pool.spec.replicas).map(|ordinal| it.worker(ordinal, PodExt::is_ready)))
     }
 
     pub fn have_stopped(&self) -> bool {

@@ -9,14 +9,18 @@ use std::collections::BTreeMap;
 
 use berth_api::Reason;
 use berth_api::roles::{ERASED_ANNOTATION, WorkerOrders};
-use berth_api::volume::{Location, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name};
+use berth_api::volume::{
+    Location, MOST_PER_WORKER, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name,
+};
 use berth_api::workers::OnRemoval;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 
 use super::Pool;
 use crate::objects::{Object, Typed, kind};
+use crate::render::quantity::mebibytes;
 use crate::verdict::Cause;
 
 pub const CLASS: &str = "berth";
@@ -24,10 +28,10 @@ pub const CLASS: &str = "berth";
 pub const HOLDER_LABEL: &str = "berth.dev/volumes";
 /// Set on a claim by the scheduler, which chooses again if it is removed.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-/// Keeps the orders on a Node small.
-pub const MOST_PER_WORKER: usize = 256;
 /// What one reconciliation takes on. Each answer causes another.
 const MOST_CLAIMS: usize = 100;
+
+const LONGEST_SIZE: usize = 32;
 
 const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
@@ -43,6 +47,7 @@ pub fn storage_class(existing: &[StorageClass]) -> Option<Object> {
     let body = json!({
         "metadata": { "annotations": { DEFAULT_CLASS: (!has_default).to_string() } },
         "provisioner": PROVISIONER,
+        "allowVolumeExpansion": true,
         "volumeBindingMode": "WaitForFirstConsumer",
         "allowedTopologies": [{ "matchLabelExpressions": [{ "key": HOLDER_LABEL, "values": ["true"] }] }],
     });
@@ -54,10 +59,21 @@ pub struct Volume {
     pub name: String,
     pub uid: String,
     directory: String,
+    size: Option<Quantity>,
     /// As NAMESPACE/NAME.
     claim: String,
     /// Its claim is gone, and its policy is to be deleted.
     is_abandoned: bool,
+}
+
+impl Volume {
+    pub fn mebibytes(&self) -> Option<i64> {
+        mebibytes(&self.size.as_ref()?.0)
+    }
+}
+
+fn storage(resources: Option<&BTreeMap<String, Quantity>>) -> Option<&Quantity> {
+    resources?.get("storage")
 }
 
 /// The volumes on a pool's workers, by the number of the worker.
@@ -82,6 +98,7 @@ impl Volumes {
             name: found.name().to_owned(),
             uid: found.metadata.uid.clone().unwrap_or_default(),
             directory,
+            size: storage(spec.capacity.as_ref()).filter(|size| size.0.len() <= LONGEST_SIZE).cloned(),
             claim: format!("{:.63}/{:.253}", claim.namespace.unwrap_or_default(), claim.name.unwrap_or_default()),
             is_abandoned: found.status.iter().any(|status| status.phase.as_deref() == Some("Released"))
                 && spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete"),
@@ -105,18 +122,26 @@ impl Volumes {
             && self.on(ordinal).iter().any(|volume| !volume.is_abandoned)
     }
 
-    /// How many workers must stay, if more than are `wanted`, and why. The tenant writes the volumes, so they can hold
-    /// on to `existing` workers but never call for more.
-    pub fn hold(&self, pool: &Pool, wanted: i32, existing: i32) -> Option<(i32, Cause)> {
-        let last = (wanted..existing).rfind(|ordinal| self.are_kept_on(pool, *ordinal))?;
-        let kept = self.on(last).iter().filter(|volume| !volume.is_abandoned);
-        let claims: Vec<_> = kept.take(5).map(|volume| format!("{} ({})", volume.claim, volume.name)).collect();
-        let message = format!(
-            "{} stays, since it holds the volumes of {}: delete those in the tenant, or set virtual.volumes.onRemoval to Delete",
-            pool.worker_name(last),
-            claims.join(", "),
-        );
-        Some((last + 1, Cause::new(Reason::VolumesBound, message)))
+    /// The last worker that is not `wanted` and must stay. The tenant writes the volumes, so they can hold on to
+    /// `existing` workers but never call for more.
+    pub fn last_holder(&self, pool: &Pool, wanted: i32, existing: i32) -> Option<i32> {
+        (wanted..existing).rfind(|ordinal| self.are_kept_on(pool, *ordinal))
+    }
+
+    /// For a message.
+    pub fn claims_on(&self, ordinal: i32) -> String {
+        let kept = self.on(ordinal).iter().filter(|volume| !volume.is_abandoned);
+        kept.take(5).map(|volume| format!("{} ({})", volume.claim, volume.name)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The claim's volume, and the size that the claim asks for, if it has not been given that yet.
+    pub fn growth<'a>(&self, claim: &'a PersistentVolumeClaim) -> Option<(&Volume, &'a Quantity)> {
+        let (spec, name) = (claim.spec.as_ref()?, format!("{}/{}", claim.namespace_name(), claim.name()));
+        let asked = storage(spec.resources.as_ref()?.requests.as_ref())?;
+        let given = storage(claim.status.as_ref()?.capacity.as_ref())?;
+        let is_its_own = |it: &&Volume| Some(&it.name) == spec.volume_name.as_ref() && it.claim == name;
+        (mebibytes(&asked.0) > mebibytes(&given.0))
+            .then(|| Some((self.0.values().flatten().find(is_its_own)?, asked)))?
     }
 
     pub fn orders(&self, ordinal: i32, awaits_kube_proxy: bool) -> WorkerOrders {
@@ -126,7 +151,9 @@ impl Volumes {
             names.sort();
             names
         };
-        WorkerOrders { make: names(false), erase: names(true), awaits_kube_proxy }
+        let size = |it: &Volume| Some((it.directory.clone(), it.mebibytes()?.unsigned_abs().max(1)));
+        let mebibytes = self.on(ordinal).iter().filter(|it| !it.is_abandoned).filter_map(size).collect();
+        WorkerOrders { make: names(false), erase: names(true), mebibytes, awaits_kube_proxy }
     }
 
     /// The abandoned volumes whose data the worker of `node` has erased.
@@ -195,11 +222,13 @@ pub enum Answer {
 pub struct Waiting {
     served: Vec<PersistentVolumeClaim>,
     refused: Vec<PersistentVolumeClaim>,
+    pub growing: Vec<PersistentVolumeClaim>,
 }
 
 impl Waiting {
     pub fn add(&mut self, pool: &Pool, volumes: &Volumes, claim: PersistentVolumeClaim) {
         let list = match is_waiting(pool, &claim).then(|| volumes.answer(pool, &claim, None, 0)) {
+            None if volumes.growth(&claim).is_some() => &mut self.growing,
             None | Some(Answer::Wait) => return,
             Some(Answer::Refuse(_)) => &mut self.refused,
             Some(Answer::Make(_) | Answer::ChooseAgain) => &mut self.served,

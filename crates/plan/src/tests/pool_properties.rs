@@ -15,9 +15,12 @@ use serde_json::{Value, json};
 
 use super::api::{carry_out, members, typed};
 use super::fixture::Fixture;
-use crate::objects::{Inventory, Key, Typed, count, kind, merge, merged, text};
+use crate::backup::planner::Original;
+use crate::backup_job::BACKUP_JOB;
+use crate::objects::{Inventory, Key, Typed, count, has_ended, kind, merge, merged, text};
 use crate::pool::claims::volume_set;
 use crate::pool::planner::{self, Nodes, Observed, Virtual, VirtualInside, Workers};
+use crate::pool::volume_servers::{PoolPods, VolumeServers};
 use crate::pool::volumes::{Answer, SELECTED_NODE, Volumes};
 use crate::pool::{Pool, ROLE};
 use crate::reconcile::{Api, Next, Pass, Verb, status};
@@ -33,6 +36,8 @@ enum Event {
     Release(usize),
     Sleep(bool),
     Backup(bool),
+    /// The job that moves volumes dies, after it has switched so many.
+    KillMove(usize),
     /// The operator is stopped after this many actions.
     Interrupt(usize),
     Reconcile,
@@ -46,6 +51,7 @@ fn event() -> impl Strategy<Value = Event> {
         1 => any::<bool>().prop_map(Event::Sleep),
         1 => any::<bool>().prop_map(Event::Backup),
         2 => (0..6_usize).prop_map(Event::Interrupt),
+        1 => (0..2_usize).prop_map(Event::KillMove),
         6 => Just(Event::Reconcile),
     ]
 }
@@ -69,8 +75,8 @@ impl World {
             tenant.run_pods();
         }
         let mut status = json!(tenant.resource.status);
-        let serves = json!({ "type": "ControlPlaneReady", "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": tenant.now });
-        merge(&mut status, json!({ "conditions": [serves] }));
+        let holds = |kind| json!({ "type": kind, "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": tenant.now });
+        merge(&mut status, json!({ "conditions": [holds("ControlPlaneReady"), holds("StorageReady")] }));
         tenant.resource.status = typed(&status);
         let metadata = json!({ "namespace": "team", "name": "demo", "uid": "pool", "generation": 1 });
         let pool = typed(&json!({ "metadata": metadata, "spec": { "cluster": "demo", "replicas": 3 } }));
@@ -94,13 +100,15 @@ impl World {
         let found = Virtual {
             inventory: own,
             volume_claims: members(&self.outside, &volume_set("team", &home.name)),
-            pods: self.outside.all(),
+            pods: self.workers(),
             events: Vec::new(),
             limit_ranges: Vec::new(),
             gateway: None,
             management: std::sync::Arc::default(),
             backups: self.backups.clone(),
             restores: Vec::new(),
+            move_jobs: members(&self.outside, &pool.move_set()),
+            tenant_data: Some(self.tenant_data()),
             inside: planner::can_be_asked(tenant).then_some(Ok(inside)),
         };
         let signer = Signer::read(&inventory.get(&authorities::cluster_key(&home)).unwrap(), *now).unwrap();
@@ -116,6 +124,39 @@ impl World {
             workers: Workers::Virtual(Box::new(found)),
         };
         planner::plan(&observed, *now)
+    }
+
+    fn workers(&self) -> Vec<Pod> {
+        self.outside.all::<Pod>().into_iter().filter(|pod| Pool::of(&self.pool).ordinal(pod.name()).is_some()).collect()
+    }
+
+    fn tenant_data(&self) -> Original {
+        let (resource, inventory) = (self.tenant.resource.clone(), self.tenant.inventory.clone());
+        let own = PoolPods { pool: self.pool.clone(), stateful_set: None, pods: self.workers() };
+        let (stored, volume_servers) = (json!(resource), VolumeServers(vec![own]));
+        Original { resource, stored, pools: Vec::new(), policy: None, inventory, volume_servers }
+    }
+
+    /// Does the work of the job, which ends early with `killed_after`.
+    fn run_move(&mut self, killed_after: Option<usize>) {
+        let is_running = |key: &Key, pod: &Value| key.name.starts_with("demo-move") && !has_ended(pod);
+        let Some((key, job)) = self.outside.0.iter_mut().find(|(key, pod)| is_running(key, pod)) else { return };
+        let from = key.name.replace("move", "worker-");
+        job["status"] = json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] });
+        let is_drained = self.inside.find(&kind::NODE, &from).is_some_and(|node| node["spec"]["unschedulable"] == true);
+        if is_drained || killed_after.is_some() {
+            let code = i32::from(killed_after.is_some());
+            let end = json!([{ "name": BACKUP_JOB, "state": { "terminated": { "exitCode": code } } }]);
+            job["status"] =
+                json!({ "phase": if code == 0 { "Succeeded" } else { "Failed" }, "containerStatuses": end });
+        }
+        let own = self.precious.iter().filter(|(claim, _)| is_drained && *claim == format!("volumes-{from}"));
+        for (claim, name) in own.take(killed_after.unwrap_or(usize::MAX)).cloned().collect::<Vec<_>>() {
+            let volume = self.inside.0.get_mut(&Key::new(kind::VOLUME, "", &name)).unwrap();
+            *volume = serde_json::from_str(&volume.to_string().replace(&from, "demo-worker-0")).unwrap();
+            self.precious.remove(&(claim, name.clone()));
+            self.precious.insert(("volumes-demo-worker-0".into(), name));
+        }
     }
 
     /// Returns the actions that were planned, and the next look.
@@ -139,6 +180,7 @@ impl World {
             self.pool = status::merge(&self.pool, &plan, &self.pool, true).unwrap();
         }
         self.run_workers();
+        self.run_move(None);
         (plan.actions.iter().map(ToString::to_string).collect(), plan.next)
     }
 
@@ -147,7 +189,9 @@ impl World {
         let pool = Pool::of(&self.pool);
         let replicas = self.outside.0.get(&pool.workers_key()).map_or(0, |it| count(&it["spec"]["replicas"]));
         let names: Vec<_> = (0..4).take(replicas.try_into().unwrap()).map(|it| pool.worker_name(it)).collect();
-        self.outside.0.retain(|key, _| key.kind != kind::POD || names.contains(&key.name));
+        self.outside
+            .0
+            .retain(|key, _| key.kind != kind::POD || names.contains(&key.name) || key.name.starts_with("demo-move"));
         let ready = json!([{ "type": "Ready", "status": "True" }]);
         for (number, name) in names.iter().enumerate() {
             let ip = format!("192.0.2.{number}");
@@ -187,6 +231,7 @@ impl World {
                 self.backups =
                     Vec::from_iter(runs.then(|| typed(&json!({ "metadata": {}, "spec": { "cluster": "demo" } }))));
             }
+            Event::KillMove(switched) => self.run_move(Some(switched)),
             Event::Interrupt(actions) => drop(self.reconcile(actions)),
             Event::Reconcile => drop(self.reconcile(usize::MAX)),
         }
@@ -213,8 +258,8 @@ impl World {
     }
 
     fn assert_comes_to_rest(&mut self) {
-        let plans: Vec<_> = (0..12).map(|_| self.reconcile(usize::MAX).0).collect();
-        assert_eq!(plans[10..].concat(), [""; 0], "{plans:?}");
+        let plans: Vec<_> = (0..24).map(|_| self.reconcile(usize::MAX).0).collect();
+        assert_eq!(plans[22..].concat(), [""; 0], "{plans:?}");
     }
 }
 
@@ -232,6 +277,7 @@ proptest! {
         world.assert_comes_to_rest();
         world.undergo(&Event::Sleep(false));
         world.assert_comes_to_rest();
+        prop_assert!(world.pool.spec.replicas == 0 || world.pool.is(READY), "{:?}", world.pool.status);
         let claims = || world.precious.iter().map(|(claim, _)| claim.clone());
         prop_assert!(claims().all(|claim| world.outside.has(&Key::new(kind::POD, "team", &claim["volumes-".len()..]))));
 
@@ -240,6 +286,20 @@ proptest! {
         let left: BTreeSet<_> = world.outside.0.into_keys().map(|key| key.name).collect();
         prop_assert_eq!(left, world.precious.into_iter().map(|(claim, _)| claim).collect());
     }
+}
+
+#[test]
+fn volumes_leave_worker_after_worker_although_a_job_dies() {
+    let mut world = World::new();
+    world.assert_comes_to_rest();
+    let start =
+        [Event::Claim(1), Event::Claim(2), Event::Claim(2), Event::Scale(1), Event::Reconcile, Event::KillMove(1)];
+    for event in &start {
+        world.undergo(event);
+    }
+    world.assert_comes_to_rest();
+    assert!(world.pool.is(READY) && world.workers().len() == 1, "{:?}", world.pool.status);
+    assert_eq!(world.precious.iter().filter(|(claim, _)| claim == "volumes-demo-worker-0").count(), 3);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::roles::{ERASED_ANNOTATION, UNPREPARED_TAINT, WorkerOrders};
+use berth_api::volume::MOST_PER_WORKER;
 use berth_api::{WorkerPool, without_empty_fields};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use super::snapshots::manifests;
 use crate::objects::{Inventory, Object, merge, merged, text};
 use crate::pool::claims::Purpose;
 use crate::pool::steps::Seen;
-use crate::pool::volumes::{Answer, MOST_PER_WORKER, SELECTED_NODE, Volumes, Waiting, storage_class};
+use crate::pool::volumes::{Answer, SELECTED_NODE, Volumes, Waiting, storage_class};
 use crate::pool::{Pool, Workers, health, node};
 use crate::tenant::{Tenant, record};
 
@@ -205,9 +206,9 @@ fn volumes_hold_workers_that_exist_and_call_for_no_more() {
     volumes.add(&pool, &typed(&volume(&pool, 1, 1)));
     volumes.add(&pool, &typed(&merged(volume(&pool, 2, 2), json!({ "status": { "phase": "Released" } }))));
     volumes.add(&pool, &typed(&volume(&pool, 3, 900)));
-    assert_eq!(volumes.hold(&pool, 0, 4).map(|(staying, _)| staying), Some(2));
-    assert_eq!(volumes.hold(&pool, 2, 4), None);
-    assert_eq!(volumes.hold(&Pool::of(&deletes), 0, 4), None);
+    assert_eq!(volumes.last_holder(&pool, 0, 4), Some(1));
+    assert_eq!(volumes.last_holder(&pool, 2, 4), None);
+    assert_eq!(volumes.last_holder(&Pool::of(&deletes), 0, 4), None);
 }
 
 #[test]
@@ -225,6 +226,20 @@ fn only_a_released_volume_that_is_to_be_deleted_is_erased() {
     assert_eq!(volumes.erased(0, &typed(&json!({}))).count(), 0);
     let node = json!({ "metadata": { "annotations": { ERASED_ANNOTATION: format!("{},{}", make[0], erase[0]) } } });
     assert_eq!(volumes.erased(0, &typed(&node)).map(|it| &it.name).collect::<Vec<_>>(), [&erase[0]]);
+}
+
+#[test]
+fn a_volume_grows_only_for_its_own_claim() {
+    let resource = resource("demo", json!({}));
+    let (pool, mut volumes, name) = (Pool::of(&resource), Volumes::default(), format!("pvc-{:036}", 1));
+    volumes.add(&pool, &typed(&merged(volume(&pool, 1, 0), json!({ "spec": { "capacity": { "storage": "1Gi" } } }))));
+    assert_eq!(volumes.orders(0, true).mebibytes, [(name.clone(), 1024)].into());
+    let grows = |namespace: &str, size: &str| {
+        let spec = json!({ "volumeName": name, "resources": { "requests": { "storage": size } } });
+        let state = json!({ "metadata": { "namespace": namespace }, "spec": spec, "status": { "capacity": { "storage": "1Gi" } } });
+        volumes.growth(&typed(&merged(claim(1, 0), state))).is_some()
+    };
+    assert_eq!([grows("app", "2Gi"), grows("app", "1024Mi"), grows("other", "2Gi")], [true, false, false]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use prost::Message;
 
 pub const ALARM_DEACTIVATE: i32 = 2;
 pub const ALARM_NO_SPACE: i32 = 1;
+pub const COMPARE_MOD_REVISION: i32 = 2;
 pub const PERMIT_READ: i32 = 0;
 pub const PERMIT_READ_WRITE: i32 = 2;
 
@@ -61,20 +62,43 @@ pub struct Page {
     pub revision: i64,
 }
 
-/// One without conditions.
+/// It makes the `requests` if all `conditions` hold.
 #[derive(Clone, PartialEq, Message)]
 pub struct Transaction {
+    #[prost(message, repeated, tag = "1")]
+    pub conditions: Vec<Comparison>,
     #[prost(message, repeated, tag = "2")]
     pub requests: Vec<TransactionPart>,
+    #[prost(message, repeated, tag = "3")]
+    pub otherwise: Vec<TransactionPart>,
 }
 
-/// With one of the two.
+/// Holds if the two are equal.
+#[derive(Clone, PartialEq, Message)]
+pub struct Comparison {
+    #[prost(int32, tag = "2")]
+    pub target: i32,
+    #[prost(bytes, tag = "3")]
+    pub key: Vec<u8>,
+    #[prost(int64, tag = "6")]
+    pub mod_revision: i64,
+}
+
+/// With one of the three.
 #[derive(Clone, PartialEq, Message)]
 pub struct TransactionPart {
     #[prost(message, optional, tag = "1")]
     pub read: Option<Range>,
+    #[prost(message, optional, tag = "2")]
+    pub put: Option<Put>,
     #[prost(message, optional, tag = "3")]
     pub delete: Option<Range>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct TransactionAnswer {
+    #[prost(bool, tag = "2")]
+    pub has_succeeded: bool,
 }
 
 /// A request for a lease of so many seconds, or about the lease with this id.

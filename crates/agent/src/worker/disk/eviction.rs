@@ -2,23 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::roles::WorkerConfig;
-use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde_json::json;
-use tokio::time::timeout;
+use k8s_openapi::api::core::v1::Pod;
 
 use super::usage;
 use crate::mounts;
 use crate::worker::cri::{Container, Runtime};
-use crate::worker::membership;
-use crate::worker::pods::MOST_PODS;
+use crate::worker::evictor::Evictor;
 
-const API_DEADLINE: Duration = Duration::from_secs(10);
 /// A smaller pod is not why the disk is full.
 const LEAST_PERCENT: u64 = 2;
 /// From here on, the kubelet would not evict a pod either.
@@ -46,53 +39,30 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// The largest of the pods that may be evicted, with its uid. There is none where they are not what fills the disk,
+    /// The largest of the pods that may be evicted. There is none where they are not what fills the disk,
     /// as during a large pull, with data in a hostPath, or beside a large pod that is spared.
-    fn culprit(self, mut pods: BTreeMap<String, Candidate>) -> Option<(String, Candidate)> {
+    fn culprit(self, mut pods: BTreeMap<String, Candidate>) -> Option<Candidate> {
         pods.retain(|_, pod| !pod.is_spared());
         let are_to_blame = pods.values().map(|pod| pod.bytes).sum::<u64>() > self.used / 2;
-        let largest = pods.into_iter().max_by_key(|(_, pod)| pod.bytes);
-        largest.filter(|(_, pod)| are_to_blame && pod.bytes >= self.room / 100 * LEAST_PERCENT)
+        let largest = pods.into_values().max_by_key(|pod| pod.bytes);
+        largest.filter(|pod| are_to_blame && pod.bytes >= self.room / 100 * LEAST_PERCENT)
     }
 }
 
 pub async fn evict_largest(config: &WorkerConfig, runtime: &Runtime, worker: &str, disk: Disk) -> Result<()> {
-    let client = membership::client(config, membership::kubelet_identity())?;
     let mut candidates = measure(config, runtime).await?;
-    // If the API is away, the writing must still stop.
-    for pod in pods_on(client.clone(), worker).await.unwrap_or_default() {
-        if let Some(candidate) = candidates.get_mut(&pod.uid().unwrap_or_default()) {
-            candidate.pod = Some(pod);
-        }
+    let evictor = Evictor::new(config, worker).await?;
+    for (uid, candidate) in &mut candidates {
+        candidate.pod = evictor.pod(uid).cloned();
     }
-    let (uid, Candidate { bytes, containers, pod }) =
+    let Candidate { bytes, containers, .. } =
         disk.culprit(candidates).context("no pod that may be evicted takes much of it")?;
-    let first = containers.first().context("the pod has no container")?;
-    let (namespace, name) = (first.pod("namespace"), first.pod("name"));
     let message = format!(
         "{worker} is running out of its {} MiB of ephemeral storage, of which this pod takes most: {} MiB",
         disk.room >> 20,
         bytes >> 20
     );
-    tracing::warn!("evicting {namespace}/{name}: {message}");
-    for killed in futures::future::join_all(containers.iter().map(|it| runtime.kill(it))).await {
-        drop(killed.inspect_err(|error| tracing::warn!("{error:#}")));
-    }
-    // Only a deletion makes the kubelet remove the pod's files.
-    let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-    let same = Preconditions { uid: Some(uid), resource_version: None };
-    let options = DeleteParams::default().grace_period(1).preconditions(same);
-    timeout(API_DEADLINE, pods.delete(&name, &options)).await.context("the API does not answer")??;
-    if let Some(pod) = pod {
-        timeout(API_DEADLINE, report(client, &pod, worker, &message)).await??;
-    }
-    Ok(())
-}
-
-async fn pods_on(client: Client, worker: &str) -> Result<Vec<Pod>> {
-    let pods = Api::<Pod>::all(client);
-    let own = ListParams::default().fields(&format!("spec.nodeName={worker}")).limit(MOST_PODS);
-    Ok(timeout(API_DEADLINE / 5, pods.list(&own)).await??.items)
+    evictor.evict(runtime, &containers, &message).await
 }
 
 /// By the pods' uids.
@@ -130,24 +100,10 @@ async fn measure(config: &WorkerConfig, runtime: &Runtime) -> Result<BTreeMap<St
     Ok(pods)
 }
 
-async fn report(client: Client, pod: &Pod, worker: &str, message: &str) -> Result<()> {
-    let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-    let event: Event = serde_json::from_value(json!({
-        "metadata": {"generateName": "berth."},
-        "involvedObject": pod.object_ref(&()),
-        "type": "Warning",
-        "reason": "Evicted",
-        "message": message,
-        "source": {"component": "berth-worker", "host": worker},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-    }))?;
-    Api::namespaced(client, &pod.namespace().unwrap_or_default()).create(&PostParams::default(), &event).await?;
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// The size of the pod that is evicted.
@@ -159,7 +115,7 @@ mod tests {
         let ordinary = ordinary.iter().map(|bytes| candidate(*bytes, None));
         let all = ordinary.chain(spared.iter().map(|bytes| candidate(*bytes, Some(critical.clone()))));
         let pods = all.enumerate().map(|(uid, pod)| (uid.to_string(), pod)).collect();
-        Disk { used: 1700, room: 2000 }.culprit(pods).map(|(_, pod)| pod.bytes)
+        Disk { used: 1700, room: 2000 }.culprit(pods).map(|pod| pod.bytes)
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! The kubelet cannot: it goes by the free space of a file system, and this one is shared with the whole computer.
 
 mod eviction;
-mod usage;
+pub(super) mod usage;
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! One backup's passes over the worker's volumes.
+//! One backup's or one move's passes over the worker's volumes.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -29,22 +29,37 @@ pub struct Backup {
     lock: Option<MutexGuard<'static, ()>>,
     scanners: BTreeMap<String, Scanner>,
     last_pass: Option<File>,
+    hidden: Vec<claim::Hidden>,
 }
 
 impl Backup {
     pub fn copy(&mut self, directories: &Directories, connection: &mut Connection) -> Result<()> {
         self.scanners.retain(|volume, _| directories.contains_key(volume));
         for (volume, directory) in directories {
-            let path = claim::path(directory)?;
-            if !self.scanners.contains_key(volume) && path.exists() {
+            if let Some(path) = claim::find(claim::root(), directory).filter(|_| !self.scanners.contains_key(volume)) {
                 self.scanners.insert(volume.clone(), Scanner::new(volume, &path, claim::scratch())?);
             }
         }
-        let pass = Pass::live(claim::root())?;
-        for scanner in self.scanners.values_mut() {
-            scanner.pass(pass, &mut |record| connection.send_record(&record))?;
+        self.send(Pass::live(claim::root())?, connection)
+    }
+
+    fn send(&mut self, pass: Pass, connection: &mut Connection) -> Result<()> {
+        let mut scanners = self.scanners.values_mut();
+        scanners.try_for_each(|scanner| scanner.pass(pass, &mut |record| connection.send_record(&record)).map(drop))
+    }
+
+    pub fn release(&mut self, directories: &Directories, connection: &mut Connection) -> Result<Answer> {
+        let is_in_use = || pods_using(&directories.keys().cloned().collect::<Vec<_>>()).map(|pods| !pods.is_empty());
+        if is_in_use()? {
+            return Ok(Answer::InUse);
         }
-        Ok(())
+        let hidden = directories.values().map(|directory| claim::Hidden::new(directory)).collect::<Result<_>>()?;
+        // The kubelet makes a pod's mount point before it looks for the directory.
+        if is_in_use()? {
+            return Ok(Answer::InUse);
+        }
+        self.hidden = hidden;
+        self.send(Pass::Frozen, connection).map(|()| Answer::Done)
     }
 
     pub fn prepare(&mut self, mut hooks: Vec<Hook>) -> Result<()> {

@@ -1,17 +1,22 @@
 //! The directories on the worker's claim.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use berth_api::volume::{WORKER_VOLUME_DIRECTORY, split_directory};
-use berth_volume::protocol::Claim;
+use berth_volume::protocol::{Claim, Directories};
 use nix::sys::statvfs::statvfs;
+use tokio::runtime::Handle;
 
 use crate::files;
+use crate::worker::disk::usage;
 
 /// Of a directory that is not verified yet.
 const DRAFT: &str = ".unverified";
+/// Of one that is being moved, and that the kubelet must not find.
+const HIDDEN: &str = ".moving";
 /// Not on the claim, which may be full.
 const SCRATCH: &str = "/var/lib/berth";
 
@@ -29,6 +34,36 @@ pub fn path(directory: &str) -> Result<PathBuf> {
 
 pub fn draft(directory: &str) -> Result<PathBuf> {
     path(directory).map(|_| root().join(format!("{directory}{DRAFT}")))
+}
+
+/// Where its data is, also while it is hidden.
+pub fn find(root: &Path, directory: &str) -> Option<PathBuf> {
+    split_directory(directory)?;
+    ["", HIDDEN, ""].into_iter().map(|ending| root.join(format!("{directory}{ending}"))).find(|path| path.exists())
+}
+
+/// Keeps pods from mounting a directory, until it is dropped.
+pub struct Hidden(String);
+
+impl Hidden {
+    pub fn new(directory: &str) -> Result<Self> {
+        fs::rename(path(directory)?, root().join(format!("{directory}{HIDDEN}")))
+            .with_context(|| format!("cannot rename {directory}"))?;
+        Ok(Self(directory.into()))
+    }
+}
+
+impl Drop for Hidden {
+    fn drop(&mut self) {
+        if let Err(error) = fs::rename(root().join(format!("{}{HIDDEN}", self.0)), root().join(&self.0)) {
+            tracing::warn!("cannot give {} its name back: {error}", self.0);
+        }
+    }
+}
+
+pub fn measure(directories: &Directories) -> Result<BTreeMap<String, u64>> {
+    let found = directories.iter().filter_map(|(volume, directory)| Some((volume, find(root(), directory)?)));
+    found.map(|(volume, path)| Ok((volume.clone(), Handle::current().block_on(usage::of(vec![path]))?))).collect()
 }
 
 pub fn describe() -> Result<Claim> {
@@ -50,8 +85,10 @@ pub fn discard(suffix: &str) -> Result<()> {
     directories.filter(|it| split_directory(it).is_some_and(|(_, own)| own == Some(suffix))).try_for_each(erase)
 }
 
-pub fn erase_drafts() -> Result<()> {
+/// Undoes what jobs had begun when the worker was last stopped.
+pub fn tidy() -> Result<()> {
     let names = names()?;
+    names.iter().filter_map(|name| name.strip_suffix(HIDDEN)).for_each(|directory| drop(Hidden(directory.into())));
     names.iter().filter_map(|name| draft(name.strip_suffix(DRAFT)?).ok()).try_for_each(files::remove_tree)
 }
 

@@ -1,11 +1,12 @@
 //! Serves the worker's volumes to backup jobs, as `berth_volume::protocol` describes. It needs no API server.
 
 mod backup;
-mod claim;
+pub(super) mod claim;
 mod freezer;
 mod hooks;
 mod pause;
 mod restore;
+pub(super) mod sizes;
 #[cfg(test)]
 mod tests;
 
@@ -38,8 +39,7 @@ pub async fn serve(config: &WorkerConfig) -> Result<()> {
     let (listener, files) =
         (socket::listen(socket::any_address(port::VOLUMES))?, [config.ca.clone(), certificate, key]);
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    // Nothing writes to them any more.
-    tokio::task::spawn_blocking(|| claim::erase_drafts().inspect_err(|error| tracing::warn!("{error:#}"))).await?.ok();
+    tokio::task::spawn_blocking(|| claim::tidy().inspect_err(|error| tracing::warn!("{error:#}"))).await?.ok();
     loop {
         let place = places.clone().acquire_owned().await?;
         let ((stream, caller), files) = (socket::accept(&listener).await, files.clone());
@@ -84,13 +84,15 @@ fn answer(frame: Frame<Request>, backup: &mut Backup, connection: &mut Connectio
     match frame {
         Frame::Message(Request::Describe) => return claim::describe().map(Answer::Claim),
         Frame::Message(Request::Thaw) => return backup.thaw(connection),
+        Frame::Message(Request::Measure(directories)) => return claim::measure(&directories).map(Answer::Sizes),
+        Frame::Message(Request::Release(directories)) => return backup.release(&directories, connection),
         Frame::Message(Request::Copy(directories)) => backup.copy(&directories, connection)?,
         Frame::Message(Request::Prepare(hooks)) => backup.prepare(hooks)?,
         Frame::Message(Request::Freeze(milliseconds)) => backup.freeze(Duration::from_millis(milliseconds))?,
         Frame::Message(Request::Fill(directories)) => restore::fill(&directories, connection)?,
         Frame::Message(Request::Erase(directories)) => directories.iter().try_for_each(|it| claim::erase(it))?,
         Frame::Message(Request::Discard(suffix)) => claim::discard(&suffix)?,
-        Frame::Message(Request::Commit) | Frame::Record(_) => bail!("nothing is being filled"),
+        Frame::Message(Request::ReadBack | Request::Commit) | Frame::Record(_) => bail!("nothing is being filled"),
     }
     Ok(Answer::Done)
 }

@@ -4,34 +4,43 @@ use std::collections::BTreeMap;
 use std::fs::File;
 
 use anyhow::{Context, Result, bail};
-use berth_volume::Filler;
-use berth_volume::protocol::{Directories, Frame, Request};
+use berth_volume::protocol::{Answer, Directories, Frame, Request};
 use berth_volume::record::Record;
+use berth_volume::{Filler, Pass};
 
 use super::{Connection, claim};
 use crate::files;
 
 /// Takes the records up to `Commit`.
 pub fn fill(directories: &Directories, connection: &mut Connection) -> Result<()> {
-    let mut is_committed = false;
-    let outcome = take(directories, connection).and_then(|fillers| {
-        is_committed = true;
-        commit(directories, fillers)
-    });
+    let mut is_awaited = false;
+    let outcome = take(directories, connection, &mut is_awaited).and_then(|fillers| commit(directories, fillers));
     if outcome.is_err() {
         directories.values().try_for_each(|directory| files::remove_tree(claim::draft(directory)?))?;
         // A job that is cut off in the middle of a write would never read why.
-        while !is_committed && matches!(connection.receive::<Request>(), Ok(Frame::Record(_))) {}
+        while !is_awaited && matches!(connection.receive::<Request>(), Ok(Frame::Record(_))) {}
     }
     outcome
 }
 
-fn take<'a>(directories: &'a Directories, connection: &mut Connection) -> Result<BTreeMap<&'a str, Filler>> {
+/// `is_awaited` tells whether the job has stopped writing, to wait for an answer.
+fn take<'a>(
+    directories: &'a Directories,
+    connection: &mut Connection,
+    is_awaited: &mut bool,
+) -> Result<BTreeMap<&'a str, Filler>> {
     let start = |(volume, directory): (&'a String, &String)| Ok((&**volume, Filler::new(&claim::draft(directory)?)?));
     let (mut fillers, mut volume) = (directories.iter().map(start).collect::<Result<BTreeMap<_, _>>>()?, String::new());
     loop {
-        match connection.receive()? {
+        let frame = connection.receive()?;
+        *is_awaited = matches!(frame, Frame::Message(_));
+        match frame {
             Frame::Message(Request::Commit) => return Ok(fillers),
+            Frame::Message(Request::ReadBack) => {
+                let pass = Pass::live(claim::root())?;
+                fillers.values_mut().try_for_each(|filler| filler.verify(pass, claim::scratch()))?;
+                connection.send(&Answer::Done)?;
+            }
             Frame::Message(_) => bail!("the volumes are not committed"),
             Frame::Record(record) => {
                 if let Record::Begin(name) = &record {
@@ -48,8 +57,8 @@ fn commit(directories: &Directories, fillers: BTreeMap<&str, Filler>) -> Result<
     let root = File::open(claim::root())?;
     std::thread::scope(|scope| {
         let synced = scope.spawn(|| nix::unistd::syncfs(&root));
-        for (volume, filler) in fillers {
-            filler.verify(claim::scratch()).with_context(|| format!("cannot verify {volume}"))?;
+        for (volume, mut filler) in fillers {
+            filler.verify(Pass::Frozen, claim::scratch()).with_context(|| format!("cannot verify {volume}"))?;
         }
         synced.join().ok().context("the sync has ended early")?.context("cannot write the volumes to the disk")
     })?;

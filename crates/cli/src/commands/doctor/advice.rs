@@ -88,7 +88,9 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
             "see what each host lacks with `berth host list -o wide`, and enrol or approve more".into()
         }
         Reason::DrainBlocked => "loosen that disruption budget in the tenant, or wait for drainTimeout".into(),
-        Reason::VolumesBound => "delete those claims in the tenant, or scale the pool up again".into(),
+        Reason::VolumesBound => {
+"add a worker with room, delete those claims in the tenant, or set virtual.volumes.onRemoval to Delete".into()
+}
         Reason::WaitingForTenant => "mend the tenant first".into(),
         Reason::AwaitingData => {
             format!("bring its data with `berth restore {tenant} --from URL`, unless a restore or a fork is under way")

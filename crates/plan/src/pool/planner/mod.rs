@@ -1,6 +1,7 @@
 //! The planner of WorkerPools.
 
 mod hosts;
+mod moves;
 mod nodes;
 mod observed;
 mod virtual_workers;
@@ -10,6 +11,7 @@ use berth_api::condition::{ALLOWED, PAUSED, READY};
 use berth_api::pool::WorkerPoolStatus;
 use jiff::{SignedDuration, Timestamp};
 
+pub use self::moves::may_move_volumes;
 pub use self::observed::{
     Hosts, HostsInside, Nodes, Observed, Virtual, VirtualInside, Workers, can_be_asked, inputs, only_host,
 };
@@ -37,7 +39,10 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         let tenant = tenant.filter(|tenant| !tenant.is_deleted());
         if let Some(deleted) = asked.deleted_at() {
             let has_run = tenant.and_then(|it| it.status.as_ref()).is_some_and(|it| it.version.is_some());
-            if !has_run || now.duration_since(deleted) > asked.spec.drain_timeout.duration() + TIME_TO_STOP {
+            let is_moving = matches!(&observed.workers, Workers::Virtual(found) if moves::is_under_way(found, now));
+            let since = plan.status.volumes_moved_at.as_ref().map_or(deleted, |moved| moved.0.max(deleted));
+            let is_overdue = now.duration_since(since) > asked.spec.drain_timeout.duration() + TIME_TO_STOP;
+            if !has_run || (is_overdue && !is_moving) {
                 return match &observed.workers {
                     Workers::Virtual(found) => virtual_workers::remove(&Pool::of(asked), found, plan),
                     Workers::Hosts(found) => hosts::release_all(asked, found, plan),

@@ -51,6 +51,11 @@ impl Nodes {
                 Step::Uncordon => node.map(|node| Api::Tenant.patch(node.key(), steps::uncordon(node))),
                 Step::DeleteNode => node.map(|node| Api::Tenant.delete(node)),
                 Step::DeletePod => pod.map(|pod| Api::Management.delete(pod)),
+                Step::DeleteWorkloads => {
+                    let left = self.evictable.get(&worker).into_iter().flatten().filter(|pod| !pod.is_deleted());
+                    plan.actions.run_all(left.map(|pod| Api::Tenant.delete(pod)))?;
+                    None
+                }
                 Step::Evict => {
                     blocker = blocker.or(self.evict(&worker, plan)?);
                     None

@@ -12,6 +12,7 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::backup::planner::Original;
 use crate::host::membership::Traces;
 use crate::objects::{Inventory, Typed};
 use crate::pool::volumes::{Volumes, Waiting};
@@ -52,6 +53,9 @@ pub struct Virtual {
     pub backups: Vec<Backup>,
     pub restores: Vec<Restore>,
     pub inside: Option<Result<VirtualInside>>,
+    pub move_jobs: Inventory,
+    /// If it [`may_move_volumes`](super::may_move_volumes).
+    pub tenant_data: Option<Original>,
 }
 
 pub struct VirtualInside {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use berth_api::condition::{Conditioned, NETWORK_DISTINCT, READY, UP_TO_DATE};
+use berth_api::tenant::Record;
 use berth_api::{Reason, TenantCluster};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
-use super::{Observed, Plan, Virtual, VirtualInside, volumes};
+use super::{Observed, Plan, Virtual, VirtualInside, moves, volumes};
 use crate::diagnosis::Evidence;
 use crate::objects::{Inventory, Key, Typed};
 use crate::pool::claims::Purpose;
@@ -67,6 +68,7 @@ fn why_stopped(tenant: &TenantCluster) -> Cause {
 
 /// Leaves the claims that may hold the tenant's volumes, which are not in the pool's set.
 pub fn remove(pool: &Pool, found: &Virtual, plan: &mut Plan) -> Result<Next> {
+    moves::cancel(pool, found, plan)?;
     Members::new(Api::Management, pool.set(), &found.inventory).prune_all(&mut plan.actions)?;
     let pods = drain::hurry(&mut plan.actions, &found.pods)?;
     Ok(if pods.is_empty() && found.inventory.0.is_empty() { Next::Released } else { Next::WATCHING })
@@ -79,6 +81,11 @@ pub fn keep(
     may_replace: bool,
     plan: &mut Plan,
 ) -> Result<Next> {
+    // A move writes to the tenant's store, which is about to stop or to be replaced.
+    let is_store_leaving = resource.is_asleep() || resource.record().is_some_and(|it| it.transfer.is_some());
+    if is_store_leaving && !found.move_jobs.0.is_empty() {
+        moves::cancel(pool, found, plan)?;
+    }
     let is_read = resource.is_asleep()
         && !pool.resource.is_deleted()
         && volume_servers::may_hold_volumes(pool.resource)
@@ -121,7 +128,7 @@ pub fn keep(
         plan.conditions.set(READY, Err(why_stopped(resource)));
         return outside.apply(size, &token, plan).map(|()| Next::DORMANT);
     }
-    let asked = if is_deleted { 0 } else { pool.resource.spec.replicas };
+    let asked = pool.asked_replicas();
     let existing = stateful_set.as_ref().map_or(0, |it| it.wanted);
 
     let Some(inside) = &found.inside else {
@@ -132,13 +139,8 @@ pub fn keep(
         return Ok(Next::WATCHING);
     };
     let inside = inside.as_ref().map_err(Clone::clone)?;
-    let (wanted, held) = match inside.volumes.hold(pool, asked, existing).filter(|_| !is_deleted) {
-        _ if asked < existing && volume_servers::are_being_filled(record) => {
-            (existing, Err(Cause::new(Reason::Restoring, "no worker is removed while a restore fills volumes")))
-        }
-        Some((staying, cause)) => (staying, Err(cause)),
-        None => (asked, Ok(())),
-    };
+    let hold = moves::hold(observed, pool, (found, &inside.volumes), existing, plan)?;
+    let (wanted, kept) = staying((asked, existing), record, hold.as_ref());
     // A tenant can refuse these writes, and that must not keep its pool from being scaled or replaced.
     let served =
         serve(pool, resource, inside, wanted, plan).and(inside.nodes.forget_stale_addresses(&found.pods, plan));
@@ -154,7 +156,9 @@ pub fn keep(
         outside.release_claims(0, &by_ordinal, inside, plan)?;
         return remove(pool, found, plan);
     }
-    let next = steps::next(wanted, may_replace, &by_ordinal);
+    let is_moving = hold.as_ref().is_some_and(|hold| hold.cause.reason == Reason::Moving);
+    let mut next = steps::next(wanted, may_replace && !is_moving, &by_ordinal);
+    hold.iter().filter(|hold| hold.needs_draining).for_each(|hold| next.empty(hold.ordinal, &by_ordinal));
     let unready = (0..wanted).find(|ordinal| !by_ordinal.get(ordinal).is_some_and(|worker| worker.ready));
     let token = PoolToken::ensure(pool, &found.inventory, &inside.tokens, unready.is_some(), plan.now)?;
     outside.apply(next.replicas, &token, plan)?;
@@ -176,10 +180,23 @@ pub fn keep(
         plan.status.version = Some(workers.version.to_string());
     }
     plan.status.ready_replicas = Some(verdicts.ready_workers);
-    plan.conditions.set(READY, settings_kept.and(verdicts.ready).and(held));
+    let ready = if is_moving { kept.and(verdicts.ready) } else { verdicts.ready.and(kept) };
+    plan.conditions.set(READY, settings_kept.and(ready));
     plan.conditions.set(UP_TO_DATE, verdicts.up_to_date.and(outside.applied.clone()));
     served?;
-    Ok(if is_settled && outside.applied.is_ok() { Next::SETTLED } else { Next::Waiting(Duration::from_secs(1)) })
+    let is_at_rest = is_settled && outside.applied.is_ok() && found.move_jobs.0.is_empty();
+    Ok(if is_at_rest { Next::SETTLED } else { Next::Waiting(Duration::from_secs(1)) })
+}
+
+/// How many workers stay, and why if that is more than are asked for.
+fn staying((asked, existing): (i32, i32), record: &Record, hold: Option<&moves::Hold>) -> (i32, Verdict) {
+    match hold {
+        _ if asked < existing && volume_servers::are_being_filled(record) => {
+            (existing, Err(Cause::new(Reason::Restoring, "no worker is removed while a restore fills volumes")))
+        }
+        Some(hold) => (hold.ordinal + 1, Err(hold.cause.clone())),
+        None => (asked, Ok(())),
+    }
 }
 
 /// Keeps the pool's Nodes and volumes in the tenant as they should be.

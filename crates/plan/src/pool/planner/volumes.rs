@@ -1,13 +1,17 @@
-//! Answers the tenant's claims, and deletes its volumes.
+//! Answers the tenant's claims, and grows and deletes its volumes.
 
+use berth_api::volume::PROVISIONER;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::json;
 
 use super::{Plan, VirtualInside};
 use crate::objects::{Key, Typed, kind};
 use crate::pool::Pool;
-use crate::pool::volumes::{self, Answer, SELECTED_NODE, Volume};
+use crate::pool::volumes::{self, Answer, SELECTED_NODE, Volume, Volumes};
 use crate::reconcile::{Api, Deletion, Verb};
 use crate::render::event;
+use crate::render::quantity::mebibytes;
 use crate::{Result, unless_overtaken};
 
 /// Answers the claims that wait for the pool, which keeps its first `staying` workers.
@@ -42,6 +46,26 @@ pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Pla
         }
     }
     event::warn(&mut plan.actions, refused, plan.now);
+    grow(&inside.volumes, classes, &waiting.growing, plan)
+}
+
+/// A directory needs only to be allowed more.
+fn grow(known: &Volumes, classes: &[StorageClass], claims: &[PersistentVolumeClaim], plan: &mut Plan) -> Result<()> {
+    let is_unsaid = |it: &&StorageClass| {
+        it.name() == volumes::CLASS && it.provisioner == PROVISIONER && it.allow_volume_expansion.is_none()
+    };
+    let allowed = |class: &StorageClass| Api::Tenant.patch(class.key(), json!({ "allowVolumeExpansion": true }));
+    unless_overtaken(plan.actions.run_all(classes.iter().filter(is_unsaid).map(allowed)))?;
+    for (claim, (volume, size)) in claims.iter().filter_map(|claim| Some((claim, known.growth(claim)?))) {
+        let capacity = json!({ "capacity": { "storage": size } });
+        if volume.mebibytes() < mebibytes(&size.0) {
+            let patch = json!({ "metadata": { "uid": volume.uid }, "spec": capacity });
+            plan.run(Api::Tenant.patch(Key::new(kind::VOLUME, "", &volume.name), patch))?;
+        }
+        let unchanged = json!({ "resourceVersion": claim.metadata.resource_version });
+        let patch = Verb::PatchStatus(json!({ "metadata": unchanged, "status": capacity }));
+        unless_overtaken(plan.run(Api::Tenant.action(claim.key(), patch)))?;
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! A backup holds what workloads keep in volumes, as of one moment, and a restore or a fork brings it back.
 
 mod database;
+mod moves;
 
 use anyhow::{Context, Result, ensure};
 use berth_e2e::{BUSYBOX, Run, Space, Tenant, eventually, refusal, step};

@@ -1,0 +1,129 @@
+//! Moves a worker's volumes to another. They stay together, since a pod may use several. It runs on a thread that may block.
+//!
+//! ```text
+//! live passes ─► ready ─► the operator drains the worker ─► last pass ─► verify ─► each PersistentVolume is switched
+//! ```
+//!
+//! The old directories are left as they are, and go with the worker's claim.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_api::backup_job::{JobResult, VolumeMove};
+use berth_api::roles::port;
+use berth_api::volume::{Location, MOST_PER_WORKER};
+use berth_net::socket;
+use berth_store::data::Data;
+use berth_volume::protocol::{Answer, Directories, Request};
+use tokio::runtime::Handle;
+
+use super::objects::{self, Volume};
+use super::placement::{SPARE_BYTES, share_a_pool};
+use super::save::until_little_changes;
+use super::worker::Worker;
+
+const POLL: Duration = Duration::from_millis(100);
+/// While a disruption budget holds the pods up, the copy must not fall behind.
+const PASS_INTERVAL: Duration = Duration::from_secs(30);
+
+pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
+    let read = || Handle::current().block_on(async { objects::volumes(store, store.revision().await?).await });
+    let all = read()?;
+    ensure!(all.values().all(|it| it.is_readable), "the tenant's own encryption hides its PersistentVolumes");
+    let (own, mut source) = (on_worker(&all, &orders.from), Worker::connect(&orders.workers, &orders.from)?);
+    source.send(&Request::Measure(own.clone()))?;
+    let Answer::Sizes(sizes) = source.receive(&mut |_| bail!("it sends data unasked"))? else {
+        bail!("worker {} cannot measure its volumes", orders.from);
+    };
+    let bytes = sizes.values().fold(0_u64, |sum, it| sum.saturating_add(*it));
+    let mut target = choose(orders, &all, &own, bytes)?;
+
+    let new_directory = |volume: &String| format!("{volume}.{}", orders.suffix);
+    let existing: Directories = own.clone().into_iter().filter(|(volume, _)| sizes.contains_key(volume)).collect();
+    target.send(&Request::Fill(existing.keys().map(|volume| (volume.clone(), new_directory(volume))).collect()))?;
+    let mut copy = Copy { source, target, directories: existing };
+    until_little_changes(|| copy.live_pass())?;
+    say_ready()?;
+    copy.last_pass(Duration::from_secs(orders.seconds_to_stop))?;
+    copy.target.commit(bytes).and_then(|()| copy.target.wait())?;
+
+    let now = on_worker(&read()?, &orders.from);
+    ensure!(now.keys().all(|volume| own.contains_key(volume)), "a volume was made on the worker meanwhile");
+    // A worker that has started again no longer keeps pods from them.
+    copy.source.describe().with_context(|| format!("worker {}", orders.from))?;
+    for (volume, directory) in &own {
+        let from = Location { worker: orders.from.clone(), directory: directory.clone() };
+        let to = Location { worker: copy.target.name.clone(), directory: new_directory(volume) };
+        Handle::current().block_on(objects::switch(store, volume, &from, &to))?;
+    }
+    Ok(JobResult { volumes: own.len(), volume_bytes: bytes, ..JobResult::default() })
+}
+
+fn on_worker(all: &BTreeMap<String, Volume>, worker: &str) -> Directories {
+    let wanted = all.values().filter(|volume| !volume.is_abandoned);
+    let places = wanted.filter_map(|it| Some((&it.name, it.location.as_ref().filter(|place| place.worker == worker)?)));
+    places.map(|(name, place)| (name.clone(), place.directory.clone())).collect()
+}
+
+/// A worker that has copies from an earlier try comes first, since that try may have switched their neighbours.
+fn choose(orders: &VolumeMove, all: &BTreeMap<String, Volume>, own: &Directories, bytes: u64) -> Result<Worker> {
+    let mut fitting = Vec::new();
+    for name in orders.workers.all.keys().filter(|name| **name != orders.from) {
+        let mut worker = Worker::connect(&orders.workers, name)?;
+        let copies = worker.directories().filter(|(volume, _)| own.contains_key(volume));
+        let copies: Vec<_> = copies.map(|(_, place)| place.directory).collect();
+        let rank = (!copies.is_empty(), share_a_pool(name, &orders.from));
+        worker.ask(&Request::Erase(copies)).and_then(|()| worker.describe())?;
+        let has_room = worker.claim.free_bytes >= bytes.saturating_add(SPARE_BYTES);
+        if has_room && on_worker(all, name).len() + own.len() <= MOST_PER_WORKER {
+            fitting.push((rank, worker));
+        }
+    }
+    let best = fitting.into_iter().max_by_key(|(rank, worker)| (*rank, worker.claim.free_bytes));
+    best.map(|(_, worker)| worker).with_context(|| {
+        format!("no other worker has room for its {} volumes, which hold {} MiB", own.len(), bytes.div_ceil(1 << 20))
+    })
+}
+
+/// To the pod's probe.
+fn say_ready() -> Result<()> {
+    let listener = socket::listen(socket::any_address(port::HEALTH))?;
+    tokio::spawn(async move {
+        loop {
+            socket::accept(&listener).await;
+        }
+    });
+    Ok(())
+}
+
+struct Copy {
+    source: Worker,
+    target: Worker,
+    directories: Directories,
+}
+
+impl Copy {
+    fn pass_on(&mut self, request: &Request) -> Result<Answer> {
+        self.source.send(request)?;
+        self.source.receive(&mut |record| self.target.send_record(&record))
+    }
+
+    fn live_pass(&mut self) -> Result<()> {
+        self.pass_on(&Request::Copy(self.directories.clone()))?;
+        self.target.ask(&Request::ReadBack)
+    }
+
+    fn last_pass(&mut self, patience: Duration) -> Result<()> {
+        let (began, mut copied) = (Instant::now(), Instant::now());
+        while matches!(self.pass_on(&Request::Release(self.directories.clone()))?, Answer::InUse) {
+            ensure!(began.elapsed() < patience, "a pod that no drain stops, such as a DaemonSet's, uses one of them");
+            if copied.elapsed() > PASS_INTERVAL {
+                self.live_pass()?;
+                copied = Instant::now();
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(())
+    }
+}
