@@ -1707,6 +1707,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              failedVolumeMoves:
+                description: How often the move of a worker's volumes has failed.
+                format: int32
+                maximum: 255
+                minimum: 0
+                type: integer
               imageClaimClass:
                 description: The same for their claims for images.
                 maxLength: 253

@@ -219,6 +219,8 @@ pub struct WorkerPoolStatus {
     pub volumes: Option<i32>,
     /// When volumes last moved off one of its workers.
     pub volumes_moved_at: Option<Time>,
+    /// How often the move of a worker's volumes has failed.
+    pub failed_volume_moves: Option<u8>,
     /// The storage class of the workers' claims for volumes, once one is bound.
     #[schemars(length(max = 253))]
     pub volume_claim_class: Option<String>,

@@ -13,6 +13,8 @@ pub const SERVER_NAME: &str = "berth-volumes";
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 /// As "false" on a claim of the tenant, it keeps the volume out of backups and forks.
 pub const BACKUP_ANNOTATION: &str = "berth.dev/backup";
+/// On a PersistentVolume whose neighbours may have gone to this worker already, so that it must follow.
+pub const FOLLOWS_ANNOTATION: &str = "berth.dev/moving-to";
 pub const SUFFIX_LENGTH: usize = 8;
 /// Keeps the orders on a Node small.
 pub const MOST_PER_WORKER: usize = 256;

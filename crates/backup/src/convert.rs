@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use berth_api::roles::ORDERS_ANNOTATION;
 use berth_store::data::Entry;
 use crypto_secretbox::aead::Aead;
 use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
@@ -123,6 +124,10 @@ impl Converter {
                     return Ok((!is_fork).then_some(value));
                 }
                 (b"persistentvolumes", _) => Self::relocate,
+                // A worker would make and erase the directories of the backup's time.
+                (b"minions", _) if protobuf::is_readable(&value) => {
+                    |_, node| node.annotate(ORDERS_ANNOTATION, None).map(|()| true)
+                }
                 (b"pods", false) if !self.vacated.is_empty() => |this, pod| {
                     let is_stranded = this.vacated.contains(&pod.inner(field::SPEC)?.text(field::NODE_NAME));
                     if is_stranded { unbind_pod(pod) } else { Ok(true) }

@@ -14,6 +14,7 @@ pub mod field {
     pub const STATUS: u32 = 3;
     pub const ANNOTATIONS: u32 = 12;
     pub const OWNERS: u32 = 13;
+    pub const OWNER_KIND: u32 = 1;
     pub const MAP_KEY: u32 = 1;
     pub const SECRET_TYPE: u32 = 3;
     pub const NODE_NAME: u32 = 10;
@@ -121,6 +122,20 @@ impl Message {
         change(&mut inner);
         self.set(number, inner.to_bytes());
         Ok(())
+    }
+
+    /// For an object. `None` removes it.
+    pub fn annotate(&mut self, name: &str, value: Option<&str>) -> Result<()> {
+        self.edit(field::METADATA, |metadata| {
+            let is_it = |entry: &[u8]| Self::parse(entry).is_ok_and(|it| it.text(field::MAP_KEY) == name);
+            metadata.0.retain(|(number, _, entry)| *number != field::ANNOTATIONS || !is_it(entry));
+            if let Some(value) = value {
+                let mut entry = Self(Vec::new());
+                entry.set(field::MAP_KEY, name.into());
+                entry.set(field::MAP_VALUE, value.into());
+                metadata.0.push((field::ANNOTATIONS, WireType::LengthDelimited, entry.to_bytes()));
+            }
+        })
     }
 
     pub fn set(&mut self, number: u32, content: Vec<u8>) {

@@ -2,13 +2,13 @@
 //!
 //! ```text
 //! backup:   Copy, Copy… ─► Prepare ─► Freeze ─► Thaw        restore:   Describe ─► Fill, records, Commit
-//! move, from:   Measure ─► Copy, Copy… ─► Release          to:        Fill, records, ReadBack, records, Commit
+//! move, from:   Measure ─► Copy, Copy… ─► Release ─► Retire   to:        Fill, records, ReadBack, records, Commit
 //! ```
 //!
 //! Each frame is a byte that tells a record from a message, and a field. Every request but `Fill` gets one answer, which
 //! may follow records. A worker that loses the connection thaws its pods, and runs the hooks that it still owes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, Read, Write};
 
 use anyhow::{Context, Result, bail};
@@ -42,6 +42,8 @@ pub enum Request {
     /// Answered with `InUse` while a pod uses one. Then with a last pass and `Done`, after which no pod can mount them
     /// until the connection ends.
     Release(Directories),
+    /// Keeps pods from this released directory for good, since its volume is now elsewhere.
+    Retire(String),
     /// The records that follow go to new directories of these names.
     Fill(Directories),
     /// Reads those as they are so far, so that `Commit` need only read what follows.
@@ -58,8 +60,11 @@ pub enum Request {
 pub enum Answer {
     Done,
     Claim(Claim),
-    /// The bytes of each volume that has a directory.
-    Sizes(BTreeMap<String, u64>),
+    /// The bytes of each volume that has a directory, and the pods that use any.
+    Sizes {
+        bytes: BTreeMap<String, u64>,
+        pod_uids: BTreeSet<String>,
+    },
     InUse,
     Thawed {
         milliseconds: u64,

@@ -81,7 +81,8 @@ async fn obey(nodes: &Api<Node>, node: &Node, told: &Told) -> anyhow::Result<()>
 
 fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
     let path = |name: &String| split_directory(name).map(|_| root.join(name));
-    for volume in orders.make.iter().filter(|name| claim::find(root, name).is_none()).filter_map(path) {
+    let is_new = |name: &&String| claim::find(root, name).is_none() && !claim::is_retired(root, name);
+    for volume in orders.make.iter().filter(is_new).filter_map(path) {
         // Open to any user, as a pod with no fsGroup needs, before the kubelet can find it.
         let draft = volume.with_extension("draft");
         fs::create_dir_all(&draft)

@@ -4,7 +4,7 @@
 //! live passes ─► ready ─► the operator drains the worker ─► last pass ─► verify ─► each PersistentVolume is switched
 //! ```
 //!
-//! The old directories are left as they are, and go with the worker's claim.
+//! The old directories go with the worker's claim. kine changes one key at a time, so all volumes first say where they go.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::backup_job::{JobResult, VolumeMove};
 use berth_api::roles::port;
-use berth_api::volume::{Location, MOST_PER_WORKER};
+use berth_api::volume::{FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER};
 use berth_net::socket;
 use berth_store::data::Data;
 use berth_volume::protocol::{Answer, Directories, Request};
@@ -22,6 +22,7 @@ use super::objects::{self, Volume};
 use super::placement::{SPARE_BYTES, share_a_pool};
 use super::save::until_little_changes;
 use super::worker::Worker;
+use crate::protobuf::Message;
 
 const POLL: Duration = Duration::from_millis(100);
 /// While a disruption budget holds the pods up, the copy must not fall behind.
@@ -33,9 +34,12 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
     ensure!(all.values().all(|it| it.is_readable), "the tenant's own encryption hides its PersistentVolumes");
     let (own, mut source) = (on_worker(&all, &orders.from), Worker::connect(&orders.workers, &orders.from)?);
     source.send(&Request::Measure(own.clone()))?;
-    let Answer::Sizes(sizes) = source.receive(&mut |_| bail!("it sends data unasked"))? else {
+    let Answer::Sizes { bytes: sizes, pod_uids } = source.receive(&mut |_| bail!("it sends data unasked"))? else {
         bail!("worker {} cannot measure its volumes", orders.from);
     };
+    if let Some(pod) = Handle::current().block_on(objects::of_a_daemon_set(store, &pod_uids))? {
+        bail!("pod {pod} uses one of them, and no drain stops a DaemonSet's pod");
+    }
     let bytes = sizes.values().fold(0_u64, |sum, it| sum.saturating_add(*it));
     let mut target = choose(orders, &all, &own, bytes)?;
 
@@ -44,18 +48,28 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
     target.send(&Request::Fill(existing.keys().map(|volume| (volume.clone(), new_directory(volume))).collect()))?;
     let mut copy = Copy { source, target, directories: existing };
     until_little_changes(|| copy.live_pass())?;
-    say_ready()?;
+    let has_no_more = || {
+        let is_known = on_worker(&read()?, &orders.from).keys().all(|volume| own.contains_key(volume));
+        is_known.then_some(()).context("a volume was made on the worker meanwhile")
+    };
+    has_no_more().and_then(|()| say_ready())?;
     copy.last_pass(Duration::from_secs(orders.seconds_to_stop))?;
     copy.target.commit(bytes).and_then(|()| copy.target.wait())?;
 
-    let now = on_worker(&read()?, &orders.from);
-    ensure!(now.keys().all(|volume| own.contains_key(volume)), "a volume was made on the worker meanwhile");
+    has_no_more()?;
     // A worker that has started again no longer keeps pods from them.
     copy.source.describe().with_context(|| format!("worker {}", orders.from))?;
+    let (target, old) =
+        (copy.target.name, |directory: &String| Location { worker: orders.from.clone(), directory: directory.clone() });
+    for (volume, directory) in own.iter().skip(1) {
+        let follow = |object: &mut Message| object.annotate(FOLLOWS_ANNOTATION, Some(&target));
+        Handle::current().block_on(objects::change(store, volume, &old(directory), follow))?;
+    }
     for (volume, directory) in &own {
-        let from = Location { worker: orders.from.clone(), directory: directory.clone() };
-        let to = Location { worker: copy.target.name.clone(), directory: new_directory(volume) };
-        Handle::current().block_on(objects::switch(store, volume, &from, &to))?;
+        let new = Location { worker: target.clone(), directory: new_directory(volume) };
+        Handle::current()
+            .block_on(objects::change(store, volume, &old(directory), |it| objects::relocate(it, &new)))?;
+        copy.source.ask(&Request::Retire(directory.clone()))?;
     }
     Ok(JobResult { volumes: own.len(), volume_bytes: bytes, ..JobResult::default() })
 }
@@ -66,22 +80,23 @@ fn on_worker(all: &BTreeMap<String, Volume>, worker: &str) -> Directories {
     places.map(|(name, place)| (name.clone(), place.directory.clone())).collect()
 }
 
-/// A worker that has copies from an earlier try comes first, since that try may have switched their neighbours.
 fn choose(orders: &VolumeMove, all: &BTreeMap<String, Volume>, own: &Directories, bytes: u64) -> Result<Worker> {
+    let mut names: Vec<_> = orders.workers.all.iter().filter(|(name, _)| **name != orders.from).collect();
+    let is_followed = |name: &String| own.keys().any(|volume| all[volume].follows.as_ref() == Some(name));
+    let must_follow = names.iter().any(|(name, _)| is_followed(name));
+    names.retain(|(name, worker)| if must_follow { is_followed(name) } else { worker.ip.is_ok() });
     let mut fitting = Vec::new();
-    for name in orders.workers.all.keys().filter(|name| **name != orders.from) {
+    for (name, _) in names {
         let mut worker = Worker::connect(&orders.workers, name)?;
+        // Of an earlier try.
         let copies = worker.directories().filter(|(volume, _)| own.contains_key(volume));
-        let copies: Vec<_> = copies.map(|(_, place)| place.directory).collect();
-        let rank = (!copies.is_empty(), share_a_pool(name, &orders.from));
+        let copies = copies.map(|(_, place)| place.directory).collect();
         worker.ask(&Request::Erase(copies)).and_then(|()| worker.describe())?;
         let has_room = worker.claim.free_bytes >= bytes.saturating_add(SPARE_BYTES);
-        if has_room && on_worker(all, name).len() + own.len() <= MOST_PER_WORKER {
-            fitting.push((rank, worker));
-        }
+        fitting.extend((has_room && on_worker(all, name).len() + own.len() <= MOST_PER_WORKER).then_some(worker));
     }
-    let best = fitting.into_iter().max_by_key(|(rank, worker)| (*rank, worker.claim.free_bytes));
-    best.map(|(_, worker)| worker).with_context(|| {
+    let best = fitting.into_iter().max_by_key(|it| (share_a_pool(&it.name, &orders.from), it.claim.free_bytes));
+    best.with_context(|| {
         format!("no other worker has room for its {} volumes, which hold {} MiB", own.len(), bytes.div_ceil(1 << 20))
     })
 }
@@ -117,7 +132,7 @@ impl Copy {
     fn last_pass(&mut self, patience: Duration) -> Result<()> {
         let (began, mut copied) = (Instant::now(), Instant::now());
         while matches!(self.pass_on(&Request::Release(self.directories.clone()))?, Answer::InUse) {
-            ensure!(began.elapsed() < patience, "a pod that no drain stops, such as a DaemonSet's, uses one of them");
+            ensure!(began.elapsed() < patience, "a pod still uses one of them, long after the drain");
             if copied.elapsed() > PASS_INTERVAL {
                 self.live_pass()?;
                 copied = Instant::now();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_api::volume::{BACKUP_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER};
+use berth_api::volume::{BACKUP_ANNOTATION, FOLLOWS_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER};
 use berth_store::data::Data;
 use berth_volume::protocol::Hook;
 use futures::{TryStreamExt, future};
@@ -31,6 +31,8 @@ pub struct Volume {
     pub claim: String,
     /// If it is Berth's.
     pub location: Option<Location>,
+    /// The worker to which it must move.
+    pub follows: Option<String>,
     pub csi_driver: String,
     pub is_retained: bool,
     /// Its claim is gone, and it is being erased.
@@ -44,13 +46,15 @@ impl Volume {
         let (name, claim) = (metadata.text(field::NAME), spec.inner(field::CLAIM_REFERENCE)?);
         let (path, worker) =
             (object.at(&LOCAL_PATH[..3])?.text(field::FIRST), object.at(&EXPRESSION)?.text(field::EXPRESSION_VALUES));
-        let is_ours = annotations(&metadata)?.get(PROVISIONED_BY).is_some_and(|by| by == PROVISIONER);
+        let mut annotations = annotations(&metadata)?;
+        let is_ours = annotations.get(PROVISIONED_BY).is_some_and(|by| by == PROVISIONER);
         let claim =
             format!("{:.63}/{:.253}", claim.text(field::REFERENCE_NAMESPACE), claim.text(field::REFERENCE_NAME));
         let is_retained = spec.text(field::RECLAIM_POLICY) != "Delete";
         Ok(Self {
             location: Location::new(&name, &format!("{worker:.253}"), &path).filter(|_| is_ours),
             claim: if claim == "/" { String::new() } else { claim },
+            follows: annotations.remove(FOLLOWS_ANNOTATION),
             csi_driver: spec.at(&[field::VOLUME_SOURCE, field::CSI])?.text(field::FIRST),
             is_abandoned: !is_retained && object.inner(field::STATUS)?.text(field::PHASE) == "Released",
             is_retained,
@@ -61,18 +65,24 @@ impl Volume {
 }
 
 pub fn relocate(volume: &mut Message, to: &Location) -> Result<()> {
+    volume.annotate(FOLLOWS_ANNOTATION, None)?;
     volume.set_at(&LOCAL_PATH, &to.path())?;
     volume.set_at(&[&EXPRESSION[..], &[field::EXPRESSION_VALUES]].concat(), &to.worker)
 }
 
-/// Changes a PersistentVolume in the store, since the API refuses to change its path and its node.
-pub async fn switch(store: &Data, volume: &str, from: &Location, to: &Location) -> Result<()> {
+/// Changes a PersistentVolume that is still at `from`. It writes to the store, since the API refuses a new path or node.
+pub async fn change(
+    store: &Data,
+    volume: &str,
+    from: &Location,
+    edit: impl Fn(&mut Message) -> Result<()>,
+) -> Result<()> {
     let key = format!("persistentvolumes/{volume}");
     for _ in 0..MOST_CONFLICTS {
         let Some((stored, revision)) = store.get(key.as_bytes()).await? else { return Ok(()) };
         let moved = protobuf::change(&stored, |object| {
             ensure!(Volume::read(object)?.location.as_ref() == Some(from), "{volume} has been replaced meanwhile");
-            relocate(object, to).map(|()| true)
+            edit(object).map(|()| true)
         })?;
         if store.replace(key.as_bytes(), moved.unwrap_or(stored), revision).await? {
             return Ok(());
@@ -123,6 +133,21 @@ pub async fn hooks(store: &Data, workers: &BTreeSet<String>) -> Result<BTreeMap<
     })
     .await?;
     Ok(all)
+}
+
+/// One of these pods that no drain stops, as NAMESPACE/NAME.
+pub async fn of_a_daemon_set(store: &Data, uids: &BTreeSet<String>) -> Result<Option<String>> {
+    let mut found = None;
+    each(store, "pods", store.revision().await?, |name, object| {
+        let Some(metadata) = object.map(|pod| pod.inner(field::METADATA)).transpose()? else { return Ok(()) };
+        let is_daemon = metadata.all(field::OWNERS)?.iter().any(|owner| owner.text(field::OWNER_KIND) == "DaemonSet");
+        if is_daemon && uids.contains(&metadata.text(field::UID)) {
+            found = Some(name.to_owned());
+        }
+        Ok(())
+    })
+    .await?;
+    Ok(found)
 }
 
 fn hook(name: &str, pod: &Message) -> Result<Option<Hook>> {

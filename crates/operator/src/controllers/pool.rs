@@ -116,7 +116,8 @@ pub(super) async fn volume_servers(tenant: &TenantCluster, context: &Context<'_>
     for pool in context.naming(namespace, tenant.name()).await?.into_iter().filter(have_volumes) {
         let (key, set) = (Pool::of(&pool).workers_key(), Filter::Set(Pool::of(&pool).set().id().into()));
         let (stateful_set, pods) = tokio::try_join!(context.read.find(&key), context.read.all(Some(namespace), set))?;
-        servers.0.push(PoolPods { pool, stateful_set, pods });
+        let move_jobs = context.read.inventory(&Pool::of(&pool).move_set()).await?.all();
+        servers.0.push(PoolPods { pool, stateful_set, pods, move_jobs });
     }
     Ok(servers)
 }

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 
 use berth_api::backup_job::Worker;
 use berth_api::restore::DRILL_ANNOTATION;
-use berth_api::tenant::{Record, Transfer, TransferStage};
+use berth_api::tenant::{Record, Transfer, TransferPurpose, TransferStage};
 use berth_api::volume::{SERVER_NAME, VolumeChoice};
+use berth_api::workers::OnRemoval;
 use berth_api::{Backup, Reason, Restore, TenantCluster, WorkerPool};
 use berth_pki::{KeyPair, Leaf};
 use jiff::{SignedDuration, Timestamp};
@@ -36,6 +37,7 @@ pub struct PoolPods {
     pub pool: WorkerPool,
     pub stateful_set: Option<StatefulSet>,
     pub pods: Vec<Pod>,
+    pub move_jobs: Vec<Pod>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,6 +78,11 @@ pub(super) fn are_stopped_for_a_restore(tenant: &TenantCluster) -> bool {
 /// Any of its workers may have been given volumes that the tenant's API does not show yet.
 pub(super) fn are_being_filled(record: &Record) -> bool {
     record.transfer.iter().any(|it| it.volumes != VolumeChoice::Skip && it.stage != TransferStage::Clearing)
+}
+
+/// Volumes do not move meanwhile. Only the erasing of an old store concerns neither them nor the store in use.
+pub fn is_store_changing(record: &Record) -> bool {
+    record.transfer.iter().any(|it| (it.purpose, it.stage) != (TransferPurpose::Move, TransferStage::Clearing))
 }
 
 pub fn is_drill(tenant: &TenantCluster) -> bool {
@@ -125,7 +132,7 @@ impl VolumeServers {
     /// Fails while it is worth waiting for a worker, for a job that was asked for `since`.
     pub fn addresses(&self, need: Need, since: Timestamp, now: Timestamp) -> Result<BTreeMap<String, Worker>, Cause> {
         let mut all = BTreeMap::new();
-        for servers @ PoolPods { pool: resource, stateful_set, pods } in &self.0 {
+        for servers @ PoolPods { pool: resource, stateful_set, pods, .. } in &self.0 {
             if need == Need::Writing && resource.is_deleted() {
                 continue;
             }
@@ -148,10 +155,23 @@ impl VolumeServers {
         Ok(all)
     }
 
-    /// The workers that are to stay, with the addresses of those that are ready.
-    pub fn staying(&self) -> impl Iterator<Item = (String, Worker)> {
-        let pools = self.0.iter().filter(|it| !it.pool.is_deleted());
+    /// The workers that can take the volumes of `from`, with the addresses of those that are ready. Another pool must
+    /// keep them as well, and welcome the same pods.
+    pub fn destinations(&self, from: &WorkerPool) -> impl Iterator<Item = (String, Worker)> {
+        let own = &from.spec.node;
+        let is_fit = move |it: &&PoolPods| {
+            let (spec, node) = (&it.pool.spec, &it.pool.spec.node);
+            !it.pool.is_deleted()
+                && spec.r#virtual.volumes.on_removal == OnRemoval::Keep
+                && node.taints.iter().all(|taint| own.taints.contains(taint))
+                && own.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+        };
+        let pools = self.0.iter().filter(is_fit);
         pools.flat_map(|it| (0..it.pool.spec.replicas).map(|ordinal| it.worker(ordinal, PodExt::is_ready)))
+    }
+
+    pub fn are_moving_volumes(&self) -> bool {
+        self.0.iter().flat_map(|it| &it.move_jobs).any(|pod| !pod.has_ended())
     }
 
     pub fn have_stopped(&self) -> bool {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use berth_api::Reason;
 use berth_api::roles::{ERASED_ANNOTATION, WorkerOrders};
 use berth_api::volume::{
-    Location, MOST_PER_WORKER, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name,
+    FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name,
 };
 use berth_api::workers::OnRemoval;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
@@ -64,6 +64,8 @@ pub struct Volume {
     claim: String,
     /// Its claim is gone, and its policy is to be deleted.
     is_abandoned: bool,
+    /// A move was cut short, and may have parted it from the other volumes of its pod.
+    must_follow: bool,
 }
 
 impl Volume {
@@ -98,6 +100,7 @@ impl Volumes {
             name: found.name().to_owned(),
             uid: found.metadata.uid.clone().unwrap_or_default(),
             directory,
+            must_follow: found.annotation(FOLLOWS_ANNOTATION).is_some(),
             size: storage(spec.capacity.as_ref()).filter(|size| size.0.len() <= LONGEST_SIZE).cloned(),
             claim: format!("{:.63}/{:.253}", claim.namespace.unwrap_or_default(), claim.name.unwrap_or_default()),
             is_abandoned: found.status.iter().any(|status| status.phase.as_deref() == Some("Released"))
@@ -126,6 +129,11 @@ impl Volumes {
     /// `existing` workers but never call for more.
     pub fn last_holder(&self, pool: &Pool, wanted: i32, existing: i32) -> Option<i32> {
         (wanted..existing).rfind(|ordinal| self.are_kept_on(pool, *ordinal))
+    }
+
+    /// A worker whose move must be finished, even if it is wanted again.
+    pub fn half_moved(&self, existing: i32) -> Option<i32> {
+        (0..existing).rfind(|ordinal| self.on(*ordinal).iter().any(|it| it.must_follow && !it.is_abandoned))
     }
 
     /// For a message.

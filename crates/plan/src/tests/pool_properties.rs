@@ -132,7 +132,7 @@ impl World {
 
     fn tenant_data(&self) -> Original {
         let (resource, inventory) = (self.tenant.resource.clone(), self.tenant.inventory.clone());
-        let own = PoolPods { pool: self.pool.clone(), stateful_set: None, pods: self.workers() };
+        let own = PoolPods { pool: self.pool.clone(), stateful_set: None, pods: self.workers(), move_jobs: Vec::new() };
         let (stored, volume_servers) = (json!(resource), VolumeServers(vec![own]));
         Original { resource, stored, pools: Vec::new(), policy: None, inventory, volume_servers }
     }

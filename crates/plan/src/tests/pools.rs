@@ -14,6 +14,7 @@ use super::snapshots::manifests;
 use crate::objects::{Inventory, Object, merge, merged, text};
 use crate::pool::claims::Purpose;
 use crate::pool::steps::Seen;
+use crate::pool::volume_servers::{PoolPods, VolumeServers};
 use crate::pool::volumes::{Answer, SELECTED_NODE, Volumes, Waiting, storage_class};
 use crate::pool::{Pool, Workers, health, node};
 use crate::tenant::{Tenant, record};
@@ -226,6 +227,21 @@ fn only_a_released_volume_that_is_to_be_deleted_is_erased() {
     assert_eq!(volumes.erased(0, &typed(&json!({}))).count(), 0);
     let node = json!({ "metadata": { "annotations": { ERASED_ANNOTATION: format!("{},{}", make[0], erase[0]) } } });
     assert_eq!(volumes.erased(0, &typed(&node)).map(|it| &it.name).collect::<Vec<_>>(), [&erase[0]]);
+}
+
+#[test]
+fn volumes_go_only_to_a_pool_that_keeps_them_and_welcomes_their_pods() {
+    let from = resource("demo", json!({ "node": { "labels": { "team": "a" } } }));
+    let takes = |spec: Value| {
+        let pool = resource("other", merged(json!({ "replicas": 1, "node": { "labels": { "team": "a" } } }), spec));
+        let servers =
+            VolumeServers(vec![PoolPods { pool, stateful_set: None, pods: Vec::new(), move_jobs: Vec::new() }]);
+        servers.destinations(&from).count() == 1
+    };
+    assert!(takes(json!({ "node": { "labels": { "more": "b" } } })));
+    assert!(!takes(json!({ "node": { "labels": { "team": "b" } } })));
+    assert!(!takes(json!({ "node": { "taints": [{ "key": "gpu", "effect": "NoSchedule" }] } })));
+    assert!(!takes(json!({ "virtual": { "volumes": { "onRemoval": "Delete" } } })));
 }
 
 #[test]

@@ -17,6 +17,8 @@ use crate::worker::disk::usage;
 const DRAFT: &str = ".unverified";
 /// Of one that is being moved, and that the kubelet must not find.
 const HIDDEN: &str = ".moving";
+/// Of one that has been moved. A kubelet may go on looking for it.
+const RETIRED: &str = ".moved";
 /// Not on the claim, which may be full.
 const SCRATCH: &str = "/var/lib/berth";
 
@@ -42,6 +44,16 @@ pub fn find(root: &Path, directory: &str) -> Option<PathBuf> {
     ["", HIDDEN, ""].into_iter().map(|ending| root.join(format!("{directory}{ending}"))).find(|path| path.exists())
 }
 
+pub fn is_retired(root: &Path, directory: &str) -> bool {
+    root.join(format!("{directory}{RETIRED}")).exists()
+}
+
+/// If it is hidden.
+pub fn retire(directory: &str) -> Result<()> {
+    let [hidden, retired] = [HIDDEN, RETIRED].map(|ending| root().join(format!("{directory}{ending}")));
+    path(directory).and_then(|_| if hidden.exists() { Ok(fs::rename(hidden, retired)?) } else { Ok(()) })
+}
+
 /// Keeps pods from mounting a directory, until it is dropped.
 pub struct Hidden(String);
 
@@ -55,7 +67,8 @@ impl Hidden {
 
 impl Drop for Hidden {
     fn drop(&mut self) {
-        if let Err(error) = fs::rename(root().join(format!("{}{HIDDEN}", self.0)), root().join(&self.0)) {
+        let renamed = fs::rename(root().join(format!("{}{HIDDEN}", self.0)), root().join(&self.0));
+        if let Some(error) = renamed.err().filter(|_| !is_retired(root(), &self.0)) {
             tracing::warn!("cannot give {} its name back: {error}", self.0);
         }
     }
@@ -85,10 +98,11 @@ pub fn discard(suffix: &str) -> Result<()> {
     directories.filter(|it| split_directory(it).is_some_and(|(_, own)| own == Some(suffix))).try_for_each(erase)
 }
 
-/// Undoes what jobs had begun when the worker was last stopped.
+/// Undoes or finishes what jobs had begun when the worker was last stopped.
 pub fn tidy() -> Result<()> {
     let names = names()?;
     names.iter().filter_map(|name| name.strip_suffix(HIDDEN)).for_each(|directory| drop(Hidden(directory.into())));
+    names.iter().filter(|name| name.ends_with(RETIRED)).try_for_each(|name| files::remove_tree(root().join(name)))?;
     names.iter().filter_map(|name| draft(name.strip_suffix(DRAFT)?).ok()).try_for_each(files::remove_tree)
 }
 

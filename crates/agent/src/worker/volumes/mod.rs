@@ -84,7 +84,12 @@ fn answer(frame: Frame<Request>, backup: &mut Backup, connection: &mut Connectio
     match frame {
         Frame::Message(Request::Describe) => return claim::describe().map(Answer::Claim),
         Frame::Message(Request::Thaw) => return backup.thaw(connection),
-        Frame::Message(Request::Measure(directories)) => return claim::measure(&directories).map(Answer::Sizes),
+        Frame::Message(Request::Measure(directories)) => {
+            let bytes = claim::measure(&directories)?;
+            let pod_uids = pause::pods_using(&directories.into_keys().collect::<Vec<_>>())?;
+            return Ok(Answer::Sizes { bytes, pod_uids });
+        }
+        Frame::Message(Request::Retire(directory)) => claim::retire(&directory)?,
         Frame::Message(Request::Release(directories)) => return backup.release(&directories, connection),
         Frame::Message(Request::Copy(directories)) => backup.copy(&directories, connection)?,
         Frame::Message(Request::Prepare(hooks)) => backup.prepare(hooks)?,

@@ -93,18 +93,26 @@ impl Guard<'_> {
              Its pods are evicted while it grows",
             used.div_ceil(1 << 20),
         );
+        let mut outcome = Ok(());
         for uid in pods.iter().filter(|uid| verdict == Verdict::Grows || !warned.contains(uid)) {
-            let evictor = Evictor::new(self.config, self.worker).await?;
-            if verdict == Verdict::Grows {
-                let runtime = Runtime::connect().await?;
-                let mut containers = runtime.containers().await?;
-                containers.retain(|container| container.pod("uid") == *uid);
-                evictor.evict(&runtime, &containers, &message).await?;
-            } else {
-                evictor.warn(uid, "VolumeTooFull", &message).await?;
-            }
+            outcome = outcome.and(self.tell(uid, &verdict, &message).await);
         }
-        Ok(())
+        if verdict == Verdict::Grows {
+            // The next pod is not to blame for these pods' last writes.
+            self.marks.0.insert(directory.into(), usage::of(vec![claim::path(directory)?]).await?);
+        }
+        outcome
+    }
+
+    async fn tell(&self, uid: &str, verdict: &Verdict, message: &str) -> Result<()> {
+        let evictor = Evictor::new(self.config, self.worker).await?;
+        if *verdict != Verdict::Grows {
+            return evictor.warn(uid, "VolumeTooFull", message).await;
+        }
+        let runtime = Runtime::connect().await?;
+        let mut containers = runtime.containers().await?;
+        containers.retain(|container| container.pod("uid") == uid);
+        if containers.is_empty() { Ok(()) } else { evictor.evict(&runtime, &containers, message).await }
     }
 }
 

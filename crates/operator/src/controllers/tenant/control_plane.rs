@@ -2,7 +2,6 @@
 
 use berth_api::Restore;
 use berth_api::TenantCluster;
-use berth_api::tenant::TransferPurpose;
 use berth_kube::{Query, Result};
 use berth_plan::install::gateway_service_key;
 use berth_plan::objects::{Filter, Key, Selection, Typed, kind};
@@ -70,7 +69,7 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         restores,
         ..Around::default()
     };
-    if resource.record().and_then(|it| it.transfer.as_ref()).is_some_and(|it| it.purpose == TransferPurpose::Restore) {
+    if resource.record().is_some_and(berth_plan::pool::volume_servers::is_store_changing) {
         around.volume_servers = crate::controllers::pool::volume_servers(resource, context).await?;
     }
     if !gateway_names::asked(resource).is_empty() {

@@ -40,8 +40,10 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         if let Some(deleted) = asked.deleted_at() {
             let has_run = tenant.and_then(|it| it.status.as_ref()).is_some_and(|it| it.version.is_some());
             let is_moving = matches!(&observed.workers, Workers::Virtual(found) if moves::is_under_way(found, now));
-            let since = plan.status.volumes_moved_at.as_ref().map_or(deleted, |moved| moved.0.max(deleted));
-            let is_overdue = now.duration_since(since) > asked.spec.drain_timeout.duration() + TIME_TO_STOP;
+            // Volumes first have their time to move, and the drain follows.
+            let holds_volumes = plan.status.volumes > Some(0) || plan.status.volumes_moved_at.is_some();
+            let drain_begins = if holds_volumes { moves::deadline(asked, deleted, &plan.status) } else { deleted };
+            let is_overdue = now > drain_begins + asked.spec.drain_timeout.duration() + TIME_TO_STOP;
             if !has_run || (is_overdue && !is_moving) {
                 return match &observed.workers {
                     Workers::Virtual(found) => virtual_workers::remove(&Pool::of(asked), found, plan),

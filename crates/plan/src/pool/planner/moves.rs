@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use berth_api::Reason;
 use berth_api::backup_job::{JobSpec, VolumeMove, Worker};
 use berth_api::names::digest;
+use berth_api::pool::WorkerPoolStatus;
 use berth_api::roles::port;
 use berth_api::volume::SUFFIX_LENGTH;
+use berth_api::{Reason, WorkerPool};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -28,6 +29,7 @@ const TIME_TO_START: SignedDuration = SignedDuration::from_mins(10);
 /// After the drain's deadline, for the kubelet to stop the pods.
 const TIME_TO_STOP: SignedDuration = SignedDuration::from_mins(5);
 const SHORTEST_RETRY: SignedDuration = SignedDuration::from_secs(20);
+const MOST_DOUBLINGS: u8 = 8;
 
 /// The last worker that must stay.
 pub struct Hold {
@@ -41,7 +43,16 @@ pub struct Hold {
 pub fn may_move_volumes(pool: &Pool, found: &Virtual) -> bool {
     let existing = found.inventory.workload(&pool.workers_key()).map_or(0, |it| it.wanted);
     let volumes = found.inside.iter().flatten().map(|inside| &inside.volumes).next();
-    volumes.and_then(|volumes| volumes.last_holder(pool, pool.asked_replicas(), existing)).is_some()
+    volumes.and_then(|volumes| source(pool, volumes, existing)).is_some()
+}
+
+fn source(pool: &Pool, volumes: &Volumes, existing: i32) -> Option<i32> {
+    volumes.last_holder(pool, pool.asked_replicas(), existing).or_else(|| volumes.half_moved(existing))
+}
+
+/// After it, no move begins in a pool that was `deleted`.
+pub fn deadline(pool: &WorkerPool, deleted: Timestamp, status: &WorkerPoolStatus) -> Timestamp {
+    status.volumes_moved_at.as_ref().map_or(deleted, |moved| moved.0.max(deleted)) + pool.spec.drain_timeout.duration()
 }
 
 /// Also for a while after a job has succeeded, since the next may follow.
@@ -50,7 +61,7 @@ pub fn is_under_way(found: &Virtual, now: Timestamp) -> bool {
         .move_jobs
         .all()
         .iter()
-        .any(|pod: &Pod| progress(pod, now).is_ok() && (!pod.has_ended() || now < retry_at(pod)))
+        .any(|pod: &Pod| progress(pod, now).is_ok() && (!pod.has_ended() || now < retry_at(pod, 0)))
 }
 
 pub fn cancel(pool: &Pool, found: &Virtual, plan: &mut Plan) -> Result<()> {
@@ -69,22 +80,27 @@ pub fn hold(
     if (0..existing).any(is_done) {
         plan.status.volumes_moved_at = Some(Time(plan.this_second()));
     }
-    let others: BTreeMap<_, _> = found.tenant_data.iter().flat_map(|it| it.volume_servers.staying()).collect();
-    let last = volumes.last_holder(pool, pool.asked_replicas(), existing);
-    // With nowhere to go, the volumes of a deleted pool stay on their claims.
-    let Some(ordinal) = last.filter(|_| !pool.resource.is_deleted() || !others.is_empty()) else {
+    let servers = found.tenant_data.iter().map(|it| &it.volume_servers);
+    let mut others: BTreeMap<_, _> = servers.flat_map(|it| it.destinations(pool.resource)).collect();
+    let is_late = |deleted| plan.now > deadline(pool.resource, deleted, &plan.status) && !is_under_way(found, plan.now);
+    // The volumes of a deleted pool then stay on their claims.
+    let is_given_up = pool.resource.deleted_at().is_some_and(|deleted| others.is_empty() || is_late(deleted));
+    let Some(ordinal) = source(pool, volumes, existing).filter(|_| !is_given_up) else {
+        plan.status.failed_volume_moves = None;
         return cancel(pool, found, plan).map(|()| None);
     };
+    others.remove(&pool.worker_name(ordinal));
 
     let (mut jobs, key) = (Members::new(Api::Management, pool.move_set(), &found.move_jobs), job_key(pool, ordinal));
     let (pod, now) = (found.move_jobs.get::<Pod>(&key), plan.now);
     let progress = match (&pod, &found.tenant_data) {
         (Some(pod), _) => {
             let progress = progress(pod, now);
-            let stays = match progress {
-                Ok(_) => !pod.has_ended(),
-                Err(_) => now < retry_at(pod),
-            };
+            let failures = plan.status.failed_volume_moves.unwrap_or_default();
+            let stays = if progress.is_ok() { !pod.has_ended() } else { now < retry_at(pod, failures) };
+            if !stays && !pod.is_deleted() {
+                plan.status.failed_volume_moves = progress.is_err().then(|| failures.saturating_add(1));
+            }
             jobs.leave(stays.then_some(key));
             progress
         }
@@ -93,7 +109,7 @@ pub fn hold(
         (None, Some(tenant)) if !others.is_empty() => job(observed, pool, ordinal, (tenant, others), now)
             .and_then(|job| jobs.apply(&mut plan.actions, [job]).map_err(|error| error.to_string()))
             .map(|()| "the backup job is starting".into()),
-        _ => Err("there is no other worker to take them".into()),
+        _ => Err("no other worker can take them".into()),
     };
     jobs.prune_all(&mut plan.actions)?;
 
@@ -122,12 +138,12 @@ fn progress(pod: &Pod, now: Timestamp) -> Result<String, String> {
     }
 }
 
-/// A try may stop pods, so one that has failed late is followed by a long rest.
-fn retry_at(pod: &Pod) -> Timestamp {
+/// A try may stop pods, so the rest grows with its length and with the `earlier` failures.
+fn retry_at(pod: &Pod, earlier: u8) -> Timestamp {
     let end =
         pod.container_status(BACKUP_JOB).and_then(|it| it.state.as_ref()?.terminated.as_ref()?.finished_at.clone());
     let end = end.map_or(pod.created_at(), |time| time.0);
-    end + end.duration_since(pod.created_at()).max(SHORTEST_RETRY)
+    end + end.duration_since(pod.created_at()).max(SHORTEST_RETRY * (1 << earlier.min(MOST_DOUBLINGS)))
 }
 
 fn job(
@@ -137,11 +153,10 @@ fn job(
     (original, mut workers): (&Original, BTreeMap<String, Worker>),
     now: Timestamp,
 ) -> Result<Object, String> {
-    if original.resource.record().is_some_and(|record| record.transfer.is_some()) {
+    if original.resource.record().is_some_and(volume_servers::is_store_changing) {
         return Err("they wait until the tenant's data is restored or moved".into());
     }
-    workers.retain(|_, worker| worker.ip.is_ok());
-    if workers.is_empty() {
+    if workers.values().all(|worker| worker.ip.is_err()) {
         return Err("no other worker is ready to take them".into());
     }
     let own = original.volume_servers.0.iter().find(|it| it.pool.name() == pool.resource.name());

@@ -82,7 +82,7 @@ pub fn keep(
     plan: &mut Plan,
 ) -> Result<Next> {
     // A move writes to the tenant's store, which is about to stop or to be replaced.
-    let is_store_leaving = resource.is_asleep() || resource.record().is_some_and(|it| it.transfer.is_some());
+    let is_store_leaving = resource.is_asleep() || resource.record().is_some_and(volume_servers::is_store_changing);
     if is_store_leaving && !found.move_jobs.0.is_empty() {
         moves::cancel(pool, found, plan)?;
     }
@@ -141,9 +141,10 @@ pub fn keep(
     let inside = inside.as_ref().map_err(Clone::clone)?;
     let hold = moves::hold(observed, pool, (found, &inside.volumes), existing, plan)?;
     let (wanted, kept) = staying((asked, existing), record, hold.as_ref());
+    let is_moving = hold.as_ref().is_some_and(|hold| hold.cause.reason == Reason::Moving);
     // A tenant can refuse these writes, and that must not keep its pool from being scaled or replaced.
-    let served =
-        serve(pool, resource, inside, wanted, plan).and(inside.nodes.forget_stale_addresses(&found.pods, plan));
+    let served = serve(pool, resource, inside, if is_moving { asked } else { wanted }, plan)
+        .and(inside.nodes.forget_stale_addresses(&found.pods, plan));
 
     let nodes = &inside.nodes;
     let seen =
@@ -156,8 +157,7 @@ pub fn keep(
         outside.release_claims(0, &by_ordinal, inside, plan)?;
         return remove(pool, found, plan);
     }
-    let is_moving = hold.as_ref().is_some_and(|hold| hold.cause.reason == Reason::Moving);
-    let mut next = steps::next(wanted, may_replace && !is_moving, &by_ordinal);
+    let mut next = steps::next(wanted, may_replace, &by_ordinal);
     hold.iter().filter(|hold| hold.needs_draining).for_each(|hold| next.empty(hold.ordinal, &by_ordinal));
     let unready = (0..wanted).find(|ordinal| !by_ordinal.get(ordinal).is_some_and(|worker| worker.ready));
     let token = PoolToken::ensure(pool, &found.inventory, &inside.tokens, unready.is_some(), plan.now)?;
@@ -194,7 +194,7 @@ fn staying((asked, existing): (i32, i32), record: &Record, hold: Option<&moves::
         _ if asked < existing && volume_servers::are_being_filled(record) => {
             (existing, Err(Cause::new(Reason::Restoring, "no worker is removed while a restore fills volumes")))
         }
-        Some(hold) => (hold.ordinal + 1, Err(hold.cause.clone())),
+        Some(hold) => (asked.max(hold.ordinal + 1), Err(hold.cause.clone())),
         None => (asked, Ok(())),
     }
 }

@@ -1,6 +1,7 @@
 //! Volumes leave a worker that is to go, and keep to their sizes.
 
 use anyhow::{Context, Result, ensure};
+use berth_api::volume::FOLLOWS_ANNOTATION;
 use berth_e2e::{Space, Tenant, eventually, step};
 use berth_plan::objects::text;
 use serde_json::json;
@@ -51,6 +52,14 @@ fn soak_volumes_leave_a_worker_that_goes_and_keep_to_their_sizes() -> Result<()>
             assert_eq!(directories(&tenant)?, 3);
             space.kubectl.wait_until_gone("pvc/volumes-other-worker-0")
         })?;
+        step("a move that was cut short between two volumes", || {
+            scale("demo", 2)?;
+            let (volume, seen) = (tenant.kubectl.get("pvc first-app-0")?["spec"]["volumeName"].take(), count(&tenant)?);
+            tenant.kubectl.run(&format!("annotate pv {} {FOLLOWS_ANNOTATION}=demo-worker-1", text(&volume)))?;
+            has_moved_to(&tenant, "demo-worker-1", &kept, seen)?;
+            ensure!(!tenant.kubectl.run("get pv --output=json")?.contains(&format!("\"{FOLLOWS_ANNOTATION}")));
+            space.kubectl.wait_until("workerpool demo", &["Ready", "UpToDate"]).map(drop)
+        })?;
         step("a volume that is too full", || {
             let events = |reason: &str| {
                 let found = tenant.kubectl.list(&format!("events --field-selector=reason={reason}"))?;
@@ -65,7 +74,7 @@ fn soak_volumes_leave_a_worker_that_goes_and_keep_to_their_sizes() -> Result<()>
             tenant.kubectl.patch("pvc cache-app-0", &larger)?;
             tenant.kubectl.run("wait pvc/cache-app-0 --for=jsonpath={.status.capacity.storage}=2Gi --timeout=2m")?;
             eventually(|| {
-                let orders = tenant.kubectl.get("node demo-worker-0")?["metadata"]["annotations"].to_string();
+                let orders = tenant.kubectl.get("node demo-worker-1")?["metadata"]["annotations"].to_string();
                 orders.contains(":2048").then_some(()).context("the worker has not been told")
             })?;
             in_app(&tenant, "fallocate -l 2100M /cache/large")?;

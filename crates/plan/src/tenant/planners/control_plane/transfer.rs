@@ -83,7 +83,9 @@ pub fn advance(
     let is_alone = !earlier.iter().any(|pod| matches!(backup_job::progress(pod, &[]), Progress::Pending(_)));
     let progress = match &tenant.record.transfer {
         None => Progress::Pending(String::new()),
-        Some(_) if !is_alone => Progress::Pending("the last backup job is stopping".into()),
+        Some(_) if !is_alone || observed.around.volume_servers.are_moving_volumes() => {
+            Progress::Pending("the last backup job is stopping".into())
+        }
         // The deadlines count whatever fails.
         Some(transfer) => Stage { observed, built, workloads, transfer }
             .work(own.first().copied(), plan)
