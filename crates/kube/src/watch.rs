@@ -12,7 +12,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
-const PAGE: u32 = 250;
+const LARGEST_PAGE: u32 = 250;
 
 pub type Metadata = PartialObjectMeta<DynamicObject>;
 
@@ -37,7 +37,8 @@ where
         kind: kind.name.to_string(),
         plural: kind.plural.to_string(),
     };
-    watcher(Api::<K>::all_with(client.clone(), &resource), config.page_size(PAGE)).default_backoff().boxed()
+    let page = config.page_size.unwrap_or(LARGEST_PAGE).min(LARGEST_PAGE);
+    watcher(Api::<K>::all_with(client.clone(), &resource), config.page_size(page)).default_backoff().boxed()
 }
 
 /// Whether the cluster has no such kind.

@@ -48,7 +48,9 @@ impl ControlPlane {
         // At their usual 20 requests a second, they would be what tests and benchmarks wait for.
         let flags =
             "--kubeconfig=admin.conf --leader-elect=false --secure-port=0 --kube-api-qps=1000 --kube-api-burst=1000";
-        let controllers = start(&kubernetes.join("kube-controller-manager"), flags)?;
+        // These fail again and again for a pod that has an address and no node.
+        let chosen = format!("{flags} --controllers=*,-endpoints-controller,-endpointslice-controller");
+        let controllers = start(&kubernetes.join("kube-controller-manager"), &chosen)?;
         let scheduler = start(&kubernetes.join("kube-scheduler"), flags)?;
         Ok(Self { kubectl, scheduler, _programs: [store, api_server, controllers], files })
     }

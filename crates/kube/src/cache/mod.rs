@@ -25,6 +25,9 @@ use self::store::Store;
 use crate::cluster::with_kind;
 use crate::watch::{self, Config, Event, Metadata};
 
+/// All kinds are listed at once, a parsed object is many times as large as a cached one, and the heap seldom shrinks.
+const PAGE: u32 = 40;
+
 /// Stands for a [`Selection`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(u64);
@@ -79,7 +82,7 @@ impl Cache {
 
     /// Keeps the kind for as long as the runtime lasts. Returns once it has been listed.
     pub async fn keep(self: &Arc<Self>, kind: Kind, config: Config) {
-        let mut events = watch::events::<DynamicObject>(&self.client, &kind, config.clone());
+        let mut events = watch::events::<DynamicObject>(&self.client, &kind, config.clone().page_size(PAGE));
         let watched = Arc::new(Watched { config, store: Mutex::new(Store::new(kind.clone())) });
         self.stores.write().unwrap_or_else(PoisonError::into_inner).insert(kind.clone(), watched.clone());
         let (cache, (listed, has_listed)) = (self.clone(), oneshot::channel::<()>());

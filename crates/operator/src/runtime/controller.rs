@@ -28,6 +28,8 @@ use crate::Operator;
 /// For what has no pods. There may be thousands.
 const DORMANT_RESYNC: Duration = Duration::from_mins(30);
 const LONGEST_POLL: Duration = Duration::from_secs(20);
+/// For each resource of a controller that is not settled, so that thousands of silent tenants cannot take all its time.
+const POLL_SHARE: Duration = Duration::from_millis(100);
 const DEBOUNCE: Duration = Duration::from_millis(10);
 /// Between the starts of two reconciles of one resource.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
@@ -116,8 +118,26 @@ impl Shared {
             Next::Waiting(shortest) => {
                 let since = waiting_since.map_or_else(Instant::now, |(_, since)| since);
                 waits.insert(key.clone(), (generation, since));
-                Action::requeue((since.elapsed() / 20).min(LONGEST_POLL).max(shortest))
+                Action::requeue(poll_interval(since.elapsed(), waits.len()).max(shortest))
             }
         }
+    }
+}
+
+/// For one of `waiting` resources. One that has only begun to wait is still looked at often.
+fn poll_interval(waited: Duration, waiting: usize) -> Duration {
+    let share = POLL_SHARE.saturating_mul(waiting.try_into().unwrap_or(u32::MAX));
+    (waited / 20).min(LONGEST_POLL).max(share.min(waited / 2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_that_wait_are_polled_more_slowly_unless_they_are_new() {
+        let milliseconds = |seconds, waiting| poll_interval(Duration::from_secs(seconds), waiting).as_millis();
+        assert_eq!([milliseconds(10, 1), milliseconds(3600, 1)], [500, 20_000]);
+        assert_eq!([milliseconds(1, 2000), milliseconds(3600, 2000)], [500, 200_000]);
     }
 }

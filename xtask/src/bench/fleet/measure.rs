@@ -17,6 +17,7 @@ use crate::programs::step;
 /// The tenants that are created together.
 const CROWD: u32 = 200;
 const IN_A_NAMESPACE: u32 = 20;
+const MOST_SETTLING_ROUNDS: u32 = 10;
 const SECRETS: usize = 10_000;
 const LONGEST_WAIT: Duration = PATIENCE.saturating_mul(6);
 const SLEEPER: &str = "default";
@@ -49,8 +50,14 @@ pub fn all(options: &Options) -> Result<Samples> {
 
     fleet.grow(options.samples, &mut samples)?;
     step("At rest", || {
-        // Deployments and StatefulSets report a little after their pods.
-        sleep(Duration::from_secs(30));
+        // The last tenants' conditions change for a while. A request at each resync would still show afterwards.
+        for _ in 0..MOST_SETTLING_ROUNDS {
+            let settling = counter.over(Duration::from_secs(30))?;
+            eprintln!("While they settle: {settling:?}");
+            if settling.by_verb.is_empty() {
+                break;
+            }
+        }
         let requests = counter.over(Duration::from_mins(2))?;
         eprintln!("In two minutes: {requests:?}");
         samples.requests.push(f64::from(requests.by_verb.values().sum::<u32>()) / 2.0 / f64::from(fleet.size));
