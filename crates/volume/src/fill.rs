@@ -29,6 +29,7 @@ impl Filler {
     /// Makes `directory`, which must not exist.
     pub fn new(directory: &Path) -> Result<Self> {
         fs::mkdir(directory, Mode::RWXU).with_context(|| format!("cannot make {}", directory.display()))?;
+        crate::quota::enclose(directory)?;
         Ok(Self {
             directory: directory.into(),
             syntax: Syntax::default(),

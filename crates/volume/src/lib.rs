@@ -13,6 +13,8 @@ mod confined;
 #[cfg(target_os = "linux")]
 mod fill;
 pub mod protocol;
+#[cfg(target_os = "linux")]
+pub mod quota;
 pub mod record;
 #[cfg(target_os = "linux")]
 mod scan;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 use berth_api::roles::{ERASED_ANNOTATION, ORDERS_ANNOTATION, WorkerConfig, WorkerOrders};
 use berth_api::volume::{WORKER_VOLUME_DIRECTORY, split_directory};
+use berth_volume::quota;
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
@@ -82,12 +83,8 @@ async fn obey(nodes: &Api<Node>, node: &Node, told: &Told) -> anyhow::Result<()>
 fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
     let path = |name: &String| split_directory(name).map(|_| root.join(name));
     let is_new = |name: &&String| claim::find(root, name).is_none() && !claim::is_retired(root, name);
-    for volume in orders.make.iter().filter(is_new).filter_map(path) {
-        // Open to any user, as a pod with no fsGroup needs, before the kubelet can find it.
-        let draft = volume.with_extension("draft");
-        fs::create_dir_all(&draft)
-            .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o777)))
-            .and_then(|()| fs::rename(&draft, &volume))
+    for (name, volume) in orders.make.iter().filter(is_new).filter_map(|name| Some((name, path(name)?))) {
+        make(&volume, orders.mebibytes.get(name).copied())
             .with_context(|| format!("cannot make {}", volume.display()))?;
     }
     for volume in orders.erase.iter().filter_map(path) {
@@ -96,7 +93,24 @@ fn carry_out(root: &Path, orders: &WorkerOrders) -> anyhow::Result<()> {
             outcome => outcome.with_context(|| format!("cannot erase {}", volume.display()))?,
         }
     }
+    for (name, mebibytes) in &orders.mebibytes {
+        // It is measured too, so this need hold up nothing.
+        if let Some(Err(error)) = claim::find(root, name).map(|volume| quota::limit(&volume, *mebibytes)) {
+            tracing::warn!("{error:#}");
+        }
+    }
     Ok(())
+}
+
+/// Under another name, until it is fit for the kubelet to find.
+fn make(volume: &Path, mebibytes: Option<u64>) -> anyhow::Result<()> {
+    let draft = volume.with_extension("draft");
+    fs::create_dir_all(&draft)?;
+    // Open to any user, as a pod with no fsGroup needs.
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o777))?;
+    quota::enclose(&draft)?;
+    mebibytes.map(|size| quota::limit(&draft, size)).transpose()?;
+    Ok(fs::rename(&draft, volume)?)
 }
 
 #[cfg(test)]

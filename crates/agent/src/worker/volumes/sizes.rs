@@ -1,4 +1,4 @@
-//! Keeps each volume near its size, so that one cannot fill the claim that all share.
+//! Keeps each volume near its size where no project quota does, so that one cannot fill the claim that all share.
 //!
 //! Pods are evicted only while a volume grows beyond its size. Otherwise none could start to make room in it.
 

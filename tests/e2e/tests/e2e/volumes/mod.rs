@@ -2,6 +2,7 @@
 
 mod database;
 mod moves;
+mod quotas;
 
 use anyhow::{Context, Result, ensure};
 use berth_e2e::{BUSYBOX, Run, Space, Tenant, eventually, refusal, step};
