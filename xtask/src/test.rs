@@ -19,6 +19,8 @@ const NEEDS: [Need; 7] = [
     ("ip", "iproute2"),
     ("lua5.1", "lua5.1"),
 ];
+const NEEDS_OF_SOAKS: [Need; 4] =
+    [("linux.uml", "user-mode-linux"), ("insmod", "kmod"), ("mkfs.xfs", "xfsprogs"), ("mke2fs", "e2fsprogs")];
 const CLIPPY: &str = ".ci/clippy";
 const WORKFLOW: &str = ".github/workflows/release.yaml";
 /// In the name of a test that is a soak.
@@ -97,7 +99,7 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 pub fn soak(selection: &Selection) -> Result<()> {
-    programs::install(&NEEDS)?;
+    programs::install(&[&NEEDS[..], &NEEDS_OF_SOAKS].concat())?;
     selection.build()?;
     end_to_end(selection, &chosen(selection, true)?)
 }
@@ -105,6 +107,11 @@ pub fn soak(selection: &Selection) -> Result<()> {
 fn lint() -> Result<()> {
     step("Formatting", || execute(&mut cargo(["fmt", "--all", "--check"])))?;
     step("shellcheck", || execute(Command::new("shellcheck").current_dir(programs::root()).args([".ci/run", CLIPPY])))?;
+    step("gofmt and go vet", || {
+        let mut shell = Command::new("sh");
+        shell.current_dir(programs::root().join("tests/tools/csi")).env("CGO_ENABLED", "0");
+        execute(shell.args(["-ec", "! gofmt -l . | grep . && go vet ."]))
+    })?;
     step("actionlint", || {
         execute(Command::new(tools::ACTIONLINT.path()?).current_dir(programs::root()).arg(WORKFLOW))
     })?;

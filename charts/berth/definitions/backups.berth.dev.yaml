@@ -206,6 +206,15 @@ spec:
               pod:
                 description: The pod that makes it, while there is one.
                 type: string
+              snapshotFailure:
+                description: >-
+                  Why the volumes were copied, although their storage has snapshots. The file is
+                  good all the same.
+                type: string
+              snapshots:
+                description: "From how many CSI snapshots the volumes were read: one for each worker that holds any."
+                format: int64
+                type: integer
               url:
                 description: The file, for `berth restore --from`.
                 type: string

@@ -559,6 +559,11 @@ spec:
                     x-kubernetes-validations:
                     - message: must be the name of a time zone, such as Europe/Berlin or UTC
                       rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                  withoutSnapshots:
+                    description: >-
+                      True copies the volumes for a backup or a fork, also where their storage has
+                      CSI snapshots.
+                    type: boolean
                   withoutVolumes:
                     description: True leaves out what workloads keep in volumes.
                     type: boolean

@@ -1762,6 +1762,11 @@ spec:
                 description: When volumes last moved off one of its workers.
                 format: date-time
                 type: string
+              workersWithVolumes:
+                description: The workers that hold them.
+                items:
+                  type: string
+                type: array
             type: object
         required:
         - spec

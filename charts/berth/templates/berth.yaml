@@ -210,10 +210,34 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshots
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshotclasses
+  verbs:
+  - list
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  verbs:
+  - list
+- apiGroups:
   - apiextensions.k8s.io
   resourceNames:
   - clusters.cluster.x-k8s.io
   - podmonitors.monitoring.coreos.com
+  - volumesnapshots.snapshot.storage.k8s.io
   resources:
   - customresourcedefinitions
   verbs:

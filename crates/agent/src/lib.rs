@@ -27,6 +27,7 @@ mod worker;
 use berth_api::host::protocol::Invitation;
 use berth_api::operation::protocol::TaskConfig;
 use berth_api::roles::{AgentConfig, MoverConfig, WorkerConfig};
+use berth_api::snapshot::VolumeServerConfig;
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
 pub fn run_agent(config: AgentConfig) -> anyhow::Result<()> {
@@ -74,6 +75,14 @@ pub fn run_worker(config: WorkerConfig) -> anyhow::Result<()> {
     return block_on(worker::prepare(config)?.supervise());
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("a worker for {} runs only on Linux", config.server)
+}
+
+/// Serves the volumes in a snapshot of a worker's claim until SIGTERM.
+pub fn run_snapshot(config: VolumeServerConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(worker::serve_snapshot(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("volumes are served only on Linux, with {}", config.certificate.display())
 }
 
 #[cfg(target_os = "linux")]

@@ -125,6 +125,10 @@ pub struct BackupStatus {
     pub volume_bytes: Option<i64>,
     /// For how long the pods that use them were frozen, on the slowest worker.
     pub pause_milliseconds: Option<i64>,
+    /// From how many CSI snapshots the volumes were read: one for each worker that holds any.
+    pub snapshots: Option<i64>,
+    /// Why the volumes were copied, although their storage has snapshots. The file is good all the same.
+    pub snapshot_failure: Option<String>,
     /// Why a hook failed that ran after the volumes were captured. The file is good all the same.
     pub hook_failure: Option<String>,
     /// The volumes that it does not hold, and why. `berth backup verify` has the whole of a long list.
@@ -161,6 +165,8 @@ pub struct BackupPolicy {
     pub encryption: Option<Encryption>,
     /// True leaves out what workloads keep in volumes.
     pub without_volumes: Option<bool>,
+    /// True copies the volumes for a backup or a fork, also where their storage has CSI snapshots.
+    pub without_snapshots: Option<bool>,
     /// For how long a backup or a fork may freeze the pods that use volumes, if not 15s. One that needs longer fails.
     pub max_pause: Option<Span>,
     /// Proves that the schedule's files work, by restoring the newest as a throwaway tenant that runs no workloads.

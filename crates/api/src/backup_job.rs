@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::address::HostPort;
 use crate::bucket_login::BucketLogin;
 use crate::names::Name;
+use crate::snapshot::SnapshotOrders;
 use crate::volume::{LeftOut, SavedVolume, VolumeChoice};
 
 /// Upstream's default, which the keys have in a tenant's own etcd.
@@ -93,6 +94,7 @@ pub struct Original {
     /// `None` for a backup without volumes.
     pub workers: Option<Workers>,
     pub max_pause_seconds: u64,
+    pub snapshots: Option<SnapshotOrders>,
 }
 
 /// A tenant's virtual workers that have a claim for volumes.
@@ -249,6 +251,10 @@ pub struct JobResult {
     pub volumes: usize,
     pub volume_bytes: u64,
     pub pause_milliseconds: u64,
+    /// From how many the volumes were read.
+    pub snapshots: usize,
+    /// Why they were copied instead.
+    pub snapshot_failure: Option<String>,
     /// Of a hook that ran after the volumes were captured.
     pub hook_failure: Option<String>,
     /// The volumes that a backup has left out, or what a restore has done with some.
@@ -260,7 +266,9 @@ impl JobResult {
     pub fn into_message(mut self) -> serde_json::Result<String> {
         let all = self.notes.len();
         self.notes.truncate(100);
-        self.warning = self.warning.map(|warning| format!("{warning:.500}"));
+        for text in [&mut self.warning, &mut self.snapshot_failure].into_iter().flatten() {
+            *text = format!("{text:.500}");
+        }
         loop {
             let mut shown = self.clone();
             shown.notes.extend((self.notes.len() < all).then(|| format!("and {} more", all - self.notes.len())));

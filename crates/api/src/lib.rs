@@ -27,6 +27,7 @@ mod reason;
 pub mod restore;
 pub mod roles;
 pub mod settings;
+pub mod snapshot;
 pub mod span;
 pub mod tenant;
 pub mod tenant_claim;

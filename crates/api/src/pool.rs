@@ -217,6 +217,9 @@ pub struct WorkerPoolStatus {
     pub cluster_version: Option<String>,
     /// How many of the tenant's volumes are on its workers.
     pub volumes: Option<i32>,
+    /// The workers that hold them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub workers_with_volumes: Vec<String>,
     /// When volumes last moved off one of its workers.
     pub volumes_moved_at: Option<Time>,
     /// How often the move of a worker's volumes has failed.

@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use berth_api::backup_job::{BackupSource, JobResult, JobSpec, StoreLocation, UnusedVolumes};
+use berth_api::roles::port;
+use berth_net::socket;
 use berth_store::data::{Data, Entry};
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, future, stream};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::bucket::Place;
 use crate::convert::check_prefix;
@@ -75,6 +78,16 @@ pub(crate) async fn open(location: &StoreLocation) -> Result<Data> {
             opened => return opened.context("cannot reach the tenant's storage"),
         }
     }
+}
+
+/// Answers the pod's probe until it is dropped. That is how a job asks the operator for its part.
+pub(crate) fn say_ready() -> Result<AbortOnDropHandle<()>> {
+    let listener = socket::listen(socket::any_address(port::HEALTH))?;
+    Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        loop {
+            socket::accept(&listener).await;
+        }
+    })))
 }
 
 /// What `work` sends on a thread of its own, and then its failure, so that no reader takes a part for the whole.
@@ -161,6 +174,5 @@ async fn erase(place: &StoreLocation, live_prefix: &str, volumes: Option<UnusedV
 
 /// The PersistentVolumes below another prefix of the same store.
 pub(crate) async fn volumes_at(store: &StoreLocation, prefix: &str) -> Result<BTreeMap<String, Volume>> {
-    let store = open(&StoreLocation { prefix: prefix.into(), ..store.clone() }).await?;
-    objects::volumes(&store, store.revision().await?).await
+    objects::volumes_now(&open(&StoreLocation { prefix: prefix.into(), ..store.clone() }).await?).await
 }

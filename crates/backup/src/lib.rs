@@ -12,6 +12,7 @@ pub mod backup_job;
 pub mod bucket;
 mod bucket_client;
 mod convert;
+mod entries;
 pub mod file_stream;
 pub mod keys;
 mod load;

@@ -2,17 +2,16 @@
 
 use anyhow::{Context, Result};
 use berth_api::backup_job::{BucketFile, JobResult, Manifest, Original};
-use berth_store::data::Data;
+use berth_store::data::{Data, Entry};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::archive::VolumeWriter;
 use crate::backup_job::{from_thread, open, parts};
 use crate::bucket::Place;
-use crate::{file_stream, keys, volumes};
+use crate::{entries, file_stream, keys, volumes};
 
 pub async fn run(original: Original, recipients: Vec<String>, bucket: Option<BucketFile>) -> Result<JobResult> {
     let store = open(&original.store).await?;
@@ -61,16 +60,19 @@ fn write_archive(store: &Data, original: &Original, sink: &mut dyn std::io::Writ
         volume_bytes: moment.saved.iter().fold(0, |sum, volume| sum.saturating_add(volume.bytes)),
         pause_milliseconds: moment.pause_milliseconds,
         notes: moment.left_out.iter().map(ToString::to_string).collect(),
+        snapshots: moment.snapshots,
+        snapshot_failure: moment.snapshot_failure,
         hook_failure: moment.warnings.into_iter().next(),
         ..JobResult::default()
     };
     (manifest.revision, manifest.created_at) = (moment.revision, moment.time);
     (manifest.volumes, manifest.left_out) = (original.workers.is_some().then_some(moment.saved), moment.left_out);
     manifest.prefix = Some(store.prefix().to_owned());
-    let (mut writer, mut scan) = (writer.finish(&manifest)?, store.scan_at(moment.revision));
-    while let Some(page) = Handle::current().block_on(scan.next()).context("cannot read the tenant's data")? {
-        page.iter().try_for_each(|entry| writer.add(entry))?;
-        result.objects += i64::try_from(page.len())?;
+    let mut writer = writer.finish(&manifest)?;
+    let add = |entry: &Entry| writer.add(entry).map(|()| result.objects += 1);
+    match moment.entries {
+        Some(spool) => spool.each(add)?,
+        None => entries::each(store, moment.revision, add)?,
     }
     writer.finish().map(|_| result)
 }

@@ -26,6 +26,8 @@ pub enum Role {
     Mover,
     /// Runs containerd and a kubelet as a virtual worker
     Worker,
+    /// Serves the volumes in a snapshot of a worker's claim to a backup job
+    Snapshot,
     /// Removes a deleted tenant's data from a node
     Sweeper,
     /// Sets the revision at which a new etcd begins
@@ -58,6 +60,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
+        Role::Snapshot => berth_agent::run_snapshot(config()?),
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
         Role::Host => berth_agent::run_host(),
         Role::Task => berth_agent::run_task(config()?),

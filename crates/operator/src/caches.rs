@@ -67,9 +67,9 @@ pub async fn fill_for_cluster_api(cache: &Arc<Cache>) {
     join_all(OF_CLUSTER_API.map(|kind| cache.keep(kind, Config::default()))).await;
 }
 
-/// The same for the Prometheus Operator. Does not return.
-pub async fn keep_pod_monitors(cache: Arc<Cache>) {
-    cache.await_definition(&kind::POD_MONITOR).await;
-    cache.keep(kind::POD_MONITOR, made_by_berth()).await;
+/// The same for another kind that not every cluster has. Does not return.
+pub async fn keep_once_defined(cache: Arc<Cache>, kind: Kind) {
+    cache.await_definition(&kind).await;
+    cache.keep(kind, made_by_berth()).await;
     std::future::pending::<()>().await;
 }

@@ -28,6 +28,7 @@ use berth_kube::{Cluster, transport};
 use berth_net::health::Health;
 use berth_net::holdings::ProcessMetrics;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
+use berth_plan::objects::kind;
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
 use tokio::runtime::{Builder, Handle};
@@ -110,8 +111,9 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
     caches::fill(&operator.cache).await?;
     let (visits, mut tasks) =
         (listen(any_address(port::VISITS))?, own.into_iter().collect::<tokio::task::JoinSet<_>>());
-    for controller in [of_cluster_api, Box::pin(caches::keep_pod_monitors(operator.cache.clone()))] {
-        tasks.spawn(controller);
+    tasks.spawn(of_cluster_api);
+    for optional in [kind::POD_MONITOR, kind::VOLUME_SNAPSHOT] {
+        tasks.spawn(caches::keep_once_defined(operator.cache.clone(), optional));
     }
     tokio::select! {
         never = visits::serve(visits, operator.clone()) => match never {},

@@ -8,12 +8,15 @@ use berth_api::backup_job::{JobResult, JobSpec, Origin, SourcePod, StoreAccess, 
 use berth_api::backup_job::{Original, UnusedVolumes, VolumeTarget, Worker, Workers};
 use berth_api::data_store::Driver;
 use berth_api::pod::{Container, PodSettings};
+use berth_api::roles::port;
+use berth_api::snapshot::SnapshotOrders;
 use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
 use berth_api::volume::VolumeChoice;
 use berth_api::without_empty_fields;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::{Value, json};
 
+use crate::backup::snapshots::{CLASSES_ANNOTATION, Classes, PROGRESS_ANNOTATION};
 use crate::diagnosis::Evidence;
 use crate::objects::{Key, Object, PodExt, kind, merged};
 use crate::render::images::ImageSource;
@@ -43,8 +46,17 @@ pub struct BackupJob {
     kines: Vec<Value>,
     volumes: Vec<Value>,
     mounts: Vec<Value>,
+    snapshot_classes: Classes,
+    /// Whether it asks for something by turning ready.
+    pub says_ready: bool,
     /// What it must be able to open.
     pub bucket: Option<BackupTarget>,
+}
+
+/// Where a backup job finds a tenant's volumes.
+pub struct VolumeSources {
+    pub workers: BTreeMap<String, Worker>,
+    pub snapshot_classes: Classes,
 }
 
 /// What a transfer's backup job must be told beside the record.
@@ -87,19 +99,25 @@ impl BackupJob {
     }
 
     /// All that it takes to back a tenant up. `manifest` is a file that it has.
-    pub fn original(
-        &mut self,
-        tenant: &Tenant,
-        manifest: PathBuf,
-        workers: Option<BTreeMap<String, Worker>>,
-    ) -> Original {
+    pub fn original(&mut self, tenant: &Tenant, manifest: PathBuf, volumes: Option<VolumeSources>) -> Original {
+        let (workers, classes) = volumes.map(|it| (it.workers, it.snapshot_classes)).unzip();
         let max_pause = tenant.spec.backup.as_ref().and_then(|policy| policy.max_pause.as_ref());
         Original {
             store: self.reach(tenant),
             manifest,
             workers: workers.map(|all| self.reach_workers(tenant, all)),
             max_pause_seconds: max_pause.map_or(MAX_PAUSE_SECONDS, |span| span.duration().as_secs().unsigned_abs()),
+            snapshots: classes.filter(|it| !it.is_empty()).map(|classes| self.use_snapshots(classes)),
         }
+    }
+
+    fn use_snapshots(&mut self, classes: Classes) -> SnapshotOrders {
+        const FILE: &str = "progress";
+        let field = json!({ "fieldPath": format!("metadata.annotations['{PROGRESS_ANNOTATION}']") });
+        let directory = self.add(json!({ "downwardAPI": { "items": [{ "path": FILE, "fieldRef": field }] } }));
+        let workers = classes.keys().cloned().collect();
+        (self.snapshot_classes, self.says_ready) = (classes, true);
+        SnapshotOrders { workers, progress_file: directory.join(FILE), scratch: self.scratch() }
     }
 
     pub fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {
@@ -131,7 +149,9 @@ impl BackupJob {
     /// Where the tenant's control plane may run, and confined as that is.
     pub fn pod_for(self, tenant: &Tenant, name: &str, job_spec: &JobSpec) -> Object {
         let (home, like) = (&tenant.home, tenant.spec.control_plane.pod.clone());
-        let placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
+        let mut placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
+        // The operator and the job believe these.
+        placement.annotations.retain(|name, _| ![CLASSES_ANNOTATION, PROGRESS_ANNOTATION].contains(&&**name));
         let mut body = self.body(job_spec, &tenant.settings.image, &placement, &tenant.images);
         body["metadata"]["labels"] = merged(body["metadata"]["labels"].take(), home.labels(BACKUP_JOB));
         home.object(kind::POD, name, body)
@@ -142,11 +162,15 @@ impl BackupJob {
         self.mounts.push(pod::mount("sockets", SOCKET_DIRECTORY));
         let (secret, account) = self.bucket.map(|it| (it.secret, it.service_account)).unwrap_or_default();
         // Azure gives an identity only to pods that ask.
-        let metadata = json!({ "labels": { "azure.workload.identity/use": account.as_ref().map(|_| "true") } });
+        let mut metadata = json!({ "labels": { "azure.workload.identity/use": account.as_ref().map(|_| "true") } });
+        if !self.snapshot_classes.is_empty() {
+            metadata["annotations"][CLASSES_ANNOTATION] = json!(self.snapshot_classes).to_string().into();
+        }
         let own = json!({
             "resources": pod::requests("100m", "32Mi"),
             "securityContext": pod::confined(&[]),
             "volumeMounts": self.mounts,
+            "readinessProbe": self.says_ready.then(|| pod::probe(json!({ "tcpSocket": { "port": port::HEALTH } }), 1, 10)),
             "envFrom": secret.map(|name| json!([{ "secretRef": { "name": name } }])),
         });
         let container = merged(pod::berth_role(BACKUP_JOB, image, job_spec), own);

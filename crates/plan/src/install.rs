@@ -140,9 +140,12 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["events"], &["list", "watch"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list", "watch"]),
         rule("monitoring.coreos.com", &["podmonitors"], MANAGE),
+        rule(kind::VOLUME_SNAPSHOT.group(), &["volumesnapshots"], MANAGE),
+        rule(kind::VOLUME_SNAPSHOT.group(), &["volumesnapshotclasses"], &["list"]),
+        rule(kind::STORAGE_CLASS.group(), &["storageclasses"], &["list"]),
         merged(
             rule(kind::CRD.group(), &[&kind::CRD.plural], READ),
-            json!({ "resourceNames": [kind::CLUSTER.definition(), kind::POD_MONITOR.definition()] }),
+            json!({ "resourceNames": [kind::CLUSTER.definition(), kind::POD_MONITOR.definition(), kind::VOLUME_SNAPSHOT.definition()] }),
         ),
         rule(kind::CLUSTER.group(), &["clusters", "machines"], READ),
         rule(kind::CLUSTER.group(), &["clusters"], &["patch"]),

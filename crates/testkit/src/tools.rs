@@ -48,6 +48,24 @@ pub const KUBEADM_BOOTSTRAP: Tool =
 pub const CLUSTERCTL: Tool =
     Tool { name: "clusterctl", module: "cluster-api", package: "sigs.k8s.io/cluster-api/cmd/clusterctl" };
 
+/// The only one whose source is Berth's own.
+pub const CSI_DRIVER: Tool = Tool { name: "driver", module: "csi", package: "berth.dev/tools/csi" };
+pub const CSI_PROVISIONER: Tool = Tool {
+    name: "csi-provisioner",
+    module: "csi",
+    package: "github.com/kubernetes-csi/external-provisioner/v6/cmd/csi-provisioner",
+};
+pub const CSI_SNAPSHOTTER: Tool = Tool {
+    name: "csi-snapshotter",
+    module: "csi",
+    package: "github.com/kubernetes-csi/external-snapshotter/v8/cmd/csi-snapshotter",
+};
+pub const SNAPSHOT_CONTROLLER: Tool = Tool {
+    name: "snapshot-controller",
+    module: "csi",
+    package: "github.com/kubernetes-csi/external-snapshotter/v8/cmd/snapshot-controller",
+};
+
 fn modules() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tools")
 }
@@ -72,7 +90,10 @@ impl Tool {
             let file = module.join(name);
             fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))
         };
-        let inputs = [read("go.mod")?, read("go.sum")?, FLAGS.join(" ")].join("\0");
+        let mut inputs = [read("go.mod")?, read("go.sum")?, FLAGS.join(" ")].join("\0");
+        if self.package == CSI_DRIVER.package {
+            inputs += &read("main.go")?;
+        }
         let directory = cache.join(format!("{}-{}", self.module, digest(&inputs, 16)));
         let program = directory.join(self.name);
         if program.exists() {

@@ -1,8 +1,10 @@
 //! What a backup job and a virtual worker say to each other, over TLS.
 //!
 //! ```text
-//! backup:   Copy, Copy… ─► Prepare ─► Freeze ─► Thaw        restore:   Describe ─► Fill, records, Commit
-//! move, from:   Measure ─► Copy, Copy… ─► Release ─► Retire   to:        Fill, records, ReadBack, records, Commit
+//! backup:         Copy, Copy… ─► Prepare ─► Freeze ─► Thaw
+//! by a snapshot:  Prepare ─► (Sync ─► Freeze) ─► Sync ─► Thaw        and to the snapshot's pod:  Copy
+//! restore:        Describe ─► Fill, records, Commit
+//! move, from:     Measure ─► Copy, Copy… ─► Release ─► Retire        to:  Fill, records, ReadBack, records, Commit
 //! ```
 //!
 //! Each frame is a byte that tells a record from a message, and a field. Every request but `Fill` gets one answer, which
@@ -30,12 +32,13 @@ pub enum Request {
     Describe,
     /// A live pass over each that exists. Answered with records and `Done`.
     Copy(Directories),
-    /// Waits until no other backup is between this and `Thaw`. Then runs the first hooks of the pods that use the
-    /// volumes of the last `Copy`.
-    Prepare(Vec<Hook>),
-    /// Freezes those pods for at most so many milliseconds, and makes a last pass, which it keeps.
+    /// Waits until no other backup is between this and `Thaw`. Then runs the first hooks of the pods that use the volumes.
+    Prepare { volumes: Vec<String>, hooks: Vec<Hook> },
+    /// Has the claim's file system write everything to its disk.
+    Sync,
+    /// Freezes those pods for at most so many milliseconds. After a `Copy`, it makes a last pass, which it keeps.
     Freeze(u64),
-    /// Answered with the records of that pass, and `Thawed`.
+    /// Runs the last hooks. Answered with the records of that pass, and `Thawed`.
     Thaw,
     /// Answered with `Sizes`.
     Measure(Directories),

@@ -7,6 +7,7 @@
 mod bucket;
 mod cluster_api;
 pub mod databases;
+mod disks;
 mod konnectivity;
 mod lab;
 mod machine;
@@ -21,6 +22,7 @@ pub use berth_testkit::{
 };
 pub use bucket::Bucket;
 pub use cluster_api::Clusterctl;
+pub use disks::Disks;
 pub use lab::{Lab, berth_executable};
 pub use machine::Machine;
 pub use space::Space;

@@ -29,6 +29,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use self::containerd::Setup;
 use self::daemon::Daemon;
 use self::membership::JoinState;
+pub use self::volumes::serve_snapshot;
 use crate::repeated_errors::RepeatedErrors;
 
 const QUICK_POLL: Duration = Duration::from_millis(50);
@@ -79,7 +80,7 @@ impl Worker {
             () = membership::retry_serving_request(join_state.subscribe(), &restart_kubelet) => Ok(()),
             () = disk::guard(&config, &name) => Ok(()),
             () = volumes::sizes::guard(&config, &name, told.mebibytes.subscribe()) => Ok(()),
-            result = volumes::serve(&config) => result,
+            result = volumes::serve_own(&config) => result,
             () = readiness::report(&health, pods_restarted, join_state.subscribe(), told.awaits_kube_proxy.subscribe()) => Ok(()),
             result = health.clone().serve(any_address(port::HEALTH)) => result.map_err(Into::into),
             () = berth_net::terminated() => Ok(()),

@@ -6,6 +6,7 @@ pub mod moves;
 pub mod objects;
 pub mod placement;
 pub mod save;
+mod snapshots;
 mod worker;
 
 /// Of one tenant, whoever provides them.

@@ -11,17 +11,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::backup_job::{JobResult, VolumeMove};
-use berth_api::roles::port;
-use berth_api::volume::{FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER};
-use berth_net::socket;
+use berth_api::volume::{FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER, split_directory};
 use berth_store::data::Data;
-use berth_volume::protocol::{Answer, Directories, Request};
+use berth_volume::protocol::{Answer, Claim, Directories, Request};
 use tokio::runtime::Handle;
 
 use super::objects::{self, Volume};
 use super::placement::{SPARE_BYTES, share_a_pool};
 use super::save::until_little_changes;
 use super::worker::Worker;
+use crate::backup_job::say_ready;
 use crate::protobuf::Message;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -29,19 +28,19 @@ const POLL: Duration = Duration::from_millis(100);
 const PASS_INTERVAL: Duration = Duration::from_secs(30);
 
 pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
-    let read = || Handle::current().block_on(async { objects::volumes(store, store.revision().await?).await });
+    let read = || Handle::current().block_on(objects::volumes_now(store));
     let all = read()?;
     ensure!(all.values().all(|it| it.is_readable), "the tenant's own encryption hides its PersistentVolumes");
     let (own, mut source) = (on_worker(&all, &orders.from), Worker::connect(&orders.workers, &orders.from)?);
     source.send(&Request::Measure(own.clone()))?;
-    let Answer::Sizes { bytes: sizes, pod_uids } = source.receive(&mut |_| bail!("it sends data unasked"))? else {
+    let Answer::Sizes { bytes: sizes, pod_uids } = source.answer()? else {
         bail!("worker {} cannot measure its volumes", orders.from);
     };
     if let Some(pod) = Handle::current().block_on(objects::of_a_daemon_set(store, &pod_uids))? {
         bail!("pod {pod} uses one of them, and no drain stops a DaemonSet's pod");
     }
     let bytes = sizes.values().fold(0_u64, |sum, it| sum.saturating_add(*it));
-    let mut target = choose(orders, &all, &own, bytes)?;
+    let mut target = choose(orders, &all, (&own, &source.claim), bytes)?;
 
     let new_directory = |volume: &String| format!("{volume}.{}", orders.suffix);
     let existing: Directories = own.clone().into_iter().filter(|(volume, _)| sizes.contains_key(volume)).collect();
@@ -52,7 +51,7 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
         let is_known = on_worker(&read()?, &orders.from).keys().all(|volume| own.contains_key(volume));
         is_known.then_some(()).context("a volume was made on the worker meanwhile")
     };
-    has_no_more().and_then(|()| say_ready())?;
+    let _ready = has_no_more().and_then(|()| say_ready())?;
     copy.last_pass(Duration::from_secs(orders.seconds_to_stop))?;
     copy.target.commit(bytes).and_then(|()| copy.target.wait())?;
 
@@ -80,7 +79,12 @@ fn on_worker(all: &BTreeMap<String, Volume>, worker: &str) -> Directories {
     places.map(|(name, place)| (name.clone(), place.directory.clone())).collect()
 }
 
-fn choose(orders: &VolumeMove, all: &BTreeMap<String, Volume>, own: &Directories, bytes: u64) -> Result<Worker> {
+fn choose(
+    orders: &VolumeMove,
+    all: &BTreeMap<String, Volume>,
+    (own, source): (&Directories, &Claim),
+    bytes: u64,
+) -> Result<Worker> {
     let mut names: Vec<_> = orders.workers.all.iter().filter(|(name, _)| **name != orders.from).collect();
     let is_followed = |name: &String| own.keys().any(|volume| all[volume].follows.as_ref() == Some(name));
     let must_follow = names.iter().any(|(name, _)| is_followed(name));
@@ -88,10 +92,7 @@ fn choose(orders: &VolumeMove, all: &BTreeMap<String, Volume>, own: &Directories
     let mut fitting = Vec::new();
     for (name, _) in names {
         let mut worker = Worker::connect(&orders.workers, name)?;
-        // Of an earlier try.
-        let copies = worker.directories().filter(|(volume, _)| own.contains_key(volume));
-        let copies = copies.map(|(_, place)| place.directory).collect();
-        worker.ask(&Request::Erase(copies)).and_then(|()| worker.describe())?;
+        worker.ask(&Request::Erase(earlier_copies(own, source, &worker.claim))).and_then(|()| worker.describe())?;
         let has_room = worker.claim.free_bytes >= bytes.saturating_add(SPARE_BYTES);
         fitting.extend((has_room && on_worker(all, name).len() + own.len() <= MOST_PER_WORKER).then_some(worker));
     }
@@ -101,15 +102,15 @@ fn choose(orders: &VolumeMove, all: &BTreeMap<String, Volume>, own: &Directories
     })
 }
 
-/// To the pod's probe.
-fn say_ready() -> Result<()> {
-    let listener = socket::listen(socket::any_address(port::HEALTH))?;
-    tokio::spawn(async move {
-        loop {
-            socket::accept(&listener).await;
-        }
-    });
-    Ok(())
+/// What an earlier try has left on `other`. Where the source has no data of a volume, that may be all there is of it.
+fn earlier_copies(own: &Directories, source: &Claim, other: &Claim) -> Vec<String> {
+    let is_on_source = |volume| own.get(volume).is_some_and(|directory| source.directories.contains(directory));
+    other
+        .directories
+        .iter()
+        .filter(|it| split_directory(it).is_some_and(|(volume, _)| is_on_source(volume)))
+        .cloned()
+        .collect()
 }
 
 struct Copy {
@@ -140,5 +141,20 @@ impl Copy {
             std::thread::sleep(POLL);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_is_erased_only_while_the_source_has_the_volume() {
+        let [intact, lost, foreign] = [1, 2, 3].map(|number| format!("pvc-{number:036}"));
+        let own = [&intact, &lost].map(|volume| (volume.clone(), volume.clone())).into();
+        let source = Claim { directories: vec![intact.clone()], ..Claim::default() };
+        let directories = [&intact, &lost, &foreign].map(|volume| format!("{volume}.0123abcd")).to_vec();
+        let other = Claim { directories, ..Claim::default() };
+        assert_eq!(earlier_copies(&own, &source, &other), other.directories[..1]);
     }
 }

@@ -104,6 +104,10 @@ pub async fn volumes(store: &Data, revision: i64) -> Result<BTreeMap<String, Vol
     Ok(all)
 }
 
+pub async fn volumes_now(store: &Data) -> Result<BTreeMap<String, Volume>> {
+    volumes(store, store.revision().await?).await
+}
+
 /// The claims, as NAMESPACE/NAME, that do not want their volumes in backups.
 pub async fn opted_out(store: &Data, revision: i64) -> Result<BTreeSet<String>> {
     let mut claims = BTreeSet::new();

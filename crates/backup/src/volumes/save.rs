@@ -3,21 +3,34 @@
 //! ```text
 //! live passes, until little changes ─► hooks ─► all workers freeze and make a last pass ─► revision ─► thaw ─► hooks
 //! ```
+//!
+//! Where the workers' claims have CSI snapshots, that is tried first. One snapshot is of one moment, so nothing is frozen
+//! unless there are several.
+//!
+//! ```text
+//! hooks ─► (freeze) ─► revision ─► sync ─► snapshots ─► (thaw) ─► hooks ─► one pass over each snapshot
+//! ```
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use berth_api::backup_job::{Original, Workers};
+use berth_api::snapshot::SnapshotOrders;
 use berth_api::volume::{BACKUP_ANNOTATION, LeftOut, Location, SavedVolume};
 use berth_store::data::Data;
 use berth_volume::protocol::{Answer, Directories, Request};
 use berth_volume::record::{End, Record};
 use jiff::Timestamp;
 use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::objects::{self, Volume};
+use super::snapshots;
 use super::worker::Worker;
+use crate::backup_job::say_ready;
+use crate::entries::Spool;
 
 const MOST_LIVE_PASSES: u32 = 4;
 /// After a pass so short, the next has as little to copy as it will get.
@@ -33,16 +46,45 @@ pub struct Moment {
     pub left_out: Vec<LeftOut>,
     pub pause_milliseconds: u64,
     pub warnings: Vec<String>,
+    pub snapshots: usize,
+    pub snapshot_failure: Option<String>,
+    /// Of the revision, if the store may have compacted that by now.
+    pub entries: Option<Spool>,
 }
+
+/// The tenant's volumes, each with its place or why it is left out.
+type Listing = Vec<(Volume, Result<Location, String>)>;
 
 pub fn capture(store: &Data, original: &Original, sink: Sink) -> Result<Moment> {
     let (known, workers, places) = (original.workers.as_ref(), BTreeMap::new(), BTreeMap::new());
     let mut capture = Capture { store, known, sink, workers, places };
-    until_little_changes(|| capture.copy())?;
-    capture.prepare()?;
-    let mut moment = capture.freeze(Duration::from_secs(original.max_pause_seconds))?;
-    capture.account(&mut moment)?;
-    Ok(moment)
+    let (max_pause, mut snapshot_failure) = (Duration::from_secs(original.max_pause_seconds), None);
+    if let Some(orders) = &original.snapshots {
+        capture.find_sources()?;
+        if !capture.workers.is_empty() && capture.workers.keys().all(|name| orders.workers.contains(name)) {
+            capture.prepare()?;
+            match capture.change_to_snapshots(orders, max_pause) {
+                Ok((moment, listing, _ready)) => return capture.pass().map(|()| capture.account(moment, listing)),
+                Err(error) => {
+                    let why = format!("the volumes were copied, since their CSI snapshots failed: {error:#}");
+                    tracing::warn!("{why}");
+                    snapshot_failure = Some(why);
+                    // A worker that loses its connection thaws its pods.
+                    capture.workers.clear();
+                }
+            }
+        }
+    }
+    until_little_changes(|| capture.find_sources().and_then(|()| capture.pass()))?;
+    // A hook may have written much, such as a dump.
+    if capture.prepare()? > SHORT_PASS {
+        capture.pass()?;
+    }
+    capture.ask_all(&Request::Freeze(max_pause.as_millis().try_into()?))?;
+    let mut moment = Moment { snapshot_failure, ..capture.now()? };
+    capture.thaw(&mut moment)?;
+    let listing = capture.volumes(moment.revision)?;
+    Ok(capture.account(moment, listing))
 }
 
 pub(super) fn until_little_changes(mut pass: impl FnMut() -> Result<()>) -> Result<()> {
@@ -93,8 +135,7 @@ impl Source {
 }
 
 impl Capture<'_> {
-    /// Each with its place, or why it is left out.
-    fn volumes(&mut self, revision: i64) -> Result<Vec<(Volume, Result<Location, String>)>> {
+    fn volumes(&mut self, revision: i64) -> Result<Listing> {
         let (all, opted_out) = Handle::current().block_on(async {
             tokio::try_join!(objects::volumes(self.store, revision), objects::opted_out(self.store, revision))
         })?;
@@ -119,22 +160,22 @@ impl Capture<'_> {
         Ok(all.into_values().filter(|it| !it.is_abandoned).map(|it| (it.clone(), judge(&it))).collect())
     }
 
-    /// A live pass over the volumes that there are now.
-    fn copy(&mut self) -> Result<()> {
+    /// For the volumes that there are now.
+    fn find_sources(&mut self) -> Result<()> {
         let Some(known) = self.known.filter(|known| !known.all.is_empty()) else { return Ok(()) };
         self.workers.values_mut().for_each(|source| source.asked.clear());
         for (volume, place) in self.volumes(Handle::current().block_on(self.store.revision())?)? {
             let Ok(Location { worker, directory }) = place else { continue };
             let source = match self.workers.entry(worker) {
-                std::collections::btree_map::Entry::Occupied(found) => found.into_mut(),
-                std::collections::btree_map::Entry::Vacant(place) => {
+                Entry::Occupied(found) => found.into_mut(),
+                Entry::Vacant(place) => {
                     let worker = Worker::connect(known, place.key())?;
                     place.insert(Source { worker, asked: Directories::new(), ends: BTreeMap::new() })
                 }
             };
             source.asked.insert(volume.name, directory);
         }
-        self.pass()
+        Ok(())
     }
 
     fn pass(&mut self) -> Result<()> {
@@ -144,26 +185,71 @@ impl Capture<'_> {
         })
     }
 
-    /// One worker after the other, in the order of their names, so that two backups never wait for each other.
-    fn prepare(&mut self) -> Result<()> {
+    /// One worker after the other, in the order of their names, so that two backups never wait for each other. Returns
+    /// how long it took.
+    fn prepare(&mut self) -> Result<Duration> {
         if self.workers.is_empty() {
-            return Ok(());
+            return Ok(Duration::ZERO);
         }
         let mut hooks =
             Handle::current().block_on(objects::hooks(self.store, &self.workers.keys().cloned().collect()))?;
         let began = Instant::now();
-        for (name, source) in &mut self.workers {
-            source.worker.ask(&Request::Prepare(hooks.remove(name).unwrap_or_default()))?;
+        for (name, Source { worker, asked, .. }) in &mut self.workers {
+            let volumes = asked.keys().cloned().collect();
+            worker.ask(&Request::Prepare { volumes, hooks: hooks.remove(name).unwrap_or_default() })?;
         }
-        // A hook may have written much, such as a dump.
-        if began.elapsed() > SHORT_PASS { self.pass() } else { Ok(()) }
+        Ok(began.elapsed())
     }
 
-    fn freeze(&mut self, limit: Duration) -> Result<Moment> {
-        let (mut moment, request) = (Moment::default(), Request::Freeze(limit.as_millis().try_into()?));
-        self.workers.values_mut().try_for_each(|source| source.worker.send(&request))?;
-        self.workers.values_mut().try_for_each(|source| source.worker.wait())?;
-        (moment.revision, moment.time) = (Handle::current().block_on(self.store.revision())?, Timestamp::now());
+    /// Has snapshots taken, and connects to their pods in place of the workers. Nothing goes to the sink yet.
+    /// They last until the handle is dropped.
+    fn change_to_snapshots(
+        &mut self,
+        orders: &SnapshotOrders,
+        max_pause: Duration,
+    ) -> Result<(Moment, Listing, AbortOnDropHandle<()>)> {
+        let pause = (self.workers.len() > 1).then_some(max_pause);
+        if let Some(limit) = pause {
+            // So that little is left to write during the pause.
+            self.ask_all(&Request::Sync)?;
+            self.ask_all(&Request::Freeze(limit.as_millis().try_into()?))?;
+        }
+        // First, so that no object tells of work which the volumes do not hold.
+        let mut moment = Moment { snapshots: self.workers.len(), ..self.now()? };
+        self.ask_all(&Request::Sync)?;
+        let ready = say_ready()?;
+        snapshots::wait_until_taken(orders, pause)?;
+        self.thaw(&mut moment)?;
+        let (listing, since) = (self.volumes(moment.revision)?, self.volumes(self.now()?.revision)?);
+        // A snapshot may have caught one while it was being erased.
+        let left: BTreeSet<_> = since.iter().map(|(volume, _)| &volume.name).collect();
+        if let Some((gone, _)) = listing.iter().find(|(volume, place)| place.is_ok() && !left.contains(&volume.name)) {
+            bail!("{} was deleted meanwhile", gone.name);
+        }
+        moment.entries = Some(Spool::write(self.store, moment.revision, &orders.scratch)?);
+
+        let (mut addresses, mut servers) = (snapshots::servers(orders)?, self.known.cloned().unwrap_or_default());
+        for (name, server) in &mut servers.all {
+            server.ip = addresses.remove(name).ok_or_else(|| "has no snapshot".into());
+        }
+        for (name, source) in &mut self.workers {
+            source.worker = Worker::connect(&servers, name)?;
+        }
+        Ok((moment, listing, ready))
+    }
+
+    /// At once.
+    fn ask_all(&mut self, request: &Request) -> Result<()> {
+        self.workers.values_mut().try_for_each(|source| source.worker.send(request))?;
+        self.workers.values_mut().try_for_each(|source| source.worker.wait())
+    }
+
+    fn now(&self) -> Result<Moment> {
+        let revision = Handle::current().block_on(self.store.revision())?;
+        Ok(Moment { revision, time: Timestamp::now(), ..Moment::default() })
+    }
+
+    fn thaw(&mut self, moment: &mut Moment) -> Result<()> {
         self.workers.values_mut().try_for_each(|source| source.worker.send(&Request::Thaw))?;
         for source in self.workers.values_mut() {
             let Answer::Thawed { milliseconds, warnings } = source.pass_on(self.sink)? else {
@@ -172,12 +258,12 @@ impl Capture<'_> {
             moment.pause_milliseconds = moment.pause_milliseconds.max(milliseconds);
             moment.warnings.extend(warnings.iter().take(3).map(|warning| format!("{warning:.500}")));
         }
-        Ok(moment)
+        Ok(())
     }
 
     /// For every volume that the tenant had at that moment.
-    fn account(&mut self, moment: &mut Moment) -> Result<()> {
-        for (Volume { name, claim, location, .. }, place) in self.volumes(moment.revision)? {
+    fn account(&self, mut moment: Moment, listing: Listing) -> Moment {
+        for (Volume { name, claim, location, .. }, place) in listing {
             let captured = place.and_then(|place| {
                 let source = self.workers.get(&place.worker).filter(|it| it.asked.get(&name) == Some(&place.directory));
                 let source = source.ok_or("it was made during the backup")?;
@@ -190,6 +276,6 @@ impl Capture<'_> {
                 Err(why) => moment.left_out.push(LeftOut { name, claim, worker: location.map(|it| it.worker), why }),
             }
         }
-        Ok(())
+        moment
     }
 }

@@ -90,7 +90,12 @@ impl Worker {
     }
 
     pub fn wait(&mut self) -> Result<()> {
-        self.receive(&mut |_| bail!("it sends data unasked")).map(drop)
+        self.answer().map(drop)
+    }
+
+    /// One that follows no records.
+    pub fn answer(&mut self) -> Result<Answer> {
+        self.receive(&mut |_| bail!("it sends data unasked"))
     }
 
     /// Has it verify `bytes`, and returns at once.

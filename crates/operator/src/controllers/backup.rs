@@ -7,6 +7,7 @@ use berth_plan::objects::{Filter, Key, Selection, Typed, kind};
 use berth_plan::tenant::Home;
 use berth_plan::{backup, pool};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use crate::runtime::context::Context;
@@ -22,19 +23,18 @@ impl Controller for Backups {
     async fn plan(resource: &Backup, context: &Context<'_>) -> Result<PlanOf<Self>> {
         let (settings, pass, inventory) =
             (context.settings, context.pass, context.read.inventory(&backup::set(resource)).await?);
-        let mut observed =
-            Observed { resource, settings, pass, inventory, original: None, secret: None, others: Vec::new() };
-        match (resource.has_ended(), observed.inventory.has(&backup::pod_key(resource))) {
-            (true, _) => {}
-            (false, true) => {
+        let (secret, others, snapshots) = Default::default();
+        let mut observed = Observed { resource, settings, pass, inventory, original: None, secret, others, snapshots };
+        if !resource.has_ended() {
+            let tenant = resource.key_beside(kind::TENANT_CLUSTER, &resource.spec.cluster);
+            let job = observed.inventory.get::<Pod>(&backup::pod_key(resource));
+            if job.is_some() {
                 observed.others = context.naming(resource.namespace_name(), &resource.spec.cluster).await?;
-            }
-            (false, false) => {
-                observed.original =
-                    Box::pin(original(&resource.key_beside(kind::TENANT_CLUSTER, &resource.spec.cluster), context))
-                        .await?;
+            } else {
+                observed.original = Box::pin(original(&tenant, context)).await?;
                 observed.secret = context.read.find_any(observed.secret_key()).await?;
             }
+            observed.snapshots = Box::pin(super::snapshots::observe(job.as_ref(), &tenant, context)).await?;
         }
         Ok(planner::plan(&observed, Timestamp::now()))
     }
@@ -56,6 +56,6 @@ pub(super) async fn original(tenant: &Key, context: &Context<'_>) -> Result<Opti
         context.policy(&home.namespace),
         context.read.inventory(&home.set)
     )?;
-    let volume_servers = Box::pin(super::pool::volume_servers(&resource, context)).await?;
+    let volume_servers = Box::pin(super::pool::volume_servers(tenant, context)).await?;
     Ok(Some(Original { resource, stored, pools, policy, inventory, volume_servers }))
 }

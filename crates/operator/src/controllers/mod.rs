@@ -9,6 +9,7 @@ mod operation;
 mod policy;
 mod pool;
 mod restore;
+mod snapshots;
 pub mod tenant;
 mod tenant_pool;
 

@@ -111,9 +111,9 @@ async fn virtual_workers(
     })
 }
 
-pub(super) async fn volume_servers(tenant: &TenantCluster, context: &Context<'_>) -> Result<VolumeServers> {
-    let (namespace, mut servers) = (tenant.namespace_name(), VolumeServers::default());
-    for pool in context.naming(namespace, tenant.name()).await?.into_iter().filter(have_volumes) {
+pub(super) async fn volume_servers(tenant: &Key, context: &Context<'_>) -> Result<VolumeServers> {
+    let (namespace, mut servers) = (tenant.namespace.as_deref().unwrap_or_default(), VolumeServers::default());
+    for pool in context.naming(namespace, &tenant.name).await?.into_iter().filter(have_volumes) {
         let (key, set) = (Pool::of(&pool).workers_key(), Filter::Set(Pool::of(&pool).set().id().into()));
         let (stateful_set, pods) = tokio::try_join!(context.read.find(&key), context.read.all(Some(namespace), set))?;
         let move_jobs = context.read.inventory(&Pool::of(&pool).move_set()).await?.all();

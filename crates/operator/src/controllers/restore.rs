@@ -4,6 +4,7 @@ use berth_api::backup_job::Summary;
 use berth_api::{Backup, Restore};
 use berth_kube::Result;
 use berth_net::tls::Identity;
+use berth_plan::backup::snapshots;
 use berth_plan::objects::{HasFiles, Inventory, Typed, kind};
 use berth_plan::restore;
 use berth_plan::restore::planner::{self, Observed};
@@ -33,6 +34,7 @@ impl Controller for Restores {
             backup: None,
             original: None,
             checked: None,
+            snapshots: snapshots::Observed::default(),
         };
         if resource.has_ended() {
             if spec.drill {
@@ -52,6 +54,10 @@ impl Controller for Restores {
                 observed.original =
                     Box::pin(original(&resource.key_beside(kind::TENANT_CLUSTER, name), context)).await?;
             }
+        }
+        if let Some(original) = spec.from.cluster.as_ref().filter(|_| resource.needs_its_source()) {
+            let (job, original) = (observed.pod(), resource.key_beside(kind::TENANT_CLUSTER, original));
+            observed.snapshots = Box::pin(super::snapshots::observe(job.as_ref(), &original, context)).await?;
         }
         let summary = summary(resource, observed.pod_to_ask(), &observed.inventory).await;
         if let Some(summary) = summary.and_then(|summary| observed.adopt(summary)) {

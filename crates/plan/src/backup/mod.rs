@@ -3,12 +3,10 @@
 pub mod drill;
 pub mod planner;
 pub mod schedule;
-
-use std::collections::BTreeMap;
+pub mod snapshots;
 
 use berth_api::backup::BackupTarget;
 use berth_api::backup_file::{self, Maker};
-use berth_api::backup_job::Worker;
 use berth_api::backup_job::{BucketFile, JobSpec, Manifest};
 use berth_api::bucket_login::BucketLogin;
 use berth_api::names::Name;
@@ -19,7 +17,7 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::backup_job::BackupJob;
+use crate::backup_job::{BackupJob, VolumeSources};
 use crate::objects::{HasFiles, Inventory, Key, Kind, Object, Set, kind, merged, name, text};
 use crate::render::secret;
 use crate::tenant::authorities::{self, Purpose};
@@ -100,12 +98,12 @@ fn missing(field: &str, advice: &str) -> Cause {
     Cause::new(Reason::BackupFailed, format!("set {field} here or in the tenant's spec.backup{advice}"))
 }
 
-/// Its Secret and its pod. Without `workers`, it leaves the volumes out.
+/// Its Secret and its pod. Without `volumes`, it leaves them out.
 pub fn objects(
     backup: &Backup,
     tenant: &Tenant,
     manifest: &Manifest,
-    workers: Option<BTreeMap<String, Worker>>,
+    volumes: Option<VolumeSources>,
 ) -> Result<[Object; 2], Cause> {
     let (policy, home, name) = (tenant.spec.backup.as_ref(), &tenant.home, Name::new(backup.name_any()));
     let encryption = backup.spec.encryption.as_ref().or(policy.and_then(|it| it.encryption.as_ref()));
@@ -133,7 +131,7 @@ pub fn objects(
     job.bucket = target.cloned();
     let manifest_file = job.mount(&key).join(FILE);
     let job_spec = JobSpec::Backup {
-        from: job.original(tenant, manifest_file, workers),
+        from: job.original(tenant, manifest_file, volumes),
         recipients: recipients.iter().map(|it| it.0.clone()).collect(),
         bucket: url.clone().zip(target).map(in_bucket),
     };

@@ -12,6 +12,8 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::Value;
 
 use super::schedule::has_lost_its_file;
+use super::snapshots;
+use crate::backup_job::VolumeSources;
 use crate::objects::{Inventory, Key, PodExt, Typed, kind};
 use crate::pool::health::waiting_for;
 use crate::pool::volume_servers::{Need, VolumeServers, backup_wants_them};
@@ -36,6 +38,7 @@ pub struct Observed<'a> {
     pub secret: Option<Secret>,
     /// The tenant's other Backups, while it has a pod.
     pub others: Vec<Backup>,
+    pub snapshots: snapshots::Observed,
 }
 
 /// A tenant that is to be copied.
@@ -50,6 +53,17 @@ pub struct Original {
 }
 
 impl Original {
+    /// Fails while it is worth waiting for a worker, for a job that was asked for `since`.
+    pub(crate) fn volume_sources(
+        &self,
+        snapshots: &snapshots::Observed,
+        since: Timestamp,
+        now: Timestamp,
+    ) -> Result<VolumeSources, Cause> {
+        let workers = self.volume_servers.addresses(Need::Reading, since, now)?;
+        Ok(VolumeSources { workers, snapshot_classes: snapshots.choose(&self.resource, &self.volume_servers) })
+    }
+
     /// Fails while its data cannot be read.
     pub(crate) fn with_tenant<T>(
         &self,
@@ -101,6 +115,9 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<BackupStatus> {
             }
             Err(error) => Progress::Pending(error.to_string()),
         };
+        if let Some(job) = &pod {
+            observed.snapshots.follow(job, &backup.spec.cluster, observed.settings, &mut plan.actions)?;
+        }
         let has_started = pod.as_ref().is_some_and(|pod| pod.phase() != "Pending");
         plan.status.url = pod.as_ref().and_then(|pod| pod.annotation(super::URL_ANNOTATION)).map(Into::into);
         plan.status.pod = pod.and_then(|pod| pod.metadata.name);
@@ -135,6 +152,9 @@ fn report(result: &JobResult, plan: &mut Plan<BackupStatus>) {
     status.pause_milliseconds = result.pause_milliseconds.try_into().ok().filter(|_| result.volumes > 0);
     status.left_out.clone_from(&result.notes);
     plan.events.extend(result.warning.iter().map(|warning| Event::warning("NotPruned", warning)));
+    status.snapshots = result.snapshots.try_into().ok().filter(|count| *count > 0);
+    status.snapshot_failure.clone_from(&result.snapshot_failure);
+    plan.events.extend(result.snapshot_failure.iter().map(|why| Event::warning("SnapshotFailed", why)));
     status.hook_failure.clone_from(&result.hook_failure);
     plan.events.extend(result.hook_failure.iter().map(|why| Event::warning("HookFailed", why)));
 }
@@ -146,9 +166,9 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan<BackupStatu
         if let Some(target) = super::target(backup, tenant.spec)? {
             super::check_target(target, observed.secret.as_ref())?;
         }
-        let workers = backup_wants_them(backup, &original.resource)
-            .then(|| original.volume_servers.addresses(Need::Reading, backup.created_at(), plan.now));
-        super::objects(backup, tenant, &manifest, workers.transpose()?)
+        let volumes = backup_wants_them(backup, &original.resource)
+            .then(|| original.volume_sources(&observed.snapshots, backup.created_at(), plan.now));
+        super::objects(backup, tenant, &manifest, volumes.transpose()?)
     })?;
     members.apply(&mut plan.actions, objects)?;
     Ok(Progress::Pending("the backup job is starting".into()))

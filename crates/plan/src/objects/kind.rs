@@ -52,6 +52,7 @@ const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const BERTH: &str = "berth.dev/v1alpha1";
 const CLUSTER_API: &str = "cluster.x-k8s.io/v1beta2";
 const NETWORKING: &str = "networking.k8s.io/v1";
+const SNAPSHOTS: &str = "snapshot.storage.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 pub const ACCESS_REVIEW: Kind = Kind::global("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
@@ -111,4 +112,6 @@ pub const TOKEN_REVIEW: Kind = Kind::global("authentication.k8s.io/v1", "TokenRe
 pub const VALIDATING_WEBHOOKS: Kind =
     Kind::global(ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations");
 pub const VOLUME: Kind = Kind::global("v1", "PersistentVolume", "persistentvolumes");
+pub const VOLUME_SNAPSHOT: Kind = Kind::namespaced(SNAPSHOTS, "VolumeSnapshot", "volumesnapshots");
+pub const VOLUME_SNAPSHOT_CLASS: Kind = Kind::global(SNAPSHOTS, "VolumeSnapshotClass", "volumesnapshotclasses");
 pub const WORKER_POOL: Kind = Kind::namespaced(BERTH, "WorkerPool", "workerpools");

@@ -44,10 +44,14 @@ impl Purpose {
     pub fn objects(self, pool: &Pool, replicas: i32) -> Vec<Object> {
         let Some(claim) = self.claim(pool) else { return Vec::new() };
         let object = |ordinal| {
-            let name = format!("{}-{}", self.volume(), pool.worker_name(ordinal));
+            let name = self.claim_name(&pool.worker_name(ordinal));
             Object::new(kind::CLAIM, &pool.namespace, name, json!({ "spec": spec(&claim) }))
         };
         (0..replicas).map(object).collect()
+    }
+
+    pub fn claim_name(self, worker: &str) -> String {
+        format!("{}-{worker}", self.volume())
     }
 
     /// The number of the worker whose claim for this purpose `key` is.
@@ -103,7 +107,7 @@ pub(super) fn templates(pool: &Pool, found: Option<&Value>) -> Vec<Value> {
     Purpose::ALL.into_iter().filter_map(template).collect()
 }
 
-fn spec(claim: &Claim) -> Value {
+pub(crate) fn spec(claim: &Claim) -> Value {
     json!({
         "accessModes": ["ReadWriteOnce"],
         "storageClassName": claim.storage_class_name,

@@ -24,7 +24,7 @@ use crate::verdict::Cause;
 /// On the StatefulSet: how many workers it had when they were stopped.
 pub(super) const STOPPED_ANNOTATION: &str = "berth.dev/asleep";
 /// In the pool's Secret.
-pub(super) const IDENTITY_FILES: [&str; 2] = ["volumes.crt", "volumes.key"];
+pub(crate) const IDENTITY_FILES: [&str; 2] = ["volumes.crt", "volumes.key"];
 const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 /// A job then starts without the worker, and fails only if it needs it.
 const TIME_TO_START: SignedDuration = SignedDuration::from_mins(10);
@@ -53,7 +53,7 @@ pub fn have_volumes(pool: &WorkerPool) -> bool {
     pool.spec.hosts.is_none() && pool.spec.r#virtual.volumes.enabled.0
 }
 
-pub(super) fn may_hold_volumes(pool: &WorkerPool) -> bool {
+pub(crate) fn may_hold_volumes(pool: &WorkerPool) -> bool {
     have_volumes(pool) && pool.status.as_ref().is_none_or(|status| status.volumes != Some(0))
 }
 

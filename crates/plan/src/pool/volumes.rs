@@ -119,6 +119,11 @@ impl Volumes {
         self.0.values().map(Vec::len).sum()
     }
 
+    /// The numbers of the workers that hold any.
+    pub fn holders(&self) -> impl Iterator<Item = i32> {
+        self.0.keys().copied()
+    }
+
     /// Whether the worker's claim must outlast it.
     pub fn are_kept_on(&self, pool: &Pool, ordinal: i32) -> bool {
         pool.resource.spec.r#virtual.volumes.on_removal == OnRemoval::Keep

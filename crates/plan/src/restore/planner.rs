@@ -15,10 +15,10 @@ use serde_json::json;
 
 use super::{Asker, NewTenant, Request, Surroundings, Way, has_asked_for, pod};
 use crate::backup::planner::Original;
+use crate::backup::snapshots;
 use crate::backup_job::{self, BACKUP_JOB};
 use crate::objects::{Inventory, PodExt, Typed, kind};
 use crate::objects::{merged, name};
-use crate::pool::volume_servers::Need;
 use crate::reconcile::{Api, Members, Next, Pass, Verb};
 use crate::tenant::transfer::Progress;
 use crate::verdict::{self, Cause, Verdict};
@@ -48,6 +48,8 @@ pub struct Observed<'a> {
     pub original: Option<Original>,
     /// If there is a [`Observed::pod_to_ask`], and it has answered.
     pub checked: Option<(Summary, Surroundings)>,
+    /// For a fork.
+    pub snapshots: snapshots::Observed,
 }
 
 impl<'a> Observed<'a> {
@@ -143,6 +145,11 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             }
             return Ok(if restore.is_deleted() { Next::Released } else { Next::DORMANT });
         }
+        if let Some((job, original)) =
+            observed.pod().zip(restore.spec.from.cluster.as_ref()).filter(|_| restore.needs_its_source())
+        {
+            observed.snapshots.follow(&job, original, observed.settings, &mut plan.actions)?;
+        }
         let outcome = if observed.has_asked() { follow(observed, plan) } else { check(observed, &mut members, plan) };
         let outcome = match outcome {
             // Nobody watches a drill.
@@ -223,9 +230,9 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
         let original = observed.original.as_ref().ok_or_else(|| tenant::missing(restore, name));
         original.and_then(|it| {
             it.with_tenant(settings, |tenant, manifest| {
-                let workers = (restore.spec.volumes != Some(VolumeChoice::Skip))
-                    .then(|| it.volume_servers.addresses(Need::Reading, restore.created_at(), plan.now));
-                pod::for_fork(restore, tenant, &manifest, workers.transpose()?, plan.now)
+                let volumes = (restore.spec.volumes != Some(VolumeChoice::Skip))
+                    .then(|| it.volume_sources(&observed.snapshots, restore.created_at(), plan.now));
+                pod::for_fork(restore, tenant, &manifest, volumes.transpose()?, plan.now)
             })
         })
     } else {

@@ -1,9 +1,6 @@
 //! A Restore's pod, which holds the checked file. Only the holders of its Secret can fetch that.
 
-use std::collections::BTreeMap;
-
 use berth_api::backup::BackupTarget;
-use berth_api::backup_job::Worker;
 use berth_api::backup_job::{BackupSource, JobSpec, Manifest, SOURCE_NAME, WantedBackup};
 use berth_api::names::Name;
 use berth_api::pod::PodSettings;
@@ -15,7 +12,7 @@ use berth_pki::{Authority, Leaf};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use crate::backup_job::{BACKUP_JOB, BackupJob};
+use crate::backup_job::{BACKUP_JOB, BackupJob, VolumeSources};
 use crate::objects::{Key, Kind, Object, Set, Typed, kind, merge};
 use crate::render::images::ImageSource;
 use crate::render::secret;
@@ -68,12 +65,12 @@ pub(super) fn for_fork(
     restore: &Restore,
     original: &Tenant,
     manifest: &Manifest,
-    workers: Option<BTreeMap<String, Worker>>,
+    volumes: Option<VolumeSources>,
     now: Timestamp,
 ) -> Result<[Object; 3], Cause> {
     let mut job = BackupJob::default();
     let files = job.mount(&secret_key(restore));
-    let from = BackupSource::Tenant(job.original(original, files.join(crate::backup::FILE), workers));
+    let from = BackupSource::Tenant(job.original(original, files.join(crate::backup::FILE), volumes));
     let job_spec = JobSpec::Serve { from, files, scratch: job.scratch() };
     objects(restore, job.pod_for(original, &pod_key(restore).name, &job_spec), Some(manifest), original.settings, now)
 }

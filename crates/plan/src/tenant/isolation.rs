@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::address::Address;
 use super::{CONTROL_PLANE, ETCD, Management, Tenant, etcd};
+use crate::backup::snapshots::SNAPSHOT;
 use crate::backup_job::BACKUP_JOB;
 use crate::objects::{Object, kind};
 use crate::pool::WORKER;
@@ -89,7 +90,7 @@ pub fn objects(
                 database(tenant),
                 json!(next.map(database)),
                 to_restores,
-                json!({ "to": [own(WORKER)], "ports": tcp(&[port::VOLUMES]) }),
+                json!({ "to": [own(WORKER), own(SNAPSHOT)], "ports": tcp(&[port::VOLUMES]) }),
             ]),
         ),
         policy(

@@ -2,6 +2,7 @@
 
 pub mod api;
 mod claims;
+mod csi_snapshots;
 pub mod fixture;
 mod flags;
 mod load_balancers;

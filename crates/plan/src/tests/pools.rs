@@ -19,12 +19,12 @@ use crate::pool::volumes::{Answer, SELECTED_NODE, Volumes, Waiting, storage_clas
 use crate::pool::{Pool, Workers, health, node};
 use crate::tenant::{Tenant, record};
 
-fn resource(name: &str, spec: Value) -> WorkerPool {
+pub(super) fn resource(name: &str, spec: Value) -> WorkerPool {
     let spec = merged(json!({ "cluster": "demo" }), spec);
     serde_json::from_value(json!({ "metadata": { "namespace": "team", "name": name }, "spec": spec })).unwrap()
 }
 
-fn objects(resource: &WorkerPool, inventory: &Inventory) -> Vec<Object> {
+pub(super) fn objects(resource: &WorkerPool, inventory: &Inventory) -> Vec<Object> {
     objects_under(&[], resource, inventory)
 }
 

@@ -149,6 +149,7 @@ impl World {
             backup: None,
             original: None,
             checked: None,
+            snapshots: crate::backup::snapshots::Observed::default(),
         };
         let around = Surroundings { tenant, secrets: self.objects.all(), ..Surroundings::default() };
         observed.checked = observed.pod_to_ask().map(|_| (self.summary.clone(), around));

@@ -161,7 +161,7 @@ fn fork(original: &Tenant) -> Result<()> {
     Ok(())
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 

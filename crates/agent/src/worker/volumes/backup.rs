@@ -27,6 +27,8 @@ pub struct Backup {
     pause: Option<Pause>,
     hooks: Hooks,
     lock: Option<MutexGuard<'static, ()>>,
+    /// Those whose pods are prepared.
+    volumes: Vec<String>,
     scanners: BTreeMap<String, Scanner>,
     last_pass: Option<File>,
     hidden: Vec<claim::Hidden>,
@@ -62,10 +64,11 @@ impl Backup {
         self.send(Pass::Frozen, connection).map(|()| Answer::Done)
     }
 
-    pub fn prepare(&mut self, mut hooks: Vec<Hook>) -> Result<()> {
+    pub fn prepare(&mut self, volumes: Vec<String>, mut hooks: Vec<Hook>) -> Result<()> {
         let lock = Handle::current().block_on(async { timeout(TIME_FOR_ANOTHER_BACKUP, PODS.lock()).await });
         self.lock = Some(lock.context("another backup does not let go of the pods")?);
-        let pods = pods_using(&self.volumes())?;
+        let pods = pods_using(&volumes)?;
+        self.volumes = volumes;
         hooks.retain(|hook| pods.contains(&hook.uid));
         self.hooks.run_first(hooks)
     }
@@ -73,8 +76,8 @@ impl Backup {
     /// The pass goes to the disk, so that the pause does not depend on the network or on a bucket.
     pub fn freeze(&mut self, limit: Duration) -> Result<()> {
         ensure!(self.lock.is_some(), "the backup is not prepared");
-        let (mut file, volumes) = (BufWriter::new(tempfile::tempfile_in(claim::scratch())?), self.volumes());
-        let pause = self.pause.insert(Pause::begin(volumes, limit)?);
+        let mut file = BufWriter::new(tempfile::tempfile_in(claim::scratch())?);
+        let pause = self.pause.insert(Pause::begin(self.volumes.clone(), limit)?);
         loop {
             let changes = pause.wait_until_frozen()?;
             for scanner in self.scanners.values_mut() {
@@ -89,19 +92,17 @@ impl Backup {
     }
 
     pub fn thaw(&mut self, connection: &mut Connection) -> Result<Answer> {
-        let (pause, mut file) = self.pause.take().zip(self.last_pass.take()).context("nothing is frozen")?;
-        let milliseconds = pause.end()?.as_millis().try_into()?;
+        ensure!(self.lock.is_some(), "the backup is not prepared");
+        let paused = self.pause.take().map(Pause::end).transpose()?.unwrap_or_default();
         let warnings = self.hooks.run_last();
         self.lock = None;
-        file.rewind()?;
-        let mut records = BufReader::new(file);
-        while !records.fill_buf()?.is_empty() {
-            connection.send_record(&Record::read(&mut records)?.context("the last pass is damaged")?)?;
+        if let Some(mut file) = self.last_pass.take() {
+            file.rewind()?;
+            let mut records = BufReader::new(file);
+            while !records.fill_buf()?.is_empty() {
+                connection.send_record(&Record::read(&mut records)?.context("the last pass is damaged")?)?;
+            }
         }
-        Ok(Answer::Thawed { milliseconds, warnings })
-    }
-
-    fn volumes(&self) -> Vec<String> {
-        self.scanners.keys().cloned().collect()
+        Ok(Answer::Thawed { milliseconds: paused.as_millis().try_into()?, warnings })
     }
 }

@@ -35,22 +35,27 @@ pub fn path(directory: &str) -> Result<PathBuf> {
 }
 
 pub fn draft(directory: &str) -> Result<PathBuf> {
-    path(directory).map(|_| root().join(format!("{directory}{DRAFT}")))
+    path(directory).map(|_| renamed(root(), directory, DRAFT))
+}
+
+fn renamed(root: &Path, directory: &str, ending: &str) -> PathBuf {
+    root.join(format!("{directory}{ending}"))
 }
 
 /// Where its data is, also while it is hidden.
 pub fn find(root: &Path, directory: &str) -> Option<PathBuf> {
     split_directory(directory)?;
-    ["", HIDDEN, ""].into_iter().map(|ending| root.join(format!("{directory}{ending}"))).find(|path| path.exists())
+    // It may get its name back between two looks.
+    ["", HIDDEN, ""].into_iter().map(|ending| renamed(root, directory, ending)).find(|path| path.exists())
 }
 
 pub fn is_retired(root: &Path, directory: &str) -> bool {
-    root.join(format!("{directory}{RETIRED}")).exists()
+    renamed(root, directory, RETIRED).exists()
 }
 
 /// If it is hidden.
 pub fn retire(directory: &str) -> Result<()> {
-    let [hidden, retired] = [HIDDEN, RETIRED].map(|ending| root().join(format!("{directory}{ending}")));
+    let [hidden, retired] = [HIDDEN, RETIRED].map(|ending| renamed(root(), directory, ending));
     path(directory).and_then(|_| if hidden.exists() { Ok(fs::rename(hidden, retired)?) } else { Ok(()) })
 }
 
@@ -59,7 +64,7 @@ pub struct Hidden(String);
 
 impl Hidden {
     pub fn new(directory: &str) -> Result<Self> {
-        fs::rename(path(directory)?, root().join(format!("{directory}{HIDDEN}")))
+        fs::rename(path(directory)?, renamed(root(), directory, HIDDEN))
             .with_context(|| format!("cannot rename {directory}"))?;
         Ok(Self(directory.into()))
     }
@@ -67,8 +72,8 @@ impl Hidden {
 
 impl Drop for Hidden {
     fn drop(&mut self) {
-        let renamed = fs::rename(root().join(format!("{}{HIDDEN}", self.0)), root().join(&self.0));
-        if let Some(error) = renamed.err().filter(|_| !is_retired(root(), &self.0)) {
+        let outcome = fs::rename(renamed(root(), &self.0, HIDDEN), root().join(&self.0));
+        if let Some(error) = outcome.err().filter(|_| !is_retired(root(), &self.0)) {
             tracing::warn!("cannot give {} its name back: {error}", self.0);
         }
     }
@@ -85,6 +90,10 @@ pub fn describe() -> Result<Claim> {
     directories.sort_by_cached_key(|name| root().join(name).metadata().and_then(|it| it.created()).ok());
     let found = statvfs(root()).context("cannot find the size of the claim")?;
     Ok(Claim { free_bytes: found.blocks_available() * found.fragment_size(), directories })
+}
+
+pub fn sync() -> Result<()> {
+    nix::unistd::syncfs(fs::File::open(root())?).context("cannot write the volumes to the disk")
 }
 
 pub fn erase(directory: &str) -> Result<()> {

@@ -10,12 +10,13 @@ pub(super) mod sizes;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::roles::{WorkerConfig, port};
+use berth_api::snapshot::VolumeServerConfig;
 use berth_api::volume::KUBELET_CLIENT_USER;
 use berth_net::{socket, tls};
 use berth_pki::Certificate;
@@ -34,12 +35,23 @@ const PATIENCE: Duration = Duration::from_hours(24);
 type Connection = berth_volume::protocol::Connection<tls::BlockingServer>;
 
 /// Returns only if it cannot listen.
-pub async fn serve(config: &WorkerConfig) -> Result<()> {
+pub async fn serve_own(config: &WorkerConfig) -> Result<()> {
     let Some([certificate, key]) = config.volume_identity.clone() else { return std::future::pending().await };
-    let (listener, files) =
-        (socket::listen(socket::any_address(port::VOLUMES))?, [config.ca.clone(), certificate, key]);
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     tokio::task::spawn_blocking(|| claim::tidy().inspect_err(|error| tracing::warn!("{error:#}"))).await?.ok();
+    serve(VolumeServerConfig { ca: config.ca.clone(), certificate, key }).await
+}
+
+/// For a pod that has a snapshot of a worker's claim in its place. Returns at SIGTERM.
+pub async fn serve_snapshot(files: VolumeServerConfig) -> Result<()> {
+    tokio::select! {
+        result = serve(files) => result,
+        () = berth_net::terminated() => Ok(()),
+    }
+}
+
+async fn serve(files: VolumeServerConfig) -> Result<()> {
+    let listener = socket::listen(socket::any_address(port::VOLUMES))?;
+    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         let place = places.clone().acquire_owned().await?;
         let ((stream, caller), files) = (socket::accept(&listener).await, files.clone());
@@ -53,9 +65,9 @@ pub async fn serve(config: &WorkerConfig) -> Result<()> {
 }
 
 /// The files are read each time, since certificates are renewed.
-fn admit(stream: TcpStream, files: &[PathBuf; 3]) -> Result<Connection> {
+fn admit(stream: TcpStream, files: &VolumeServerConfig) -> Result<Connection> {
     let read = |path: &Path| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-    let acceptor = tls::mutual_acceptor(&read(&files[0])?, &read(&files[1])?, &read(&files[2])?)?;
+    let acceptor = tls::mutual_acceptor(&read(&files.ca)?, &read(&files.certificate)?, &read(&files.key)?)?;
     let (stream, certificate) = tls::accept_blocking(&acceptor, socket::blocking(stream, TIME_TO_GREET)?)?;
     let caller = Certificate::parse(&berth_pki::to_pem(&certificate.context("the caller has no certificate")?))?;
     ensure!(caller.common_name == KUBELET_CLIENT_USER, "{:.64} may not ask for volumes", caller.common_name);
@@ -92,7 +104,8 @@ fn answer(frame: Frame<Request>, backup: &mut Backup, connection: &mut Connectio
         Frame::Message(Request::Retire(directory)) => claim::retire(&directory)?,
         Frame::Message(Request::Release(directories)) => return backup.release(&directories, connection),
         Frame::Message(Request::Copy(directories)) => backup.copy(&directories, connection)?,
-        Frame::Message(Request::Prepare(hooks)) => backup.prepare(hooks)?,
+        Frame::Message(Request::Prepare { volumes, hooks }) => backup.prepare(volumes, hooks)?,
+        Frame::Message(Request::Sync) => claim::sync()?,
         Frame::Message(Request::Freeze(milliseconds)) => backup.freeze(Duration::from_millis(milliseconds))?,
         Frame::Message(Request::Fill(directories)) => restore::fill(&directories, connection)?,
         Frame::Message(Request::Erase(directories)) => directories.iter().try_for_each(|it| claim::erase(it))?,

@@ -54,16 +54,15 @@ fn take<'a>(
 }
 
 fn commit(directories: &Directories, fillers: BTreeMap<&str, Filler>) -> Result<()> {
-    let root = File::open(claim::root())?;
     std::thread::scope(|scope| {
-        let synced = scope.spawn(|| nix::unistd::syncfs(&root));
+        let synced = scope.spawn(claim::sync);
         for (volume, mut filler) in fillers {
             filler.verify(Pass::Frozen, claim::scratch()).with_context(|| format!("cannot verify {volume}"))?;
         }
-        synced.join().ok().context("the sync has ended early")?.context("cannot write the volumes to the disk")
+        synced.join().ok().context("the sync has ended early")?
     })?;
     for directory in directories.values() {
         std::fs::rename(claim::draft(directory)?, claim::path(directory)?)?;
     }
-    Ok(root.sync_all()?)
+    Ok(File::open(claim::root())?.sync_all()?)
 }

@@ -93,9 +93,12 @@ fn report(name: &str, status: &BackupStatus) {
         count => format!(", with {count} volume{} ({})", if count == 1 { "" } else { "s" }, super::size(bytes)),
     };
     let pause = if pause == 0 { String::new() } else { format!(" The pods that use them were frozen for {pause} ms.") };
-    eprintln!("Tenant {name} is backed up{volumes}.{pause}");
+    let source = if status.snapshots.is_some() { ", from CSI snapshots" } else { "" };
+    eprintln!("Tenant {name} is backed up{volumes}{source}.{pause}");
     super::tell_of_volumes(&status.left_out.iter().map(|it| format!("not in the backup: {it}")).collect::<Vec<_>>());
-    status.hook_failure.iter().for_each(|why| eprintln!("warning: {}", berth_client::harmless(why)));
+    for why in [&status.snapshot_failure, &status.hook_failure].into_iter().flatten() {
+        eprintln!("warning: {}", berth_client::harmless(why));
+    }
 }
 
 fn key_file(path: &Path) -> Result<Keys> {

@@ -70,7 +70,7 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         ..Around::default()
     };
     if resource.record().is_some_and(berth_plan::pool::volume_servers::is_store_changing) {
-        around.volume_servers = crate::controllers::pool::volume_servers(resource, context).await?;
+        around.volume_servers = crate::controllers::pool::volume_servers(&resource.key(), context).await?;
     }
     if !gateway_names::asked(resource).is_empty() {
         around.name_holders = read.all(None, Filter::GatewayNames).await?;

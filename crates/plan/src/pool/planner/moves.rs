@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use berth_api::backup_job::{JobSpec, VolumeMove, Worker};
 use berth_api::names::digest;
 use berth_api::pool::WorkerPoolStatus;
-use berth_api::roles::port;
 use berth_api::volume::SUFFIX_LENGTH;
 use berth_api::{Reason, WorkerPool};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde_json::json;
 
 use super::{Observed, Plan, Virtual};
 use crate::Result;
@@ -21,7 +19,6 @@ use crate::objects::{Key, Object, PodExt, Typed, kind};
 use crate::pool::volumes::Volumes;
 use crate::pool::{Pool, volume_servers};
 use crate::reconcile::{Api, Members};
-use crate::render::pod::probe;
 use crate::tenant::transfer::Progress;
 use crate::verdict::Cause;
 
@@ -172,10 +169,8 @@ fn job(
             seconds_to_stop: (pool.resource.spec.drain_timeout.duration() + TIME_TO_STOP).as_secs().unsigned_abs(),
             from,
         };
-        let mut pod = job.pod_for(tenant, &job_key(pool, ordinal).name, &JobSpec::MoveVolumes(orders));
-        pod.body["spec"]["containers"][0]["readinessProbe"] =
-            probe(json!({ "tcpSocket": { "port": port::HEALTH } }), 1, 10);
-        Ok(pod)
+        job.says_ready = true;
+        Ok(job.pod_for(tenant, &job_key(pool, ordinal).name, &JobSpec::MoveVolumes(orders)))
     });
     made.map_err(|cause| cause.message)
 }

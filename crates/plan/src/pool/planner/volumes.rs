@@ -16,7 +16,7 @@ use crate::{Result, unless_overtaken};
 
 /// Answers the claims that wait for the pool, which keeps its first `staying` workers.
 pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Plan) -> Result<()> {
-    plan.status.volumes = inside.volumes.count().try_into().ok();
+    report(pool, &inside.volumes, plan);
     let (classes, waiting) = inside.claims.as_ref().map_err(Clone::clone)?;
     let class = volumes::storage_class(classes).filter(|_| pool.resource.spec.r#virtual.volumes.enabled.0);
     unless_overtaken(plan.actions.run_all(class.map(|class| Api::Tenant.create(class))))?;
@@ -37,7 +37,7 @@ pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Pla
             Answer::Refuse(cause) => refused.push((claim, cause)),
         }
     }
-    plan.status.volumes = known.count().try_into().ok();
+    report(pool, &known, plan);
     let (claims, actions): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
     for (claim, outcome) in claims.into_iter().zip(plan.actions.run_each(actions)) {
         match unless_overtaken(outcome) {
@@ -47,6 +47,13 @@ pub fn provide(pool: &Pool, inside: &VirtualInside, staying: i32, plan: &mut Pla
     }
     event::warn(&mut plan.actions, refused, plan.now);
     grow(&inside.volumes, classes, &waiting.growing, plan)
+}
+
+fn report(pool: &Pool, volumes: &Volumes, plan: &mut Plan) {
+    plan.status.volumes = volumes.count().try_into().ok();
+    // The tenant writes the volumes, and could name any number of workers.
+    let existing = volumes.holders().filter(|ordinal| Some(*ordinal) < plan.status.replicas);
+    plan.status.workers_with_volumes = existing.map(|ordinal| pool.worker_name(ordinal)).collect();
 }
 
 /// A directory needs only to be allowed more.

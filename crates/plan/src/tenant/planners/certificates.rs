@@ -110,7 +110,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 None => Some("the tenant's pods to roll".to_owned()),
             };
             done.extend(waiting.is_none().then_some(step.purpose));
-            verdict = verdict.and(Err(step.waiting_for(waiting.as_deref().unwrap_or("nothing"))));
+            verdict = verdict.and(Err(step.waiting_for(waiting.as_deref().unwrap_or("its next step"))));
         }
         plan.conditions.set(CREDENTIALS_CURRENT, verdict);
         if !done.is_empty() {

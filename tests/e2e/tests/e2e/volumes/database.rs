@@ -208,7 +208,7 @@ fn strike(space: &Space, salt: &str) -> Result<()> {
 
 #[test]
 fn soak_a_database_is_backed_up_restored_and_forked_whatever_is_killed() -> Result<()> {
-    Space::test_alone("killed", |space| {
+    Space::test_alone("volume-faults", |space| {
         let (_bucket, tenant) = (Bucket::start(space)?, space.create("demo", &json!({}), 1)?);
         let target = json!({ "url": "s3://backups", "secret": "s3" });
         tenant.edit(&json!({ "backup": { "target": target, "encryption": { "disabled": true } } }))?;

@@ -3,11 +3,14 @@
 mod database;
 mod moves;
 mod quotas;
+mod snapshots;
 
 use anyhow::{Context, Result, ensure};
 use berth_e2e::{BUSYBOX, Run, Space, Tenant, eventually, refusal, step};
 use berth_plan::objects::{name, text};
 use serde_json::json;
+
+use crate::backups::fixture;
 
 const FURNISH: &str = r"cd /first; mkdir -m 2750 kept; chown 1001:2002 kept; cd kept
 echo text >file; chown 7:8 file; chmod 4711 file; ln file hard; ln -s /etc/passwd soft; chown -h 9:9 soft
@@ -51,7 +54,10 @@ fn directories(tenant: &Tenant) -> Result<usize> {
 }
 
 fn furnished(space: &Space, workers: u32) -> Result<Tenant<'_>> {
-    let tenant = space.create("demo", &json!({}), workers)?;
+    furnish(space.create("demo", &json!({}), workers)?)
+}
+
+fn furnish(tenant: Tenant) -> Result<Tenant> {
     tenant.kubectl.apply_yaml(include_str!("app.yaml"))?;
     tenant.kubectl.run("rollout status statefulset/app --timeout=5m")?;
     tenant.kubectl.shell("app-0", FURNISH).map(|_| tenant)
@@ -100,6 +106,20 @@ fn a_backup_holds_the_volumes_as_of_one_moment() -> Result<()> {
             assert_eq!(space.kubectl.get("tc demo")?["status"]["sleep"]["state"], "Asleep");
             space.kubectl.wait_until_gone("pod demo-worker-0")
         })
+    })
+}
+
+/// The fixture is of a furnished tenant, and of a format that every release must open. Never make it anew.
+#[test]
+fn soak_a_backup_of_the_second_format_restores_with_its_volumes() -> Result<()> {
+    Space::test("second-format", |space| {
+        std::fs::copy(fixture("format-2.berth.age"), space.path("backup"))?;
+        std::fs::copy(fixture("format-1.key"), space.path("key"))?;
+        names_what_is_left_out(&restore(space, "")?);
+        let tenant = space.tenant("demo")?;
+        count_at_start(&tenant)?;
+        assert_eq!(in_app(&tenant, LOOK)?, std::fs::read_to_string(fixture("format-2.txt"))?.trim_end());
+        Ok(())
     })
 }
 
