@@ -29,7 +29,8 @@ fn killing_the_operator_only_delays_a_create_and_a_delete() -> Result<()> {
 #[test]
 fn soak_two_replicas_serve_a_wildcard_domain_and_berth_is_removed_whole() -> Result<()> {
     Space::test_alone("domain", |space| {
-        let outcome = with_a_domain(space);
+        // Its settings would fail every later test.
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| with_a_domain(space)));
         space.kubectl.run("delete tc --all --timeout=4m")?;
         let removed = space.lab.berth("uninstall").run().and_then(|_| {
             let mut list = space.lab.bare_berth("list");
@@ -40,7 +41,7 @@ fn soak_two_replicas_serve_a_wildcard_domain_and_berth_is_removed_whole() -> Res
         });
         space.lab.berth("install").run()?;
         assert!(!removed?.contains("berth"));
-        outcome
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
@@ -106,7 +107,12 @@ fn metrics_can_need_a_token(space: &Space) -> Result<()> {
     let urls = [url("operator")?, url("gateway")?];
     for url in &urls {
         refusal(lab.fetch(url), "401");
-        refusal(lab.fetch_with(url, &token), "403");
+        // The gateway answers 503 until the operator's Service leads to its new pod.
+        let answer = eventually(|| match lab.fetch_with(url, &token) {
+            Err(error) if error.to_string().contains("error: 503") => Err(error),
+            answer => Ok(answer),
+        });
+        refusal(answer?, "error: 403");
     }
     kubectl.run("create clusterrolebinding scraper --clusterrole=system:monitoring --serviceaccount=domain:default")?;
     let pages = urls.map(|url| eventually(|| lab.fetch_with(&url, &token)));
