@@ -91,6 +91,7 @@ pub enum BackupSource {
 pub struct Original {
     pub store: StoreLocation,
     pub manifest: PathBuf,
+    pub scratch: PathBuf,
     /// `None` for a backup without volumes.
     pub workers: Option<Workers>,
     pub max_pause_seconds: u64,

@@ -14,7 +14,6 @@ pub struct SnapshotOrders {
     pub workers: BTreeSet<String>,
     /// Has the [`SnapshotProgress`] as JSON, or nothing yet.
     pub progress_file: PathBuf,
-    pub scratch: PathBuf,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

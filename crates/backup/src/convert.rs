@@ -93,6 +93,8 @@ pub struct Converter {
     pub own: SecretKey,
     pub is_fork: bool,
     pub placement: Placement,
+    /// Of the volumes that the tenant has now. One that keeps its data keeps its size.
+    pub capacities: BTreeMap<String, Vec<u8>>,
     /// The workers that have lost a volume to another. PersistentVolumes come before pods.
     pub vacated: BTreeSet<String>,
     /// The PersistentVolumes that it has let through.
@@ -153,6 +155,10 @@ impl Converter {
         let Some(old) = location.filter(|_| !self.is_fork || self.placement.filled.contains_key(&name)) else {
             return Ok(!self.is_fork);
         };
+        let is_kept = !self.placement.filled.contains_key(&name);
+        if let Some(capacity) = self.capacities.remove(&name).filter(|it| is_kept && !it.is_empty()) {
+            object.edit(field::SPEC, |spec| spec.set(field::CAPACITY, capacity))?;
+        }
         let new = self.placement.location(&name, &old);
         self.vacated.extend((new.worker != old.worker).then_some(old.worker));
         objects::relocate(object, &new).map(|()| true)

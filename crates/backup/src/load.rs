@@ -28,10 +28,12 @@ pub async fn run(
     target: VolumeTarget,
 ) -> Result<JobResult> {
     let own = SecretKey::new(std::fs::read_to_string(key.join("name"))?, &std::fs::read_to_string(key.join("key"))?)?;
-    let (store, mut live) = (open(to).await?, None);
-    if let Some(prefix) = &target.live_prefix {
-        live = Some(volumes_at(to, prefix).await?);
-    }
+    let (store, live_prefix, choice) = (open(to).await?, target.live_prefix.clone(), target.choice);
+    let live_volumes = async || match &live_prefix {
+        Some(prefix) => volumes_at(to, prefix).await.map(Some),
+        None => Ok(None),
+    };
+    let live = live_volumes().await?;
     if store.needs_room() {
         // What an earlier try has left would count twice.
         sync::erase(&store).await?;
@@ -62,20 +64,29 @@ pub async fn run(
     let entries = from_thread(move |send| {
         let mut workers = Loader::start(&manifest, &target, is_fork, live.as_ref())?;
         let (mut reader, _) = archive::Reader::open(upload, |record| workers.add(&record))?;
-        let mut converter =
-            Converter { theirs, own, is_fork, placement: workers.commit()?, vacated: [].into(), volumes: [].into() };
+        let capacities = live.into_iter().flatten().map(|(name, volume)| (name, volume.capacity)).collect();
+        let mut converter = Converter {
+            theirs,
+            own,
+            is_fork,
+            placement: workers.commit()?,
+            capacities,
+            vacated: [].into(),
+            volumes: [].into(),
+        };
         while let Some(entry) = reader.next_entry()? {
             check_prefix(&entry, manifest.prefix(), &prefix)?;
             converter.convert(entry)?.map(send).transpose()?;
         }
-        let restored = (&converter.placement, &converter.volumes);
-        drop(done.send((workers, outcome(&manifest, target.choice, restored, live.as_ref()))));
+        drop(done.send((workers, manifest, converter.placement, converter.volumes)));
         Ok(())
     });
     let objects = sync::run(entries, &store).await?;
     store.raise_past(floor).await?;
-    let (workers, outcome) = loaded.await?;
+    let (workers, manifest, placement, restored) = loaded.await?;
     spawn_blocking(|| workers.wait_until_verified()).await??;
+    // The tenant has served meanwhile, and may have made more.
+    let outcome = outcome(&manifest, choice, (&placement, &restored), live_volumes().await?.as_ref());
     Ok(JobResult { objects, volumes: outcome.changed, notes: outcome.notes, ..JobResult::default() })
 }
 

@@ -27,6 +27,7 @@ pub mod field {
     pub const MAP_VALUE: u32 = 2;
     pub const CONTAINERS: u32 = 2;
     pub const INIT_CONTAINERS: u32 = 20;
+    pub const CAPACITY: u32 = 1;
     pub const VOLUME_SOURCE: u32 = 2;
     pub const LOCAL: u32 = 20;
     pub const CSI: u32 = 22;

@@ -105,6 +105,7 @@ impl BackupJob {
         Original {
             store: self.reach(tenant),
             manifest,
+            scratch: self.scratch(),
             workers: workers.map(|all| self.reach_workers(tenant, all)),
             max_pause_seconds: max_pause.map_or(MAX_PAUSE_SECONDS, |span| span.duration().as_secs().unsigned_abs()),
             snapshots: classes.filter(|it| !it.is_empty()).map(|classes| self.use_snapshots(classes)),
@@ -117,7 +118,7 @@ impl BackupJob {
         let directory = self.add(json!({ "downwardAPI": { "items": [{ "path": FILE, "fieldRef": field }] } }));
         let workers = classes.keys().cloned().collect();
         (self.snapshot_classes, self.says_ready) = (classes, true);
-        SnapshotOrders { workers, progress_file: directory.join(FILE), scratch: self.scratch() }
+        SnapshotOrders { workers, progress_file: directory.join(FILE) }
     }
 
     pub fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {

@@ -58,7 +58,7 @@ impl Room {
         let mend = if self.is_shared {
             "Choose other storage, defragment it, or raise its quota. Before etcd 3.6, the DataStore's quotaBytes must name that"
         } else {
-            "Give etcd a larger volume, or delete the tenant with its data and restore it anew"
+            "Give etcd a larger volume, or delete the tenant with its data and its volumes, and restore it anew"
         };
         let [used, quota, needed] = [status.size, quota, bytes].map(|it| it.unsigned_abs().div_ceil(1 << 20));
         Err(Error::NoRoom(format!(

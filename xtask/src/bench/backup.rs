@@ -13,7 +13,10 @@ use serde_json::json;
 use super::Options;
 use super::figure::{Figure, Target, mebibytes};
 
-const ROLES: [&str; 3] = ["\0serve\0courier\0", "\0backup\0demo\0", "\0serve\0worker\0"];
+/// Parts of command lines.
+const JOB: &str = "\0serve\0courier\0";
+const COMMAND: &str = "\0backup\0demo\0";
+const WORKER: &str = "\0serve\0worker\0";
 
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
     let (mut baseline, mut berth) = (Vec::new(), Vec::new());
@@ -61,9 +64,10 @@ pub fn peak(space: &Space) -> Result<f64> {
     while !backup.is_finished() {
         for process in fs::read_dir("/proc")?.flatten().map(|entry| entry.path()) {
             let read = |file| fs::read_to_string(process.join(file)).unwrap_or_default();
-            let role = ROLES.iter().position(|it| read("cmdline").contains(it));
+            let line = read("cmdline");
+            let role = [JOB, COMMAND, WORKER].into_iter().find(|it| line.contains(it));
             // A worker's high-water mark is of its whole life.
-            let field = if role == Some(2) { "VmRSS" } else { "VmHWM" };
+            let field = if role == Some(WORKER) { "VmRSS" } else { "VmHWM" };
             if let Some((role, now)) = role.and_then(|role| Some((role, mebibytes(&read("status"), field)?))) {
                 peaks.entry(role).and_modify(|peak: &mut f64| *peak = peak.max(now)).or_insert(now);
             }
@@ -71,6 +75,6 @@ pub fn peak(space: &Space) -> Result<f64> {
         std::thread::sleep(Duration::from_millis(10));
     }
     backup.join().map_err(|_| anyhow!("the backup panicked"))??;
-    ensure!(peaks.contains_key(&0) && peaks.contains_key(&1), "the command or the backup job was not seen");
+    ensure!(peaks.contains_key(JOB) && peaks.contains_key(COMMAND), "the command or the backup job was not seen");
     Ok(peaks.values().sum())
 }

@@ -14,11 +14,12 @@ use super::figure::{Figure, Target, median};
 use crate::programs::{self, as_root};
 
 const PIPELINE: &str = "tar, zstd and age";
-const WRITER: &str = "while usleep 10000; do date >>/data/log; done";
+const WRITER: &str = "while usleep 10000; do date >>/data/log; test ! -e /data/busy || date 1<>/data/files/file; done";
 
 struct Contents {
     /// Writes `$1` tenths of them into the current directory.
     script: &'static str,
+    is_one_file: bool,
     /// Of the backup, the restore, the memory and the pause.
     figures: [&'static str; 4],
 }
@@ -26,12 +27,14 @@ struct Contents {
 const CONTENTS: [Contents; 2] = [
     Contents {
         script: "base64 </dev/urandom | head -c $(($1 * 214748365)) >file",
+        is_one_file: true,
         figures: ["Back up 2 GiB", "Restore 2 GiB", "Memory to back up 2 GiB", "Pause with 2 GiB"],
     },
     Contents {
         script: "for part in $(seq $(($1 * 20))); do
             mkdir $part; base64 </dev/urandom | head -c 1024000 | split -b 1024 -a 3 - $part/
         done",
+        is_one_file: false,
         figures: [
             "Back up 200,000 files",
             "Restore 200,000 files",
@@ -53,6 +56,7 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         eprintln!("With an empty volume, a backup takes {:.1} s and a restore {:.1} s.", fixed.0, fixed.1);
         for contents in &CONTENTS {
             figures.extend(bench.measure(contents, fixed, options.samples)?);
+            figures.extend(contents.is_one_file.then(|| bench.pause_in_a_large_file(options.samples)).transpose()?);
         }
         Ok(())
     })?;
@@ -116,6 +120,16 @@ impl<'a> Bench<'a> {
             restore.add(self.restore()? - fixed.1, unpacked);
         }
         Ok([backup, restore, memory, pause])
+    }
+
+    /// As with a database: the last pass must read the whole file.
+    fn pause_in_a_large_file(&self, samples: u8) -> Result<Figure> {
+        let mut pause = Figure::new("budget", ("Pause with a writer in the 2 GiB", "s", Target::AtMost(1.0)));
+        self.in_volume("touch busy")?;
+        for _ in 0..samples {
+            pause.add(self.back_up()?.1, 1.0);
+        }
+        self.in_volume("rm busy").map(|_| pause)
     }
 
     /// Returns the seconds of the command, and those of the pause.

@@ -41,7 +41,7 @@ impl Loader {
         }
         let mut present = match live {
             Some(live) => live.values().filter_map(|it| Some((it.name.clone(), it.location.clone()?))).collect(),
-            None => on_claims(&workers, target.choice)?,
+            None => on_claims(&workers, manifest, target.choice)?,
         };
         // Another tenant's volume of the same name is not the backup's.
         present.retain(|_, _| !is_fork);
@@ -103,15 +103,21 @@ fn connect(target: &VolumeTarget) -> Result<(BTreeMap<String, Worker>, Option<St
 }
 
 /// Of a volume's directories on one worker, the older are those that a restore has replaced.
-fn on_claims(workers: &BTreeMap<String, Worker>, choice: VolumeChoice) -> Result<BTreeMap<String, Location>> {
+fn on_claims(
+    workers: &BTreeMap<String, Worker>,
+    manifest: &Manifest,
+    choice: VolumeChoice,
+) -> Result<BTreeMap<String, Location>> {
     let mut found = BTreeMap::new();
     for (volume, place) in workers.values().flat_map(Worker::directories) {
         if let Some(other) = found.insert(volume.clone(), place.clone()).filter(|other| other.worker != place.worker) {
+            let is_saved = manifest.volumes.iter().flatten().any(|it| it.name == volume);
             ensure!(
-                choice == VolumeChoice::Replace,
-                "both {} and {} have data of {volume}: remove the directory that is out of date, or replace the volumes",
+                is_saved && choice == VolumeChoice::Replace,
+                "both {} and {} have data of {volume}: remove the directory that is out of date{}",
                 other.worker,
-                place.worker
+                place.worker,
+                if is_saved { ", or replace the volumes" } else { "" }
             );
         }
     }

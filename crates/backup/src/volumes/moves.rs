@@ -58,6 +58,10 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
     has_no_more()?;
     // A worker that has started again no longer keeps pods from them.
     copy.source.describe().with_context(|| format!("worker {}", orders.from))?;
+    // Those that were copied are hidden by now.
+    if let Some(late) = own.values().find(|directory| copy.source.claim.directories.contains(directory)) {
+        bail!("{late} got its first data meanwhile");
+    }
     let (target, old) =
         (copy.target.name, |directory: &String| Location { worker: orders.from.clone(), directory: directory.clone() });
     for (volume, directory) in own.iter().skip(1) {

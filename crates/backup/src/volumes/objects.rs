@@ -21,6 +21,7 @@ const MOST_HOOK_SECONDS: u32 = 600;
 const MOST_CONFLICTS: u32 = 20;
 const MOST_HOOKS: usize = 1000;
 const LONGEST_HOOK: usize = 8 << 10;
+const LONGEST_CAPACITY: usize = 64;
 const LOCAL_PATH: [u32; 4] = [field::SPEC, field::VOLUME_SOURCE, field::LOCAL, field::FIRST];
 const EXPRESSION: [u32; 5] = [field::SPEC, field::NODE_AFFINITY, field::FIRST, field::FIRST, field::FIRST];
 
@@ -34,6 +35,8 @@ pub struct Volume {
     /// The worker to which it must move.
     pub follows: Option<String>,
     pub csi_driver: String,
+    /// The only entry of that map, as it is stored.
+    pub capacity: Vec<u8>,
     pub is_retained: bool,
     /// Its claim is gone, and it is being erased.
     pub is_abandoned: bool,
@@ -56,6 +59,7 @@ impl Volume {
             claim: if claim == "/" { String::new() } else { claim },
             follows: annotations.remove(FOLLOWS_ANNOTATION),
             csi_driver: spec.at(&[field::VOLUME_SOURCE, field::CSI])?.text(field::FIRST),
+            capacity: spec.get(field::CAPACITY).filter(|it| it.len() <= LONGEST_CAPACITY).unwrap_or_default().into(),
             is_abandoned: !is_retained && object.inner(field::STATUS)?.text(field::PHASE) == "Released",
             is_retained,
             is_readable: true,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use berth_api::backup_job::{Manifest, VolumeTarget};
 use berth_api::volume::{Location, SavedVolume, VolumeChoice};
 
@@ -52,6 +52,12 @@ impl Placement {
         for (old, group) in groups {
             let (bytes, same) = (size(&group), manifest.worker_name(old, &target.tenant));
             let now = group.iter().find_map(|it| present.get(&it.name)).map(|place| &place.worker);
+            if let Some(absent) = tied.get(old).filter(|worker| !free.contains_key(**worker)) {
+                bail!(
+                    "the volumes that {old} had must join one that is not restored, on {absent}, which does not run: \
+                     bring that worker back, or delete the claims whose volumes are on it"
+                );
+            }
             let fitting = free.iter_mut().filter(|(name, room)| {
                 tied.get(old).is_none_or(|tied| tied == name) && **room >= bytes.saturating_add(SPARE_BYTES)
             });
@@ -143,6 +149,12 @@ mod tests {
         assert_eq!(place("demo", VolumeChoice::KeepIntact, &present, &free).unwrap(), kept);
         let skipped = ["x-worker-0 a.now", "x-worker-0 b", "y-worker-0 c", "y-worker-0 cache.now"];
         assert_eq!(place("demo", VolumeChoice::Skip, &present, &[]).unwrap(), skipped);
+    }
+
+    #[test]
+    fn a_neighbour_on_a_worker_that_is_gone_is_named_as_the_cause() {
+        let refusal = place("demo", VolumeChoice::Replace, &[("cache", "gone-0")], &[("new-0", 9)]).unwrap_err();
+        assert!(refusal.to_string().contains("one that is not restored, on gone-0"), "{refusal}");
     }
 
     #[test]

@@ -13,6 +13,7 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -57,7 +58,8 @@ type Listing = Vec<(Volume, Result<Location, String>)>;
 
 pub fn capture(store: &Data, original: &Original, sink: Sink) -> Result<Moment> {
     let (known, workers, places) = (original.workers.as_ref(), BTreeMap::new(), BTreeMap::new());
-    let mut capture = Capture { store, known, sink, workers, places };
+    let mut capture =
+        Capture { store, known, scratch: &original.scratch, sink, workers, places, has_last_hooks: false };
     let (max_pause, mut snapshot_failure) = (Duration::from_secs(original.max_pause_seconds), None);
     if let Some(orders) = &original.snapshots {
         capture.find_sources()?;
@@ -82,8 +84,7 @@ pub fn capture(store: &Data, original: &Original, sink: Sink) -> Result<Moment> 
     }
     capture.ask_all(&Request::Freeze(max_pause.as_millis().try_into()?))?;
     let mut moment = Moment { snapshot_failure, ..capture.now()? };
-    capture.thaw(&mut moment)?;
-    let listing = capture.volumes(moment.revision)?;
+    let listing = capture.thaw(&mut moment)?;
     Ok(capture.account(moment, listing))
 }
 
@@ -104,10 +105,12 @@ pub(super) fn until_little_changes(mut pass: impl FnMut() -> Result<()>) -> Resu
 struct Capture<'a> {
     store: &'a Data,
     known: Option<&'a Workers>,
+    scratch: &'a Path,
     sink: Sink<'a>,
     workers: BTreeMap<String, Source>,
     /// Where each volume was first seen.
     places: BTreeMap<String, Location>,
+    has_last_hooks: bool,
 }
 
 struct Source {
@@ -193,6 +196,7 @@ impl Capture<'_> {
         }
         let mut hooks =
             Handle::current().block_on(objects::hooks(self.store, &self.workers.keys().cloned().collect()))?;
+        self.has_last_hooks = hooks.values().flatten().any(|hook| !hook.after.is_empty());
         let began = Instant::now();
         for (name, Source { worker, asked, .. }) in &mut self.workers {
             let volumes = asked.keys().cloned().collect();
@@ -219,14 +223,12 @@ impl Capture<'_> {
         self.ask_all(&Request::Sync)?;
         let ready = say_ready()?;
         snapshots::wait_until_taken(orders, pause)?;
-        self.thaw(&mut moment)?;
-        let (listing, since) = (self.volumes(moment.revision)?, self.volumes(self.now()?.revision)?);
+        let (listing, since) = (self.thaw(&mut moment)?, self.volumes(self.now()?.revision)?);
         // A snapshot may have caught one while it was being erased.
         let left: BTreeSet<_> = since.iter().map(|(volume, _)| &volume.name).collect();
         if let Some((gone, _)) = listing.iter().find(|(volume, place)| place.is_ok() && !left.contains(&volume.name)) {
             bail!("{} was deleted meanwhile", gone.name);
         }
-        moment.entries = Some(Spool::write(self.store, moment.revision, &orders.scratch)?);
 
         let (mut addresses, mut servers) = (snapshots::servers(orders)?, self.known.cloned().unwrap_or_default());
         for (name, server) in &mut servers.all {
@@ -249,8 +251,14 @@ impl Capture<'_> {
         Ok(Moment { revision, time: Timestamp::now(), ..Moment::default() })
     }
 
-    fn thaw(&mut self, moment: &mut Moment) -> Result<()> {
+    /// Returns the volumes of that moment.
+    fn thaw(&mut self, moment: &mut Moment) -> Result<Listing> {
         self.workers.values_mut().try_for_each(|source| source.worker.send(&Request::Thaw))?;
+        // Hooks and snapshots can take longer than the store keeps the revision.
+        let listing = self.volumes(moment.revision)?;
+        if self.has_last_hooks || moment.snapshots > 0 {
+            moment.entries = Some(Spool::write(self.store, moment.revision, self.scratch)?);
+        }
         for source in self.workers.values_mut() {
             let Answer::Thawed { milliseconds, warnings } = source.pass_on(self.sink)? else {
                 bail!("worker {} has not thawed", source.worker.name);
@@ -258,7 +266,7 @@ impl Capture<'_> {
             moment.pause_milliseconds = moment.pause_milliseconds.max(milliseconds);
             moment.warnings.extend(warnings.iter().take(3).map(|warning| format!("{warning:.500}")));
         }
-        Ok(())
+        Ok(listing)
     }
 
     /// For every volume that the tenant had at that moment.

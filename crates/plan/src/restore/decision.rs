@@ -22,7 +22,8 @@ use crate::tenant::etcd::volume::claim_key;
 use crate::tenant::transfer::has_lost_its_data;
 use crate::tenant::{Home, record, storage};
 
-const ANEW: &str = "delete it with spec.deletion.data: Delete and restore it anew, or restore under another name";
+const ANEW: &str = "delete it with spec.deletion.data: Delete, which erases its volumes too, and restore it anew, \
+    or restore under another name";
 /// In a spec, the Secrets in which users bring their own keys.
 const BROUGHT: [&str; 3] = ["/certificates/ca", "/certificates/frontProxyCA", "/certificates/serviceAccountKey"];
 /// The Secrets and files of the two keys that no user brings, of which one outlasts a rotation of the other.

@@ -300,7 +300,10 @@ fn ask(observed: &Observed, summary: &Summary, around: &Surroundings, plan: &mut
         (summary.url.clone(), Timestamp::from_second(summary.manifest.created_at.as_second()).ok());
     plan.status.suspended_cron_jobs = summary.cron_jobs.try_into().ok().filter(|_| decision.is_fork);
     plan.status.notes = decision.notes;
-    plan.status.notes.truncate(MOST_NOTES);
+    if plan.status.notes.len() > MOST_NOTES {
+        let rest = plan.status.notes.split_off(MOST_NOTES);
+        plan.status.notes.push(format!("and {} more", rest.len()));
+    }
     match plan.run(action) {
         Err(error) if error.has_code(422) => return Err(Failure::Final(error.to_string())),
         asked => asked?,

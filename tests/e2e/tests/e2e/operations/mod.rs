@@ -23,8 +23,9 @@ fn soak_hosts_are_upgraded_rebooted_and_steered() -> Result<()> {
         let line = space.berth("host enroll-command --approve --uses 2").run()?;
         let enrol = |name| Machine::add(space.lab, name, "--version 1.33").and_then(|it| it.shell(&line).map(|_| it));
         let machines = [enrol(HOSTS[0])?, enrol(HOSTS[1])?];
-        step("refusals", || bad_operations_are_refused(space))?;
+        // With no node yet, an upgrade would have nothing to refuse.
         space.kubectl.wait_until("workerpool demo", &["Ready", "UpToDate"])?;
+        step("refusals", || bad_operations_are_refused(space))?;
         let tenant = space.tenant("demo")?;
         tenant.serve_web("web", 2)?;
         tenant.kubectl.run("create pdb web --selector=app=web --min-available=1")?;

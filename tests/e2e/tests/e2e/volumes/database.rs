@@ -66,6 +66,10 @@ fn acknowledged(tenant: &Tenant) -> Result<(u64, String)> {
     Ok((last, rows_up_to(tenant, last)?))
 }
 
+fn some_acknowledged(tenant: &Tenant) -> Result<(u64, String)> {
+    eventually(|| acknowledged(tenant).and_then(|it| (it.0 > 50).then_some(it).context("few rows")))
+}
+
 fn rows_up_to(tenant: &Tenant, last: u64) -> Result<String> {
     sql(tenant, &format!("SELECT count(*), md5(string_agg(filler, '' ORDER BY id)) FROM rows WHERE id <= {last}"))
 }
@@ -111,7 +115,7 @@ fn soak_the_recovery_runbook_brings_back_every_acknowledged_row() -> Result<()> 
         let mut section =
             |heading: &str| follow(space, &runbook.remove(heading).context("the runbook has no such part")?);
         deploy(&tenant)?;
-        let saved = eventually(|| acknowledged(&tenant).and_then(|it| (it.0 > 50).then_some(it).context("few rows")))?;
+        let saved = some_acknowledged(&tenant)?;
         step("before", || section("Before anything goes wrong").map(|said| eprintln!("{said}")))?;
         step("a look", || {
             let said = section("Find a backup")?;
@@ -184,26 +188,47 @@ fn soak_a_schedule_drills_itself_and_runs_no_workload() -> Result<()> {
     })
 }
 
-/// Kills one of the processes that a backup or a restore needs. `BERTH_SEED` chooses which, and when.
-fn strike(space: &Space, salt: &str) -> Result<()> {
+fn draw(salt: &str) -> Result<usize> {
     let seed = std::env::var("BERTH_SEED").unwrap_or_default();
-    let draw = usize::from_str_radix(&digest(&format!("{seed} {salt}"), 6), 16)?;
+    Ok(usize::from_str_radix(&digest(&format!("{seed} {salt}"), 6), 16)?)
+}
+
+/// Kills one of the processes that a backup or a restore needs. `BERTH_SEED` chooses which, and when. Returns whether it
+/// still ran.
+fn strike(space: &Space, salt: &str) -> Result<bool> {
+    let draw = draw(salt)?;
     let pods = |component: &str| space.kubectl.list(&format!("pods -l app.kubernetes.io/component={component}"));
     let jobs = || space.kubectl.list("pods --field-selector=status.phase=Running");
     let is_job = |pod: &Value| pod["spec"]["containers"][0]["name"] == "courier";
     drop(eventually_within(PATIENCE / 5, || jobs()?.into_iter().find(is_job).context("no job runs")));
     std::thread::sleep(Duration::from_millis((draw / 8 % 4000).try_into()?));
     let (victims, container) = match salt.rsplit(' ').next().unwrap_or_default() {
-        "operator" => return space.lab.kill_operator(),
+        "operator" => return space.lab.kill_operator().map(|()| true),
+        "kube-apiserver" => (pods("control-plane")?, "kube-apiserver"),
         "job" => (jobs()?.into_iter().filter(is_job).collect(), "courier"),
         other => (pods(other)?, other),
     };
-    for pod in victims.iter().cycle().skip(draw % 8).take(victims.len().min(1)) {
-        // It may have ended by itself.
-        let killed = space.lab.kill(space.name(), name(pod), container);
-        eprintln!("{salt}: {} {}", name(pod), if killed.is_ok() { "was killed" } else { "had ended" });
-    }
-    Ok(())
+    let victim = victims.iter().cycle().nth(draw % 8).map(name);
+    // It may have ended by itself.
+    let killed = victim.filter(|pod| space.lab.kill(space.name(), pod, container).is_ok());
+    eprintln!("{salt}: {} was killed", killed.unwrap_or("nothing"));
+    Ok(killed.is_some())
+}
+
+/// With the commands, each of which is killed once and then run again.
+fn lose_and_restore(tenant: &Tenant) -> Result<()> {
+    let (space, saved) = (tenant.space, acknowledged(tenant)?);
+    let interrupt = |words: &str| {
+        let command = || space.berth(words).arg(space.path("file")).start();
+        let mut first = command()?;
+        std::thread::sleep(Duration::from_millis((500 + draw(words)? % 3000).try_into()?));
+        first.kill();
+        command()?.finish_within(PATIENCE * 2)
+    };
+    interrupt("backup demo --no-encrypt --to")?;
+    space.berth("delete demo").run()?;
+    interrupt("restore demo --yes --from")?;
+    must_hold(&space.tenant("demo")?, &saved)
 }
 
 #[test]
@@ -220,12 +245,12 @@ fn soak_a_database_is_backed_up_restored_and_forked_whatever_is_killed() -> Resu
                 Ok(berth_plan::objects::condition(&found, "Ready").cloned().unwrap_or_default())
             })
         };
-        for victim in ["job", "worker", "etcd", "operator"] {
+        for victim in ["job", "worker", "etcd", "kube-apiserver", "operator"] {
             step(&format!("with the {victim} killed"), || {
-                let saved = acknowledged(&tenant)?;
+                let saved = some_acknowledged(&tenant)?;
                 let mut backup = format!("{victim}-first");
                 space.apply("Backup", &backup, &json!({ "cluster": "demo" }))?;
-                strike(space, &format!("backup {victim}"))?;
+                let mut has_hit = strike(space, &format!("backup {victim}"))?;
                 // A Backup runs once. A schedule would make the next.
                 if finish(&format!("backup {backup}"))?["status"] != "True" {
                     backup = format!("{victim}-second");
@@ -240,17 +265,18 @@ fn soak_a_database_is_backed_up_restored_and_forked_whatever_is_killed() -> Resu
                     if into == "demo" {
                         space.kubectl.wait_until(&format!("restore {restore}"), &["Checked"])?;
                     }
-                    strike(space, &format!("{into} {victim}"))?;
+                    has_hit |= strike(space, &format!("{into} {victim}"))?;
                     let ready = finish(&format!("restore {restore}"))?;
                     ensure!(ready["status"] == "True", "{}", text(&ready["message"]));
                     must_hold(&space.tenant(into)?, &saved)?;
                 }
+                ensure!(has_hit, "no {victim} was killed");
                 space.berth("delete copy").run()?;
                 tenant.wait_until(&["Ready", "UpToDate"])?;
                 ensure!(super::directories(&tenant)? == 1, "directories are left");
                 Ok(())
             })?;
         }
-        Ok(())
+        step("a loss, with the command killed", || lose_and_restore(&tenant))
     })
 }

@@ -167,9 +167,23 @@ fn soak_volumes_are_restored_only_as_asked_and_onto_the_workers_that_exist() -> 
             tenant.wait_until(&["Ready", "UpToDate"])?;
             in_app(&tenant, "touch /first/later")?;
             tenant.kubectl.run("create configmap later")?;
+            let larger = json!({ "spec": { "resources": { "requests": { "storage": "3Gi" } } } });
+            tenant.kubectl.patch("pvc first-app-0", &larger)?;
+            tenant.kubectl.run("wait pvc/first-app-0 --for=jsonpath={.status.capacity.storage}=3Gi --timeout=5m")?;
             assert!(restore(space, "--objects-only")?.contains("not restored, as asked: default/first-app-0"));
             refusal(tenant.kubectl.get("configmap later"), "not found");
+            let volume = tenant.kubectl.get("pvc first-app-0")?["spec"]["volumeName"].take();
+            assert_eq!(tenant.kubectl.get(&format!("pv {}", text(&volume)))?["spec"]["capacity"]["storage"], "3Gi");
             in_app(&tenant, "ls /first/later").map(drop)
+        })?;
+        step("a backup without volumes", || {
+            tenant.wait_until(&["Ready", "UpToDate"])?;
+            let mut command = space.berth("backup demo --without-volumes --no-encrypt --to");
+            let said = command.arg(space.path("objects")).start()?.finish_for_messages()?;
+            assert!(said.contains("is backed up.") && said.contains("default/first-app-0"), "{said}");
+            let shown = space.berth("backup verify").arg(space.path("objects")).run()?;
+            ensure!(shown.contains("the backup was made without volumes"), "{shown}");
+            Ok(())
         })?;
         step("a fork without volumes", || {
             space.berth("fork demo empty --without-volumes").run()?;
