@@ -210,7 +210,10 @@ fn check(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
                 plan.status.pod_ip = pod.ip().map(Into::into);
                 Cause::new(Reason::Copying, why)
             }
-            Progress::Failed(why) if has_given_up(&pod) => return Err(Failure::Final(why)),
+            // A file stays as faulty as it is, but a tenant whose store or worker was restarted can be read again.
+            Progress::Failed(why) if has_given_up(&pod) && observed.resource.spec.from.cluster.is_none() => {
+                return Err(Failure::Final(why));
+            }
             Progress::Failed(why) => return Err(Failure::Interrupted(why)),
             Progress::Done(_) => return Err(Failure::Interrupted("its pod has ended".into())),
         },
