@@ -17,10 +17,14 @@ gateway:
   port: 443
   # The type of its Service: LoadBalancer, NodePort or ClusterIP.
   serviceType: "LoadBalancer"
+# An image that has Helm 4 on its path, for addons.charts. With none, it is alpine/helm.
+helmImage: ""
 # Berth's own image. That of virtual workers is named after it.
 image: ""
 # Whether a scrape of the operator or the gateway needs a token.
 metricsNeedToken: false
+# The tag of metrics-server's image. With none, only tenants that name an image run it.
+metricsServerVersion: "v0.8.1"
 # When to pull images: Always, IfNotPresent or Never.
 pullPolicy: "IfNotPresent"
 # Secrets to pull images with, which each pod's namespace must have.

@@ -1,11 +1,13 @@
 //! The operator and the command against a real control plane with no node. All that needs no running pod is tested here.
 
+mod access;
 mod causes;
 mod claims;
 mod commands;
 mod examples;
 mod flags;
 mod gitops;
+mod policies;
 mod pools;
 mod restores;
 mod rights;

@@ -45,6 +45,18 @@ fn naming(secret: &str) -> Vec<Value> {
         resource("TenantCluster", &json!({ "certificates": { "ca": secret } })),
         resource("TenantCluster", &json!({ "addons": { "manifests": [{ "configMap": "c" }, { "secret": secret }] } })),
         resource("TenantCluster", &json!({ "images": { "pullSecrets": [secret] } })),
+        resource(
+            "TenantCluster",
+            &json!({ "controlPlane": { "extraVolumes": [{ "secret": secret, "mountPath": "/a" }] } }),
+        ),
+        resource(
+            "TenantCluster",
+            &json!({ "controlPlane": { "extraContainers": [{ "name": "a", "image": "a" }, { "name": "b", "image": "b", "env": env }] } }),
+        ),
+        resource(
+            "TenantCluster",
+            &json!({ "addons": { "charts": [{ "name": "a", "repository": "oci://r.test", "version": "1.0.0", "valuesSecret": secret }] } }),
+        ),
         resource("BerthControlPlane", &tenant),
         resource("BerthControlPlaneTemplate", &json!({ "template": { "spec": tenant } })),
         resource("TenantPool", &json!({ "template": { "spec": tenant } })),

@@ -45,6 +45,29 @@ spec:
                   Deletes this object once its tenant has gone. Leave it off under GitOps, which
                   would claim another.
                 type: boolean
+              holder:
+                description: >-
+                  Who gets a certificate as the tenant's admin, in status.access, with no right
+                  on tenants or Secrets.
+                properties:
+                  request:
+                    description: For a key that you keep.
+                    maxLength: 8192
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a certificate signing request in PEM form, not in base64
+                      rule: self.contains('-----BEGIN CERTIFICATE REQUEST-----')
+                  user:
+                    description: >-
+                      Your name in the management cluster, as `kubectl auth whoami` prints it. Any
+                      other is refused.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                required:
+                - request
+                - user
+                type: object
               pool:
                 description: The TenantPool of this namespace.
                 maxLength: 253
@@ -72,9 +95,38 @@ spec:
             - fieldPath: .ttl
               message: "cannot be changed: change the tenant's annotation berth.dev/expires-at"
               rule: self.ttl == oldSelf.ttl
+            - fieldPath: .holder
+              message: "cannot be changed: create another TenantClaim"
+              rule: >-
+                has(self.holder) == has(oldSelf.holder) && (!has(self.holder) || self.holder ==
+                oldSelf.holder)
           status:
             description: Which tenant it has.
             properties:
+              access:
+                description: All that the holder's kubeconfig needs but the key.
+                properties:
+                  caBundle:
+                    description: The CAs to trust, in PEM form.
+                    type: string
+                  certificate:
+                    description: The client certificate, in PEM form.
+                    type: string
+                  expiresAt:
+                    description: When it stops working.
+                    type: string
+                  server:
+                    description: The URL of the tenant's API.
+                    type: string
+                  serverName:
+                    description: The TLS server name to send, if not the URL's host.
+                    type: string
+                required:
+                - caBundle
+                - certificate
+                - expiresAt
+                - server
+                type: object
               cluster:
                 description: The TenantCluster that it was given.
                 type: string

@@ -52,6 +52,89 @@ spec:
               addons:
                 description: What Berth runs and keeps inside the tenant.
                 properties:
+                  charts:
+                    description: >-
+                      Helm charts that Berth installs and upgrades, in this order. A release that is
+                      dropped from the list stays.
+                    items:
+                      properties:
+                        chart:
+                          description: The chart's name there, if not that of the release.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be the chart's name alone: the rest belongs in repository"
+                            rule: self.matches('^[a-zA-Z0-9][-a-zA-Z0-9._]*$')
+                        name:
+                          description: The release's name.
+                          maxLength: 53
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be lower-case letters, digits and -
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        namespace:
+                          default: default
+                          description: The tenant's namespace for the release. It is made if need be.
+                          maxLength: 53
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be lower-case letters, digits and -
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        plainHTTP:
+                          description: Dials an oci:// repository without TLS.
+                          type: boolean
+                        repository:
+                          description: >-
+                            Where the chart is, such as `oci://registry.example.com/charts` or
+                            `https://charts.example.com`.
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an https://, http:// or oci:// URL with no user or query
+                            rule: >-
+                              self.matches('^(https?|oci)://[-a-zA-Z0-9.:]+(/[a-zA-Z0-9_~][-a-zA-Z0-9._~]*)*/?$')
+                        repositorySecret:
+                          description: >-
+                            A Secret of this namespace with the repository's username and password, its
+                            ca.crt, or all three.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        values:
+                          description: Its values, as the text of a YAML file.
+                          maxLength: 131072
+                          type: string
+                        valuesSecret:
+                          description: A Secret of this namespace whose key values.yaml holds more values, which win.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        version:
+                          description: Its version.
+                          maxLength: 64
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a whole version, such as 1.2.3
+                            rule: self.matches('^v?[0-9]+[.][0-9]+[.][0-9]+([-+][-+0-9a-zA-Z.]+)?$')
+                      required:
+                      - name
+                      - repository
+                      - version
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .plainHTTP
+                        message: is only for an oci:// repository
+                        rule: "!has(self.plainHTTP) || !self.plainHTTP || self.repository.startsWith('oci://')"
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - namespace
+                    - name
+                    x-kubernetes-list-type: map
                   coreDNS:
                     description: The cluster's DNS.
                     properties:
@@ -216,6 +299,34 @@ spec:
                             description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                    type: object
+                  ingress:
+                    description: >-
+                      Publishes Ingresses and HTTPRoutes through the management cluster, under the
+                      domains that a policy grants.
+                    properties:
+                      classes:
+                        description: >-
+                          More ingress classes and Gateway names that Berth serves, beside berth and
+                          Ingresses with no class.
+                        items:
+                          description: The name of an object.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        maxItems: 8
+                        type: array
+                      enabled:
+                        default: true
+                        description: False removes what Berth made, and leaves room for your own controller.
+                        type: boolean
+                      uniqueHosts:
+                        description: >-
+                          Adds the tenant's name to the first label of each host, so that copies of an
+                          app do not clash. A fork has it.
+                        type: boolean
                     type: object
                   kubeProxy:
                     description: Routes to Services on every node.
@@ -412,8 +523,169 @@ spec:
                         rule: has(self.configMap) != has(self.secret)
                     maxItems: 64
                     type: array
+                  metrics:
+                    description: >-
+                      metrics-server, for kubectl top and autoscaling. It runs while the tenant has
+                      nodes and a tunnel, and no other server of that API.
+                    properties:
+                      enabled:
+                        default: true
+                        description: False removes what Berth made, and leaves room for your own.
+                        type: boolean
+                      env:
+                        description: Environment variables. One with the name of a default replaces it.
+                        items:
+                          description: EnvVar represents an environment variable present in a Container.
+                          properties:
+                            name:
+                              description: Name of the environment variable.
+                              type: string
+                            value:
+                              description: >-
+                                Variable references $(VAR_NAME) are expanded using the previously defined
+                                environment variables in the container and any service environment variables.
+                              type: string
+                            valueFrom:
+                              description: Source for the environment variable's value.
+                              properties:
+                                configMapKeyRef:
+                                  description: Selects a key of a ConfigMap.
+                                  properties:
+                                    key:
+                                      description: The key to select.
+                                      type: string
+                                    name:
+                                      description: Name of the referent.
+                                      type: string
+                                    optional:
+                                      description: Specify whether the ConfigMap or its key must be defined
+                                      type: boolean
+                                  required:
+                                  - key
+                                  - name
+                                  type: object
+                                fieldRef:
+                                  description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                                  properties:
+                                    apiVersion:
+                                      description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                      type: string
+                                    fieldPath:
+                                      description: Path of the field to select in the specified API version.
+                                      type: string
+                                  required:
+                                  - fieldPath
+                                  type: object
+                                resourceFieldRef:
+                                  description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                                  properties:
+                                    containerName:
+                                      description: "Container name: required for volumes, optional for env vars"
+                                      type: string
+                                    divisor:
+                                      description: Specifies the output format of the exposed resources, defaults to "1"
+                                      x-kubernetes-int-or-string: true
+                                    resource:
+                                      description: "Required: resource to select"
+                                      type: string
+                                  required:
+                                  - resource
+                                  type: object
+                                secretKeyRef:
+                                  description: Selects a key of a secret in the pod's namespace
+                                  properties:
+                                    key:
+                                      description: The key of the secret to select from.
+                                      type: string
+                                    name:
+                                      description: Name of the referent.
+                                      type: string
+                                    optional:
+                                      description: Specify whether the Secret or its key must be defined
+                                      type: boolean
+                                  required:
+                                  - key
+                                  - name
+                                  type: object
+                              type: object
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      extraArgs:
+                        description: >-
+                          Flags, passed in this order after the defaults. --name=value replaces the
+                          default of that name and may be repeated; --name- removes the default. As in any pod,
+                          $(NAME) stands for a variable of env.
+                        items:
+                          description: A flag, written --name=value, or --name- to remove a default.
+                          maxLength: 8192
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one item written --name=value or --name, or --name- to remove a default
+                            rule: self.matches('^--[a-zA-Z0-9][-a-zA-Z0-9_.]*(=|$)')
+                        maxItems: 128
+                        type: array
+                      image:
+                        description: A whole image reference, used in place of the default.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            must be written as in an image's name, such as example.com/team, with no
+                            scheme, space or final /
+                          rule: >-
+                            self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
+                            && !self.endsWith('/')
+                      resources:
+                        description: Replaces the default requests.
+                        properties:
+                          claims:
+                            description: |-
+                              Claims lists the names of resources, defined in spec.resourceClaims, that are used by this container.
+
+                              This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
+
+                              This field is immutable.
+                            items:
+                              description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                              properties:
+                                name:
+                                  description: >-
+                                    Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                                    where this field is used.
+                                  type: string
+                                request:
+                                  description: Request is the name chosen for a request in the referenced claim.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            type: array
+                          limits:
+                            additionalProperties:
+                              description: Quantity is a fixed-point representation of a number.
+                              x-kubernetes-int-or-string: true
+                            description: Limits describes the maximum amount of compute resources allowed.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              description: Quantity is a fixed-point representation of a number.
+                              x-kubernetes-int-or-string: true
+                            description: Requests describes the minimum amount of compute resources required.
+                            type: object
+                        type: object
+                    type: object
+                  networkPolicy:
+                    description: Enforces NetworkPolicies on that network.
+                    properties:
+                      enabled:
+                        default: true
+                        description: False lets all traffic through, and leaves room for another enforcer.
+                        type: boolean
+                    type: object
                   podNetwork:
-                    description: Connects pods across nodes with VXLAN. It does not enforce NetworkPolicies.
+                    description: Connects pods across nodes with VXLAN.
                     properties:
                       enabled:
                         default: true
@@ -435,6 +707,11 @@ spec:
                         type: integer
                     type: object
                 type: object
+              argoCD:
+                description: >-
+                  Keeps a cluster Secret for the management cluster's Argo CD, if the namespace's
+                  policy names one.
+                type: boolean
               backup:
                 description: Scheduled backups, and the defaults of others.
                 properties:
@@ -1068,6 +1345,220 @@ spec:
                             type: object
                         type: object
                     type: object
+                  extraContainers:
+                    description: >-
+                      More containers in that pod, such as a KMS plugin or a cloud controller. They
+                      are confined as Berth's are.
+                    items:
+                      description: A container whose command line is Berth's own.
+                      properties:
+                        args:
+                          description: >-
+                            Its arguments. The kubeconfig /etc/berth/extra.conf leads to the tenant's API,
+                            as the user berth:extra.
+                          items:
+                            type: string
+                          type: array
+                        beforeAPIServer:
+                          description: Starts it before the API server and stops it after, as a KMS plugin needs.
+                          type: boolean
+                        command:
+                          description: Replaces the image's entry point.
+                          items:
+                            type: string
+                          type: array
+                        env:
+                          description: Environment variables. One with the name of a default replaces it.
+                          items:
+                            description: EnvVar represents an environment variable present in a Container.
+                            properties:
+                              name:
+                                description: Name of the environment variable.
+                                type: string
+                              value:
+                                description: >-
+                                  Variable references $(VAR_NAME) are expanded using the previously defined
+                                  environment variables in the container and any service environment variables.
+                                type: string
+                              valueFrom:
+                                description: Source for the environment variable's value.
+                                properties:
+                                  configMapKeyRef:
+                                    description: Selects a key of a ConfigMap.
+                                    properties:
+                                      key:
+                                        description: The key to select.
+                                        type: string
+                                      name:
+                                        description: Name of the referent.
+                                        type: string
+                                      optional:
+                                        description: Specify whether the ConfigMap or its key must be defined
+                                        type: boolean
+                                    required:
+                                    - key
+                                    - name
+                                    type: object
+                                  fieldRef:
+                                    description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                                    properties:
+                                      apiVersion:
+                                        description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                        type: string
+                                      fieldPath:
+                                        description: Path of the field to select in the specified API version.
+                                        type: string
+                                    required:
+                                    - fieldPath
+                                    type: object
+                                  resourceFieldRef:
+                                    description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                                    properties:
+                                      containerName:
+                                        description: "Container name: required for volumes, optional for env vars"
+                                        type: string
+                                      divisor:
+                                        description: Specifies the output format of the exposed resources, defaults to "1"
+                                        x-kubernetes-int-or-string: true
+                                      resource:
+                                        description: "Required: resource to select"
+                                        type: string
+                                    required:
+                                    - resource
+                                    type: object
+                                  secretKeyRef:
+                                    description: Selects a key of a secret in the pod's namespace
+                                    properties:
+                                      key:
+                                        description: The key of the secret to select from.
+                                        type: string
+                                      name:
+                                        description: Name of the referent.
+                                        type: string
+                                      optional:
+                                        description: Specify whether the Secret or its key must be defined
+                                        type: boolean
+                                    required:
+                                    - key
+                                    - name
+                                    type: object
+                                type: object
+                            required:
+                            - name
+                            type: object
+                          type: array
+                        image:
+                          description: A whole image reference, used in place of the default.
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: >-
+                              must be written as in an image's name, such as example.com/team, with no
+                              scheme, space or final /
+                            rule: >-
+                              self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
+                              && !self.endsWith('/')
+                        name:
+                          description: In the pod it is called extra-NAME.
+                          maxLength: 53
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be lower-case letters, digits and -
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        resources:
+                          description: Replaces the default requests.
+                          properties:
+                            claims:
+                              description: |-
+                                Claims lists the names of resources, defined in spec.resourceClaims, that are used by this container.
+
+                                This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
+
+                                This field is immutable.
+                              items:
+                                description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                                properties:
+                                  name:
+                                    description: >-
+                                      Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                                      where this field is used.
+                                    type: string
+                                  request:
+                                    description: Request is the name chosen for a request in the referenced claim.
+                                    type: string
+                                required:
+                                - name
+                                type: object
+                              type: array
+                            limits:
+                              additionalProperties:
+                                description: Quantity is a fixed-point representation of a number.
+                                x-kubernetes-int-or-string: true
+                              description: Limits describes the maximum amount of compute resources allowed.
+                              type: object
+                            requests:
+                              additionalProperties:
+                                description: Quantity is a fixed-point representation of a number.
+                                x-kubernetes-int-or-string: true
+                              description: Requests describes the minimum amount of compute resources required.
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .image
+                        message: is required
+                        rule: has(self.image)
+                    maxItems: 4
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  extraVolumes:
+                    description: >-
+                      More volumes. Each is mounted in the three Kubernetes containers and in the
+                      extra ones.
+                    items:
+                      properties:
+                        configMap:
+                          description: A ConfigMap of this namespace, read-only.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        emptyDir:
+                          description: "{} gives a directory that the containers share and can write in, such as for a socket."
+                          type: object
+                        mountPath:
+                          description: Where the containers find it.
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an absolute path below /, without ..
+                            rule: self.matches('^(/[^/]+)+/?$') && !self.matches('/[.][.](/|$)')
+                        secret:
+                          description: A Secret of this namespace, read-only.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, - and ."
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      required:
+                      - mountPath
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have one of configMap, secret and emptyDir
+                        rule: "[has(self.configMap), has(self.secret), has(self.emptyDir)].exists_one(it, it)"
+                      - fieldPath: .mountPath
+                        message: would hide Berth's own files
+                        rule: "!self.mountPath.matches('^/(etc|run)(/berth.*|/)?$')"
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - mountPath
+                    x-kubernetes-list-type: map
                   oidc:
                     description: Lets users in with the tokens of an OpenID Connect issuer.
                     properties:
@@ -1128,7 +1619,7 @@ spec:
                   pod:
                     description: >-
                       The pod that holds them. Secret mounts appear in the three Kubernetes
-                      containers.
+                      containers and in the extra ones.
                     properties:
                       affinity:
                         description: The pods' affinity.
@@ -2340,6 +2831,42 @@ spec:
                       rule: >-
                         self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
                         && !self.endsWith('/')
+                type: object
+              kubelet:
+                description: The kubelets of machines and hosts that join.
+                properties:
+                  config:
+                    description: >-
+                      Fields of a KubeletConfiguration, such as maxPods, laid over Berth's. A machine
+                      reads them when it joins or is upgraded.
+                    properties:
+                      authentication:
+                        description: It cannot be set, since nodes join, and are verified, by Berth's value.
+                        type: object
+                      authorization:
+                        description: It cannot be set, since nodes join, and are verified, by Berth's value.
+                        type: object
+                      rotateCertificates:
+                        description: It cannot be set, since nodes join, and are verified, by Berth's value.
+                        type: boolean
+                      serverTLSBootstrap:
+                        description: It cannot be set, since nodes join, and are verified, by Berth's value.
+                        type: boolean
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - fieldPath: .authentication
+                      message: cannot be set, since nodes join, and are verified, by Berth's value
+                      rule: "!has(self.authentication)"
+                    - fieldPath: .authorization
+                      message: cannot be set, since nodes join, and are verified, by Berth's value
+                      rule: "!has(self.authorization)"
+                    - fieldPath: .rotateCertificates
+                      message: cannot be set, since nodes join, and are verified, by Berth's value
+                      rule: "!has(self.rotateCertificates)"
+                    - fieldPath: .serverTLSBootstrap
+                      message: cannot be set, since nodes join, and are verified, by Berth's value
+                      rule: "!has(self.serverTLSBootstrap)"
                 type: object
               monitoring:
                 description: The control plane's metrics, for Prometheus.
@@ -4437,6 +4964,12 @@ spec:
               endpoint:
                 description: The URL of the API, as in the kubeconfig.
                 type: string
+              expiresAt:
+                description: When Berth deletes it.
+                type: string
+              expiryCountsFrom:
+                description: Since when a policy's expireAfter has held for it.
+                type: string
               gateway:
                 description: What the gateway routes to the tenant.
                 properties:
@@ -4887,6 +5420,50 @@ spec:
                     - Waking
                     type: string
                 type: object
+              sleepByPolicy:
+                description: When it sleeps by itself, where its policy makes that differ from its spec.
+                properties:
+                  afterIdle:
+                    description: As in a tenant's spec. It holds only for tenants behind the gateway.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
+                  schedule:
+                    description: As in a tenant's spec.
+                    properties:
+                      sleep:
+                        description: When it goes to sleep, such as "0 20 * * *".
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                      timeZone:
+                        description: The time zone, if not UTC.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                          rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                      wake:
+                        description: When it wakes. Unset, only a connection or a command wakes it.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                    required:
+                    - sleep
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .afterIdle
+                  message: must be at least 15s
+                  rule: "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')"
               storage:
                 description: The tenant's etcd members, or its account in a DataStore.
                 properties:
@@ -4935,6 +5512,11 @@ spec:
                     format: int32
                     type: integer
                 type: object
+              urls:
+                description: Where its Ingresses and HTTPRoutes are published.
+                items:
+                  type: string
+                type: array
               version:
                 description: The version that every API server has reached.
                 maxLength: 16

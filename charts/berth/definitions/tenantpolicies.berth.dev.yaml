@@ -55,6 +55,29 @@ spec:
                       - ClusterIP
                       type: string
                     type: array
+                  extraContainers:
+                    default: true
+                    description: False forbids controlPlane.extraContainers and controlPlane.extraVolumes.
+                    type: boolean
+                  kubeletConfig:
+                    default: true
+                    description: False forbids kubelet.config.
+                    type: boolean
+                  registries:
+                    description: "Where the images and charts that specs name may come from: each a host, or a host and a path. Berth's own defaults are always allowed."
+                    items:
+                      description: An image's reference, or a registry's host and path.
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          must be written as in an image's name, such as example.com/team, with no
+                          scheme, space or final /
+                        rule: >-
+                          self.matches('^[a-zA-Z0-9\\[][-a-zA-Z0-9_.:/@\\]]*$') && !self.contains('://')
+                          && !self.endsWith('/')
+                    maxItems: 64
+                    type: array
                   storage:
                     description: >-
                       Where tenants keep their data. Etcd does not include HostPath, an etcd that
@@ -95,6 +118,260 @@ spec:
                       - Hosts
                       type: string
                     type: array
+                type: object
+              argoCD:
+                description: Lets tenants ask for a cluster Secret of this Argo CD.
+                properties:
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels of the Secrets, for ApplicationSets to select.
+                    type: object
+                  namespace:
+                    description: Where Argo CD runs.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  project:
+                    description: The only project that may use the tenants.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - namespace
+                type: object
+              defaults:
+                description: Used where a tenant's spec says nothing.
+                properties:
+                  backup:
+                    description: When and where tenants are backed up.
+                    properties:
+                      encryption:
+                        description: Who can read them.
+                        properties:
+                          disabled:
+                            description: >-
+                              Leaves the file open to whoever gets it, with the tenant's CA and all its
+                              Secrets.
+                            type: boolean
+                          recipients:
+                            description: Any of their private keys opens the file.
+                            items:
+                              description: A public key of age.
+                              maxLength: 2048
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a public key of age, which begins with age1
+                                rule: self.matches('^age1([a-z0-9]{58}|pq1[a-z0-9]+)$')
+                            maxItems: 16
+                            minItems: 1
+                            type: array
+                        type: object
+                        x-kubernetes-validations:
+                        - message: "set either recipients or disabled: true"
+                          rule: has(self.recipients) != (has(self.disabled) && self.disabled)
+                      keep:
+                        description: >-
+                          How many scheduled backups stay, if not 7. A tenant's own number counts if it
+                          is higher.
+                        format: int32
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      schedule:
+                        description: When to make a Backup, such as "0 3 * * *".
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                      target:
+                        description: Where the files go. Each namespace must have the Secret or the ServiceAccount.
+                        properties:
+                          secret:
+                            description: >-
+                              A Secret of this namespace whose keys are the store's usual variables, such as
+                              AWS_ACCESS_KEY_ID.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, - and ."
+                              rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          serviceAccount:
+                            description: >-
+                              A ServiceAccount of this namespace whose workload identity opens the bucket, in
+                              place of keys.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, - and ."
+                              rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          url:
+                            description: The file goes below it, in NAMESPACE/TENANT/.
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH
+                              rule: self.matches('^(s3|gs|az)://[a-z0-9][-a-z0-9_.]*(/[^?#]*)?$')
+                        required:
+                        - url
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set secret, or serviceAccount for a workload identity
+                          rule: has(self.secret) || has(self.serviceAccount)
+                      timeZone:
+                        description: The schedule's time zone, if not UTC.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                          rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                    required:
+                    - encryption
+                    - schedule
+                    - target
+                    type: object
+                  expireAfter:
+                    description: >-
+                      After how long a tenant is deleted, counted from when this first holds for it.
+                      As a default it gives way to the annotation berth.dev/expires-at, and as an
+                      override to an earlier one. A protected tenant stays.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
+                  sleep:
+                    description: When tenants sleep.
+                    properties:
+                      afterIdle:
+                        description: As in a tenant's spec. It holds only for tenants behind the gateway.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      schedule:
+                        description: As in a tenant's spec.
+                        properties:
+                          sleep:
+                            description: When it goes to sleep, such as "0 20 * * *".
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must have the five fields of cron, such as 0 3 * * *
+                              rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                          timeZone:
+                            description: The time zone, if not UTC.
+                            maxLength: 64
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                              rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                          wake:
+                            description: When it wakes. Unset, only a connection or a command wakes it.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must have the five fields of cron, such as 0 3 * * *
+                              rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                        required:
+                        - sleep
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .afterIdle
+                      message: must be at least 15s
+                      rule: "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')"
+                type: object
+              ingress:
+                description: Lets tenants publish Ingresses and HTTPRoutes.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      Annotations of the management cluster's Ingresses and HTTPRoutes. None is
+                      copied from a tenant.
+                    type: object
+                  className:
+                    description: The management cluster's IngressClass, if not its default.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  domains:
+                    description: >-
+                      Hosts must lie below one of these, in which {namespace} stands for the
+                      tenant's. Berth makes names in the first.
+                    items:
+                      description: A DNS domain, in which {namespace} stands for the tenant's namespace.
+                      maxLength: 120
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          must be a lower-case DNS domain with no * or final dot, such as
+                          {namespace}.apps.example.com
+                        rule: self.matches('^(([-a-z0-9]|[{]namespace[}])+[.])*[a-z]([-a-z0-9]*[a-z0-9])?$')
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                  gateway:
+                    description: >-
+                      The management cluster's Gateway. It gets HTTPRoutes, and also Ingresses if
+                      there is no className.
+                    properties:
+                      https:
+                        description: Whether it serves these hosts with TLS, so that their URLs begin with https.
+                        type: boolean
+                      name:
+                        description: Its name. It must allow routes from Berth's own namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      namespace:
+                        description: Its namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      sectionName:
+                        description: One of its listeners, if not all.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, - and ."
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                  httpPort:
+                    description: The port in http URLs, if not 80.
+                    format: int32
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                  httpsPort:
+                    description: The port in https URLs, if not 443.
+                    format: int32
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                required:
+                - domains
                 type: object
               isolation:
                 description: The NetworkPolicies around each tenant, which it also has where no policy holds.
@@ -286,6 +563,15 @@ spec:
               limits:
                 description: How much each namespace may have.
                 properties:
+                  accessTTL:
+                    description: The longest life of a certificate that Berth signs for a person or a job.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
                   loadBalancers:
                     description: >-
                       The most LoadBalancer Services, for tenants' APIs and for their own Services
@@ -346,6 +632,94 @@ spec:
               overrides:
                 description: Used in place of what the specs say.
                 properties:
+                  backup:
+                    description: When and where tenants are backed up.
+                    properties:
+                      encryption:
+                        description: Who can read them.
+                        properties:
+                          disabled:
+                            description: >-
+                              Leaves the file open to whoever gets it, with the tenant's CA and all its
+                              Secrets.
+                            type: boolean
+                          recipients:
+                            description: Any of their private keys opens the file.
+                            items:
+                              description: A public key of age.
+                              maxLength: 2048
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a public key of age, which begins with age1
+                                rule: self.matches('^age1([a-z0-9]{58}|pq1[a-z0-9]+)$')
+                            maxItems: 16
+                            minItems: 1
+                            type: array
+                        type: object
+                        x-kubernetes-validations:
+                        - message: "set either recipients or disabled: true"
+                          rule: has(self.recipients) != (has(self.disabled) && self.disabled)
+                      keep:
+                        description: >-
+                          How many scheduled backups stay, if not 7. A tenant's own number counts if it
+                          is higher.
+                        format: int32
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      schedule:
+                        description: When to make a Backup, such as "0 3 * * *".
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have the five fields of cron, such as 0 3 * * *
+                          rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                      target:
+                        description: Where the files go. Each namespace must have the Secret or the ServiceAccount.
+                        properties:
+                          secret:
+                            description: >-
+                              A Secret of this namespace whose keys are the store's usual variables, such as
+                              AWS_ACCESS_KEY_ID.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, - and ."
+                              rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          serviceAccount:
+                            description: >-
+                              A ServiceAccount of this namespace whose workload identity opens the bucket, in
+                              place of keys.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, - and ."
+                              rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          url:
+                            description: The file goes below it, in NAMESPACE/TENANT/.
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH
+                              rule: self.matches('^(s3|gs|az)://[a-z0-9][-a-z0-9_.]*(/[^?#]*)?$')
+                        required:
+                        - url
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set secret, or serviceAccount for a workload identity
+                          rule: has(self.secret) || has(self.serviceAccount)
+                      timeZone:
+                        description: The schedule's time zone, if not UTC.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                          rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                    required:
+                    - encryption
+                    - schedule
+                    - target
+                    type: object
                   controlPlane:
                     description: For the pods of control planes and of their etcd.
                     properties:
@@ -956,6 +1330,62 @@ spec:
                         - message: "must be an object's name: lower-case letters, digits, - and ."
                           rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                     type: object
+                  expireAfter:
+                    description: >-
+                      After how long a tenant is deleted, counted from when this first holds for it.
+                      As a default it gives way to the annotation berth.dev/expires-at, and as an
+                      override to an earlier one. A protected tenant stays.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                      rule: >-
+                        self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                        self.matches('[1-9]')
+                  sleep:
+                    description: When tenants sleep.
+                    properties:
+                      afterIdle:
+                        description: As in a tenant's spec. It holds only for tenants behind the gateway.
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a length of time above zero in h, m and s, such as 90s, 30m or 24h
+                          rule: >-
+                            self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
+                            self.matches('[1-9]')
+                      schedule:
+                        description: As in a tenant's spec.
+                        properties:
+                          sleep:
+                            description: When it goes to sleep, such as "0 20 * * *".
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must have the five fields of cron, such as 0 3 * * *
+                              rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                          timeZone:
+                            description: The time zone, if not UTC.
+                            maxLength: 64
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be the name of a time zone, such as Europe/Berlin or UTC
+                              rule: self.matches('^[A-Za-z][-+_/A-Za-z0-9]*$')
+                          wake:
+                            description: When it wakes. Unset, only a connection or a command wakes it.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must have the five fields of cron, such as 0 3 * * *
+                              rule: self.matches('^(@[a-z]+|[-*,/#?0-9A-Za-z]+( +[-*,/#?0-9A-Za-z]+){4})$')
+                        required:
+                        - sleep
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .afterIdle
+                      message: must be at least 15s
+                      rule: "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')"
                   workers:
                     description: For virtual workers.
                     properties:
@@ -1750,8 +2180,8 @@ spec:
             properties:
               conditions:
                 description: >-
-                  Ready is true when its namespaces have their quota, limit range and Pod
-                  Security level.
+                  Ready is true when its namespaces have their quota, limit range, Pod Security
+                  level and admission policy.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

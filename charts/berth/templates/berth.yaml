@@ -29,6 +29,7 @@ rules:
   - restores
   - tenantpools
   - tenantclaims
+  - accessrequests
   - berthclusters
   - berthcontrolplanes
   - berthmachines
@@ -51,6 +52,7 @@ rules:
   - restores/status
   - tenantpools/status
   - tenantclaims/status
+  - accessrequests/status
   - berthclusters/status
   - berthcontrolplanes/status
   - berthmachines/status
@@ -66,6 +68,7 @@ rules:
   - backups
   - restores
   - tenantclaims
+  - accessrequests
   verbs:
   - delete
 - apiGroups:
@@ -199,6 +202,46 @@ rules:
   - list
   - watch
 - apiGroups:
+  - networking.k8s.io
+  resources:
+  - ingresses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - gateway.networking.k8s.io
+  resources:
+  - httproutes
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - admissionregistration.k8s.io
+  resources:
+  - validatingadmissionpolicies
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - multicluster.x-k8s.io
+  resources:
+  - clusterprofiles
+  - clusterprofiles/status
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
   - monitoring.coreos.com
   resources:
   - podmonitors
@@ -236,6 +279,8 @@ rules:
   - apiextensions.k8s.io
   resourceNames:
   - clusters.cluster.x-k8s.io
+  - clusterprofiles.multicluster.x-k8s.io
+  - httproutes.gateway.networking.k8s.io
   - podmonitors.monitoring.coreos.com
   - volumesnapshots.snapshot.storage.k8s.io
   resources:
@@ -339,6 +384,28 @@ rules:
   - create
   - patch
   - delete
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - ingresses
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - gateway.networking.k8s.io
+  resources:
+  - httproutes
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -398,6 +465,45 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: berth-gateway
+subjects:
+- kind: ServiceAccount
+  name: berth-gateway
+  namespace: {{ .Release.Namespace | toJson }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-gateway
+  namespace: {{ .Release.Namespace | toJson }}
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-gateway
+  namespace: {{ .Release.Namespace | toJson }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: berth-gateway
 subjects:
 - kind: ServiceAccount
@@ -959,45 +1065,11 @@ spec:
     messageExpression: "'the spec names the ServiceAccount ' + string(variables.accounts[0]) + ', which you may not impersonate'"
     reason: Forbidden
   variables:
-  - expression: "dyn(has(object.spec.template) ? object.spec.template.?spec.orValue({}) : object.spec)"
+  - expression: "dyn(has(dyn(object.?spec.orValue({})).template) ? dyn(object.?spec.orValue({})).template.?spec.orValue({}) : dyn(object.?spec.orValue({})))"
     name: tenant
-  - expression: "dyn(has(object.spec.template) ? object.spec.template.?workers.orValue({}) : object.spec)"
+  - expression: "dyn(has(dyn(object.?spec.orValue({})).template) ? dyn(object.?spec.orValue({})).template.?workers.orValue({}) : dyn(object.?spec.orValue({})))"
     name: workers
-  - expression: >-
-      dyn(variables.tenant.?addons.?manifests.orValue([]).map(it,
-      it.?secret.hasValue(), it.secret) + variables.tenant.?backup.?drill.?keySecret.optMap(it,
-      [it]).orValue([]) + variables.tenant.?backup.?target.?secret.optMap(it, [it]).orValue([]) +
-      variables.tenant.?certificates.?ca.optMap(it, [it]).orValue([]) +
-      variables.tenant.?certificates.?frontProxyCA.optMap(it, [it]).orValue([]) +
-      variables.tenant.?certificates.?serviceAccountKey.optMap(it, [it]).orValue([]) +
-      variables.tenant.?controlPlane.?apiServer.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?controlPlane.?controllerManager.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?controlPlane.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret) +
-      variables.tenant.?controlPlane.?scheduler.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?controlPlane.?sidecar.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(),
-      it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?images.?pullSecrets.orValue([]) + variables.tenant.?monitoring.?podMonitor.?tokenSecret.optMap(it,
-      [it]).orValue([]) + variables.tenant.?storage.?connectionSecret.optMap(it, [it]).orValue([])
-      + variables.tenant.?storage.?etcd.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?storage.?etcd.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret)
-      + variables.tenant.?storage.?kine.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?tunnel.?konnectivity.?server.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.tenant.?target.?secret.optMap(it, [it]).orValue([]) + variables.tenant.?allowedSecrets.orValue([]) +
-      variables.tenant.?from.?keySecret.optMap(it, [it]).orValue([]) +
-      variables.tenant.?from.?secret.optMap(it, [it]).orValue([]) +
-      variables.workers.?virtual.?containerd.?credentialSecrets.orValue([]) +
-      variables.workers.?virtual.?containerd.?proxy.?credentialSecret.optMap(it, [it]).orValue([]) +
-      variables.workers.?virtual.?containerd.?registries.orValue([]).map(it, it.?caSecret.hasValue(), it.caSecret) +
-      variables.workers.?virtual.?env.orValue([]).map(it,
-      it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) +
-      variables.workers.?virtual.?images.?pullSecrets.orValue([]) +
-      variables.workers.?virtual.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret))
+  - expression: "dyn(variables.tenant.?addons.?charts.orValue([]).map(it, it.?repositorySecret.hasValue(), it.repositorySecret) + variables.tenant.?addons.?charts.orValue([]).map(it, it.?valuesSecret.hasValue(), it.valuesSecret) + variables.tenant.?addons.?manifests.orValue([]).map(it, it.?secret.hasValue(), it.secret) + variables.tenant.?backup.?drill.?keySecret.optMap(it, [it]).orValue([]) + variables.tenant.?backup.?target.?secret.optMap(it, [it]).orValue([]) + variables.tenant.?certificates.?ca.optMap(it, [it]).orValue([]) + variables.tenant.?certificates.?frontProxyCA.optMap(it, [it]).orValue([]) + variables.tenant.?certificates.?serviceAccountKey.optMap(it, [it]).orValue([]) + variables.tenant.?controlPlane.?apiServer.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?controlPlane.?controllerManager.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + (size(variables.tenant.?controlPlane.?extraContainers.orValue([])) > 0 ? variables.tenant.?controlPlane.?extraContainers.orValue([])[0].?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) : []) + (size(variables.tenant.?controlPlane.?extraContainers.orValue([])) > 1 ? variables.tenant.?controlPlane.?extraContainers.orValue([])[1].?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) : []) + (size(variables.tenant.?controlPlane.?extraContainers.orValue([])) > 2 ? variables.tenant.?controlPlane.?extraContainers.orValue([])[2].?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) : []) + (size(variables.tenant.?controlPlane.?extraContainers.orValue([])) > 3 ? variables.tenant.?controlPlane.?extraContainers.orValue([])[3].?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) : []) + variables.tenant.?controlPlane.?extraVolumes.orValue([]).map(it, it.?secret.hasValue(), it.secret) + variables.tenant.?controlPlane.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret) + variables.tenant.?controlPlane.?scheduler.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?controlPlane.?sidecar.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?images.?pullSecrets.orValue([]) + variables.tenant.?monitoring.?podMonitor.?tokenSecret.optMap(it, [it]).orValue([]) + variables.tenant.?storage.?connectionSecret.optMap(it, [it]).orValue([]) + variables.tenant.?storage.?etcd.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?storage.?etcd.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret) + variables.tenant.?storage.?kine.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?tunnel.?konnectivity.?server.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.tenant.?target.?secret.optMap(it, [it]).orValue([]) + variables.tenant.?allowedSecrets.orValue([]) + variables.tenant.?from.?keySecret.optMap(it, [it]).orValue([]) + variables.tenant.?from.?secret.optMap(it, [it]).orValue([]) + variables.workers.?virtual.?containerd.?credentialSecrets.orValue([]) + variables.workers.?virtual.?containerd.?proxy.?credentialSecret.optMap(it, [it]).orValue([]) + variables.workers.?virtual.?containerd.?registries.orValue([]).map(it, it.?caSecret.hasValue(), it.caSecret) + variables.workers.?virtual.?env.orValue([]).map(it, it.?valueFrom.?secretKeyRef.?name.hasValue(), it.valueFrom.secretKeyRef.name) + variables.workers.?virtual.?images.?pullSecrets.orValue([]) + variables.workers.?virtual.?pod.?secretMounts.orValue([]).map(it, it.?secret.hasValue(), it.secret))"
     name: named
   - expression: "dyn(size(variables.named) == 0 || authorizer.group('').resource('secrets').namespace(request.namespace).check('get').allowed() ? [] : variables.named)"
     name: secrets
@@ -1020,6 +1092,456 @@ spec:
   policyName: berth-secret-access
   validationActions:
   - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-access
+spec:
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - berth.dev
+      apiVersions:
+      - "*"
+      operations:
+      - CREATE
+      resources:
+      - accessrequests
+    - apiGroups:
+      - berth.dev
+      apiVersions:
+      - "*"
+      operations:
+      - CREATE
+      - DELETE
+      resources:
+      - tenantclaims
+  validations:
+  - expression: >-
+      request.operation != 'CREATE' || variables.user in ['',
+      request.userInfo.username] ||
+      authorizer.group('').resource('users').name(variables.user).check('impersonate').allowed()
+    messageExpression: "'the spec names the user ' + string(variables.user) + ', and you are ' + request.userInfo.username"
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'accessrequests' ||
+      authorizer.group('berth.dev').resource('tenantclusters').namespace(request.namespace).subresource(variables.spec.role).name(variables.spec.cluster).check('connect').allowed()
+    messageExpression: "'you lack the verb connect on tenantclusters/' + string(variables.spec.role) + ' for this tenant'"
+    reason: Forbidden
+  - expression: >-
+      request.operation != 'DELETE' || variables.user in ['',
+      request.userInfo.username] ||
+      authorizer.group('berth.dev').resource('tenantclusters').namespace(request.namespace).check('delete').allowed()
+    messageExpression: "'this claim is held by ' + string(variables.user) + ', and you may not delete tenants'"
+    reason: Forbidden
+  variables:
+  - expression: "dyn(request.operation == 'DELETE' ? oldObject.spec : object.spec)"
+    name: spec
+  - expression: dyn(variables.spec.?holder.orValue(variables.spec)).?user.orValue('')
+    name: user
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-access
+spec:
+  policyName: berth-access
+  validationActions:
+  - Deny
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+  name: berth-aggregate-to-view
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  - operations
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+  name: berth-aggregate-to-admin
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-view
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  - operations
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - accessrequests
+  verbs:
+  - create
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/viewer
+  verbs:
+  - connect
+- apiGroups:
+  - ""
+  resources:
+  - events
+  - pods
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+  name: berth-edit
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  - operations
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - accessrequests
+  verbs:
+  - create
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/viewer
+  verbs:
+  - connect
+- apiGroups:
+  - ""
+  resources:
+  - events
+  - pods
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/scale
+  - tenantpools/scale
+  - workerpools/scale
+  verbs:
+  - get
+  - update
+  - patch
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/editor
+  verbs:
+  - connect
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/admin
+  verbs:
+  - connect
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  - pods/log
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - pods/portforward
+  verbs:
+  - get
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-admin
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  - operations
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - accessrequests
+  verbs:
+  - create
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/viewer
+  verbs:
+  - connect
+- apiGroups:
+  - ""
+  resources:
+  - events
+  - pods
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - berth.dev
+  resources:
+  - backups
+  - restores
+  - tenantclaims
+  - tenantclusters
+  - tenantpools
+  - workerpools
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/scale
+  - tenantpools/scale
+  - workerpools/scale
+  verbs:
+  - get
+  - update
+  - patch
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/editor
+  verbs:
+  - connect
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclusters/admin
+  verbs:
+  - connect
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  - pods/log
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - pods/portforward
+  verbs:
+  - get
+  - create
+- apiGroups:
+  - berth.dev
+  resources:
+  - berthclusters
+  - berthclustertemplates
+  - berthcontrolplanes
+  - berthcontrolplanetemplates
+  - berthmachines
+  - berthmachinetemplates
+  - jointokens
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+- apiGroups:
+  - berth.dev
+  resources:
+  - operations
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-claim
+rules:
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantclaims
+  verbs:
+  - create
+  - get
+  - delete
+- apiGroups:
+  - berth.dev
+  resources:
+  - tenantpools
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

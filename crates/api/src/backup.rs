@@ -186,3 +186,21 @@ pub struct Drill {
 fn a_week() -> u16 {
     7
 }
+
+impl Default for BackupPolicy {
+    fn default() -> Self {
+        let (schedule, time_zone, target, encryption, without_volumes, without_snapshots, max_pause, drill) =
+            Default::default();
+        Self {
+            schedule,
+            time_zone,
+            keep: a_week(),
+            target,
+            encryption,
+            without_volumes,
+            without_snapshots,
+            max_pause,
+            drill,
+        }
+    }
+}

@@ -20,6 +20,12 @@ pub const ADDONS_APPLIED: &str = "AddonsApplied";
 pub const MANIFESTS_APPLIED: &str = "ManifestsApplied";
 /// Nothing that was dropped from `addons.manifests` waits for a decision on its data.
 pub const MANIFESTS_PRUNED: &str = "ManifestsPruned";
+/// Helm has installed every chart of `addons.charts` as the spec has it.
+pub const CHARTS_APPLIED: &str = "ChartsApplied";
+/// Every Ingress and HTTPRoute that is Berth's to serve is published whole.
+pub const ROUTES_PUBLISHED: &str = "RoutesPublished";
+/// Argo CD's Secret and the ClusterProfile are current, where the tenant has them.
+pub const REGISTERED: &str = "Registered";
 /// No container of the control plane or of its etcd keeps restarting.
 pub const STABLE: &str = "Stable";
 /// Every node runs a ready tunnel agent.
@@ -116,6 +122,7 @@ conditioned!(
     crate::Restore,
     crate::TenantPool,
     crate::TenantClaim,
+    crate::AccessRequest,
     crate::cluster_api::BerthCluster,
     crate::cluster_api::BerthControlPlane,
     crate::cluster_api::BerthMachine

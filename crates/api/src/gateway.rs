@@ -91,6 +91,23 @@ pub enum Presence {
     Returning,
 }
 
+/// On a Service in Berth's namespace: an [`AppRoute`], as JSON.
+pub const APP_ROUTE_ANNOTATION: &str = "berth.dev/app-route";
+
+/// A port of the gateway that leads to one port of one of a tenant's Services.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AppRoute {
+    /// In the gateway's pod.
+    pub port: u16,
+    pub namespace: String,
+    pub tenant: String,
+    /// The Service, in that namespace, whose endpoints are the tenant's virtual workers.
+    pub workers: String,
+    /// `None` while the tenant has no such Service.
+    pub node_port: Option<u16>,
+}
+
 /// What a gateway tells the operator, as `GET /VERB/NAMESPACE/NAME`.
 pub mod visit {
     /// A user is waiting for a tenant that sleeps.

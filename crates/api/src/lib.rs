@@ -5,6 +5,7 @@
 #[macro_use]
 mod schema;
 
+pub mod access;
 pub mod account;
 pub mod address;
 pub mod backup;
@@ -37,6 +38,7 @@ pub mod version;
 pub mod volume;
 pub mod workers;
 
+pub use access::AccessRequest;
 pub use backup::Backup;
 pub use data_store::DataStore;
 pub use host::Host;

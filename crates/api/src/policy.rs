@@ -9,9 +9,12 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::backup::{BackupTarget, Encryption};
 use crate::condition::Condition;
-use crate::pod::ObjectName;
-use crate::tenant::{Enabled, Exposure, TunnelProvider};
+use crate::pod::{ObjectName, Reference};
+use crate::span::Span;
+use crate::tenant::{Enabled, Exposure, SleepTimes, TunnelProvider};
+use crate::time::{Cron, ZoneName};
 
 /// What the policy says.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -54,6 +57,95 @@ pub struct TenantPolicySpec {
     /// Used in place of what the specs say.
     #[serde(default)]
     pub overrides: Overrides,
+    /// Used where a tenant's spec says nothing.
+    #[serde(default)]
+    pub defaults: Lifecycle,
+    /// Lets tenants publish Ingresses and HTTPRoutes.
+    pub ingress: Option<IngressGrant>,
+    /// Lets tenants ask for a cluster Secret of this Argo CD.
+    #[serde(rename = "argoCD")]
+    pub argo_cd: Option<ArgoCd>,
+}
+
+checked_string! {
+    /// A DNS domain, in which {namespace} stands for the tenant's namespace.
+    GrantedDomain, 120,
+    "self.matches('^(([-a-z0-9]|[{]namespace[}])+[.])*[a-z]([-a-z0-9]*[a-z0-9])?$')"
+        => "must be a lower-case DNS domain with no * or final dot, such as {namespace}.apps.example.com"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct IngressGrant {
+    /// Hosts must lie below one of these, in which {namespace} stands for the tenant's. Berth makes names in the first.
+    #[schemars(length(min = 1, max = 16))]
+    pub domains: Vec<GrantedDomain>,
+    /// The management cluster's IngressClass, if not its default.
+    pub class_name: Option<ObjectName>,
+    /// The management cluster's Gateway. It gets HTTPRoutes, and also Ingresses if there is no className.
+    pub gateway: Option<GatewayReference>,
+    /// Annotations of the management cluster's Ingresses and HTTPRoutes. None is copied from a tenant.
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
+    /// The port in http URLs, if not 80.
+    #[schemars(range(min = 1, max = 65535))]
+    pub http_port: Option<u16>,
+    /// The port in https URLs, if not 443.
+    #[schemars(range(min = 1, max = 65535))]
+    pub https_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GatewayReference {
+    /// Its name. It must allow routes from Berth's own namespace.
+    pub name: ObjectName,
+    /// Its namespace.
+    pub namespace: ObjectName,
+    /// One of its listeners, if not all.
+    pub section_name: Option<ObjectName>,
+    /// Whether it serves these hosts with TLS, so that their URLs begin with https.
+    #[serde(default)]
+    pub https: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ArgoCd {
+    /// Where Argo CD runs.
+    pub namespace: ObjectName,
+    /// The only project that may use the tenants.
+    pub project: Option<ObjectName>,
+    /// Labels of the Secrets, for ApplicationSets to select.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Lifecycle {
+    /// When tenants sleep.
+    pub sleep: SleepTimes,
+    /// After how long a tenant is deleted, counted from when this first holds for it. As a default it gives way to the
+    /// annotation berth.dev/expires-at, and as an override to an earlier one. A protected tenant stays.
+    pub expire_after: Option<Span>,
+    /// When and where tenants are backed up.
+    pub backup: Option<BackupSchedule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupSchedule {
+    /// When to make a Backup, such as "0 3 * * *".
+    pub schedule: Cron,
+    /// The schedule's time zone, if not UTC.
+    pub time_zone: Option<ZoneName>,
+    /// How many scheduled backups stay, if not 7. A tenant's own number counts if it is higher.
+    #[schemars(range(min = 1, max = 1000))]
+    pub keep: Option<u16>,
+    /// Where the files go. Each namespace must have the Secret or the ServiceAccount.
+    pub target: BackupTarget,
+    /// Who can read them.
+    pub encryption: Encryption,
 }
 
 checked_string! {
@@ -76,6 +168,14 @@ pub struct Allowed {
     pub storage: Option<Vec<StorageKind>>,
     /// The values of tunnel.provider.
     pub tunnels: Option<Vec<TunnelProvider>>,
+    /// Where the images and charts that specs name may come from: each a host, or a host and a path. Berth's own
+    /// defaults are always allowed.
+    #[schemars(length(max = 64))]
+    pub registries: Option<Vec<Reference>>,
+    /// False forbids controlPlane.extraContainers and controlPlane.extraVolumes.
+    pub extra_containers: Enabled,
+    /// False forbids kubelet.config.
+    pub kubelet_config: Enabled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -101,6 +201,9 @@ pub struct Limits {
     pub workers: Option<u16>,
     /// The most LoadBalancer Services, for tenants' APIs and for their own Services together.
     pub load_balancers: Option<u16>,
+    /// The longest life of a certificate that Berth signs for a person or a job.
+    #[serde(rename = "accessTTL")]
+    pub access_ttl: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -126,6 +229,8 @@ pub struct Overrides {
     pub control_plane: Placement,
     /// For virtual workers.
     pub workers: WorkerOverrides,
+    #[serde(flatten)]
+    pub lifecycle: Lifecycle,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -158,7 +263,7 @@ pub struct WorkerOverrides {
 pub struct TenantPolicyStatus {
     /// The generation of the spec that this status is about.
     pub observed_generation: Option<i64>,
-    /// Ready is true when its namespaces have their quota, limit range and Pod Security level.
+    /// Ready is true when its namespaces have their quota, limit range, Pod Security level and admission policy.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The namespaces in which it holds.

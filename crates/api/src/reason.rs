@@ -92,6 +92,8 @@ pub enum Reason {
     NetworkOverlap,
     NoFreeRange,
     NoNodes,
+    RouteRefused,
+    ServiceUnfit,
 
     // A tenant's data
     DataCorrupt,
@@ -131,6 +133,7 @@ pub enum Reason {
 
     // Manifests
     BadDocument,
+    ChartFailed,
     HoldsData,
     KindMissing,
 

@@ -179,10 +179,18 @@ pub struct PodNetworkConfig {
     pub cidrs: Vec<IpNet>,
     /// The node's `/etc/cni/net.d`.
     pub cni_directory: PathBuf,
+    /// One that a boot empties, at the same path on the node.
+    pub run_directory: PathBuf,
     /// For pods. Detected from the node's interface when unset.
     pub mtu: Option<u32>,
     pub port: u16,
+    pub enforces_policies: bool,
 }
+
+/// On a node: where its pods' addresses are recorded. A boot empties it.
+pub const POD_ADDRESS_DIRECTORY: &str = "/run/berth/ipam";
+/// On a node: where the container runtime records which pod each network namespace is for.
+pub const CNI_RESULT_DIRECTORY: &str = "/var/lib/cni/results";
 
 /// `berth serve mover`, a privileged DaemonSet that exists only while the tenant's CA is rotated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

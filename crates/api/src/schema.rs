@@ -12,8 +12,8 @@ use crate::cluster_api::{
 };
 use crate::names::{BERTH, MANAGED_BY_LABEL};
 use crate::{
-    Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantCluster, TenantPolicy, TenantPool,
-    WorkerPool,
+    AccessRequest, Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantCluster, TenantPolicy,
+    TenantPool, WorkerPool,
 };
 
 /// The fields that hold Kubernetes' own types, which its documentation describes.
@@ -100,7 +100,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// Every kind's definition, ready to apply.
 pub fn crds() -> Vec<Value> {
-    [
+    vec![
         TenantCluster::crd(),
         WorkerPool::crd(),
         JoinToken::crd(),
@@ -112,6 +112,7 @@ pub fn crds() -> Vec<Value> {
         Restore::crd(),
         TenantPool::crd(),
         TenantClaim::crd(),
+        AccessRequest::crd(),
         BerthControlPlane::crd(),
         BerthControlPlaneTemplate::crd(),
         BerthMachine::crd(),

@@ -53,6 +53,12 @@ pub struct Settings {
     /// The tag of CoreDNS's image.
     #[schemars(regex(pattern = IMAGE_PART))]
     pub core_dns_version: String,
+    /// The tag of metrics-server's image. With none, only tenants that name an image run it.
+    #[schemars(regex(pattern = r"^[^\s/]*$"))]
+    pub metrics_server_version: String,
+    /// An image that has Helm 4 on its path, for addons.charts. With none, it is alpine/helm.
+    #[schemars(regex(pattern = r"^([^\s/]+(/[^\s/]+)*)?$"))]
+    pub helm_image: String,
     /// How many pods the operator and the gateway each have.
     #[schemars(range(min = 1, max = 100))]
     pub replicas: i32,
@@ -91,6 +97,8 @@ impl Default for Settings {
             pull_secrets: Vec::new(),
             etcd_version: "3.6.5-0".into(),
             core_dns_version: "v1.12.1".into(),
+            metrics_server_version: "v0.8.1".into(),
+            helm_image: String::new(),
             replicas: 2,
             rollouts_at_once: 1,
             gateway: GatewaySettings::default(),

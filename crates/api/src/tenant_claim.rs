@@ -5,6 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Access, SigningRequest};
 use crate::condition::Condition;
 use crate::pod::ObjectName;
 use crate::span::Span;
@@ -33,6 +34,8 @@ pub const CLAIM_ANNOTATION: &str = "berth.dev/claim";
     "self.pool == oldSelf.pool" => "cannot be changed: create another TenantClaim", at ".pool";
     "self.ttl == oldSelf.ttl"
         => "cannot be changed: change the tenant's annotation berth.dev/expires-at", at ".ttl";
+    "has(self.holder) == has(oldSelf.holder) && (!has(self.holder) || self.holder == oldSelf.holder)"
+        => "cannot be changed: create another TenantClaim", at ".holder";
 ]))]
 pub struct TenantClaimSpec {
     /// The TenantPool of this namespace.
@@ -43,6 +46,17 @@ pub struct TenantClaimSpec {
     /// Deletes this object once its tenant has gone. Leave it off under GitOps, which would claim another.
     #[serde(default)]
     pub delete_with_tenant: bool,
+    /// Who gets a certificate as the tenant's admin, in status.access, with no right on tenants or Secrets.
+    pub holder: Option<Holder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    /// Your name in the management cluster, as `kubectl auth whoami` prints it. Any other is refused.
+    #[schemars(length(min = 1, max = 1024))]
+    pub user: String,
+    /// For a key that you keep.
+    pub request: SigningRequest,
 }
 
 fn an_hour() -> Span {
@@ -62,6 +76,8 @@ pub struct TenantClaimStatus {
     pub cluster: Option<String>,
     /// The Secret whose key `value` holds that tenant's kubeconfig.
     pub kubeconfig_secret: Option<String>,
+    /// All that the holder's kubeconfig needs but the key.
+    pub access: Option<Access>,
     /// When that tenant is deleted.
     #[schemars(with = "Option<String>")]
     pub expires_at: Option<Timestamp>,

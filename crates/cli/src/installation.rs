@@ -38,6 +38,8 @@ pub async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings
             registry: sandbox.registry.clone(),
             etcd_version: sandbox.etcd_tag.clone(),
             core_dns_version: sandbox.coredns_tag.clone(),
+            // No package that the sandbox is made from has it.
+            metrics_server_version: String::new(),
             releases: sandbox.releases.clone(),
             replicas: 1,
             ..fresh

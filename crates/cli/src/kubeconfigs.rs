@@ -28,6 +28,12 @@ pub async fn load(file: Option<&Path>, context: Option<String>) -> Result<Config
     Ok(config)
 }
 
+/// The files as a value for KUBECONFIG that holds in any directory, and their current context.
+pub fn in_use(file: Option<&Path>) -> Result<(String, Option<String>)> {
+    let files = files(file).iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
+    Ok((std::env::join_paths(&files)?.to_string_lossy().into_owned(), merge(&files)?.current_context))
+}
+
 /// The one to which kubectl would add a context.
 pub fn file_to_write(file: Option<&Path>) -> Result<PathBuf> {
     let files = files(file);

@@ -15,8 +15,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    backup, claim, cluster_api, connect, create, delete, describe, doctor, host, image, install, join_command,
-    kubeconfig, list, operation, rotate, scale, sleep, uninstall, upgrade,
+    backup, claim, cluster_api, connect, create, credential, delete, describe, doctor, host, image, install,
+    join_command, kubeconfig, list, operation, rotate, scale, sleep, uninstall, upgrade,
 };
 use crate::target::Global;
 
@@ -77,6 +77,8 @@ enum ClusterCommand {
     Kubeconfig(kubeconfig::Options),
     /// Run a command, or a shell, with KUBECONFIG set to a tenant
     Connect(connect::Options),
+    /// Print a credential for kubectl, as the kubeconfigs of `connect` and `kubeconfig --merge` have it do
+    Credential(credential::Options),
     /// Print the commands that make a machine a worker of a tenant
     JoinCommand(join_command::Options),
     /// Enrol, approve and release the machines of the inventory
@@ -144,15 +146,16 @@ impl ClusterCommand {
             Self::List(options) => options.run(global).await?,
             Self::Describe(options) => options.run(global).await?,
             Self::Delete(options) => options.run(global).await?,
-            Self::Scale(options) => options.run(global).await?,
+            Self::Scale(options) => Box::pin(options.run(global)).await?,
             Self::Upgrade(options) => Box::pin(options.run(global)).await?,
-            Self::Rotate(options) => options.run(global).await?,
-            Self::Backup(options) => options.run(global).await?,
+            Self::Rotate(options) => Box::pin(options.run(global)).await?,
+            Self::Backup(options) => Box::pin(options.run(global)).await?,
             Self::Restore(options) => Box::pin(options.run(global)).await?,
-            Self::Fork(options) => options.run(global).await?,
+            Self::Fork(options) => Box::pin(options.run(global)).await?,
             Self::Sleep(options) => options.sleep(global).await?,
             Self::Wake(options) => options.wake(global).await?,
             Self::Kubeconfig(options) => Box::pin(options.run(global)).await?,
+            Self::Credential(options) => Box::pin(options.run(global)).await?,
             Self::JoinCommand(options) => options.run(global).await?,
             Self::Host(command) => command.run(global).await?,
             Self::Operation(command) => command.run(global).await?,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use berth_sandbox::addresses::APPS_DOMAIN;
 use berth_sandbox::{MachineName, Sandbox, Status, Task, UpOptions, Version};
 
 #[derive(Debug, clap::Subcommand)]
@@ -18,6 +19,9 @@ pub enum Command {
         /// Close the way out again
         #[arg(long, conflicts_with = "uplink")]
         no_uplink: bool,
+        /// Also run an ingress controller, which this computer's browser can reach
+        #[arg(long)]
+        ingress: bool,
         /// Kubernetes version of a new management cluster
         #[arg(long)]
         version: Option<Version>,
@@ -96,11 +100,15 @@ pub enum Format {
 pub fn run(command: Command) -> Result<ExitCode> {
     let sandbox = Sandbox::locate()?;
     match command {
-        Command::Up { uplink, no_uplink, version } => {
-            let access = sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), version })?;
+        Command::Up { uplink, no_uplink, ingress, version } => {
+            let access = sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), ingress, version })?;
             eprintln!("The sandbox is up. Its kubeconfig is {}", access.kubeconfig.display());
             if !access.uplink {
                 eprintln!("It has no way out: to pull public images, run `berth sandbox up --uplink`.");
+            }
+            if let Some([http, https]) = access.ingress_ports.filter(|_| ingress) {
+                eprintln!("To let tenants publish their Ingresses below {APPS_DOMAIN}, give a TenantPolicy:\n");
+                eprintln!("  ingress: {{domains: [{APPS_DOMAIN}], httpPort: {http}, httpsPort: {https}}}");
             }
         }
         Command::Down { purge } => sandbox.down(purge)?,

@@ -46,6 +46,13 @@ pub struct Target {
     pub sandbox: Option<berth_sandbox::Access>,
 }
 
+impl Target {
+    /// The same, for waits that should give up sooner.
+    pub fn within(&self, timeout: Duration) -> berth_client::Target {
+        berth_client::Target { timeout: timeout.min(self.timeout), ..self.client.clone() }
+    }
+}
+
 impl Deref for Target {
     type Target = berth_client::Target;
 
@@ -76,6 +83,18 @@ impl Global {
         let cluster = Cluster::new(config.try_into()?);
         let client = berth_client::Target { cluster, namespace, timeout: self.timeout, reporter: Arc::new(Stderr) };
         Ok(Target { client, sandbox })
+    }
+
+    /// The flags and the variable that aim a later command at the same cluster, whatever is current by then.
+    pub fn pinned(&self) -> Result<(Vec<String>, (&'static str, String))> {
+        if self.sandbox {
+            return Ok((vec!["--sandbox".into()], (berth_sandbox::NAME_VARIABLE, Sandbox::locate()?.name().into())));
+        }
+        let (files, current) = kubeconfigs::in_use(self.kubeconfig.as_deref())?;
+        let context = self.context.clone().filter(|name| !name.is_empty()).or(current);
+        // With no context, it is the cluster that this runs in.
+        let files = if context.is_some() { files } else { "/dev/null".into() };
+        Ok((context.iter().map(|name| format!("--context={name}")).collect(), ("KUBECONFIG", files)))
     }
 
     /// `berth` with the flags that aim another command at the same place, for hints.

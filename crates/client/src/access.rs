@@ -1,49 +1,117 @@
-//! The way into a tenant.
-//!
-//! A kubeconfig can name programs to run, so the one in the Secret is never used as it is. Only addresses and keys are
-//! taken from it.
+//! The way into a tenant: a certificate that the operator signs for a key which never leaves this process's user.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use berth_api::TenantCluster;
-use berth_api::condition::{self, Conditioned, READY};
+use anyhow::{Context, Result, bail};
+use berth_api::access::{Access, Identity, Role};
+use berth_api::condition::READY;
+use berth_api::names::Name;
 use berth_api::roles::port;
+use berth_api::span::Span;
+use berth_api::{AccessRequest, GROUP, TenantCluster, without_empty_fields};
 use berth_kube::{Cluster, Query};
-use berth_pki::KeyPair;
-use berth_plan::objects::{HasFiles, PodExt, Typed};
-use berth_plan::tenant::credentials::{UserAccess, kubeconfig_key};
+use berth_pki::{KeyPair, Request};
+use berth_plan::access::guard::VERB;
+use berth_plan::objects::{Object, PodExt, Typed, kind, name};
+use berth_plan::tenant::credentials::UserAccess;
 use berth_plan::tenant::{CONTROL_PLANE, Home};
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Pod;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use serde_json::Value;
+use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use crate::{Target, harmless, port_forward};
+use crate::wait::Check;
+use crate::{Target, port_forward};
 
 const REACH_DEADLINE: Duration = Duration::from_secs(3);
 
-pub async fn of_admin(target: &Target, tenant: &TenantCluster) -> Result<UserAccess> {
-    let home = Home::of(tenant);
-    let key = kubeconfig_key(&home);
-    let found = target.cluster.find::<Secret>(&key).await?.with_context(|| {
-        let why = condition::find(tenant.conditions(), READY).map_or("it is starting", |ready| &ready.message);
-        format!("the tenant has no kubeconfig yet: {}", harmless(why))
-    })?;
-    let read = |file: &str| found.file(file).with_context(|| format!("{key} has no key {file}"));
-    let stored: Value = serde_saphyr::from_str(&read("value")?).ok().with_context(|| format!("{key} is damaged"))?;
-    let cluster = |field: &str| stored["clusters"][0]["cluster"][field].as_str().map(str::to_owned);
-    Ok(UserAccess {
-        home,
-        user: "admin".into(),
-        server: cluster("server").with_context(|| format!("{key} names no server"))?,
-        server_name: cluster("tls-server-name"),
-        bundle: read("ca.crt")?,
-        pair: KeyPair { public: read("tls.crt")?, private: read("tls.key")? },
-    })
+/// What is unset is the most that the user may have, for a day.
+#[derive(Clone, Default)]
+pub struct Wish {
+    pub role: Option<Role>,
+    pub ttl: Option<Duration>,
+    pub identity: Option<Identity>,
+}
+
+/// A new key, and the name by which the management cluster knows who has it.
+pub(crate) struct Applicant {
+    pub user: String,
+    pub request: String,
+    key: String,
+}
+
+impl Applicant {
+    pub async fn new(cluster: &Cluster) -> Result<Self> {
+        let review = cluster.create(&Object::global(kind::OWN_IDENTITY_REVIEW, "", json!({}))).await?;
+        let user = review["status"]["userInfo"]["username"]
+            .as_str()
+            .context("the management cluster does not say who you are")?;
+        let (request, key) = Request::create(user, GROUP)?;
+        Ok(Self { user: user.to_owned(), request, key })
+    }
+
+    /// `user` is its name in a kubeconfig.
+    pub fn granted(&self, home: Home, user: String, access: Access) -> UserAccess {
+        let pair = KeyPair { public: access.certificate, private: self.key.clone() };
+        UserAccess {
+            home,
+            user,
+            server: access.server,
+            server_name: access.server_name,
+            bundle: access.ca_bundle,
+            pair,
+        }
+    }
+}
+
+/// It does not wake the tenant.
+pub async fn request(target: &Target, tenant: &str, wish: &Wish) -> Result<UserAccess> {
+    let role = async {
+        match wish.role.or(wish.identity.as_ref().map(|_| Role::Admin)) {
+            Some(role) => Ok(role),
+            None => highest_role(target, tenant).await,
+        }
+    };
+    let (applicant, role) = tokio::try_join!(Applicant::new(&target.cluster), role)?;
+    let ttl = wish.ttl.map(SignedDuration::try_from).transpose()?.map(Span::from);
+    let body = json!({
+        "metadata": { "generateName": Name::new(tenant).workload("") },
+        "spec": { "cluster": tenant, "user": applicant.user, "role": role, "request": applicant.request, "ttl": ttl, "identity": wish.identity },
+    });
+    let created = match target
+        .cluster
+        .create(&Object::verbatim(target.key(kind::ACCESS_REQUEST, ""), without_empty_fields(body)))
+        .await
+    {
+        Err(error) if error.has_code(404) => {
+            bail!("the Berth in this cluster is older than this command: run `berth install`")
+        }
+        created => created?,
+    };
+    let signed: AccessRequest = target.wait_until(&target.key(kind::ACCESS_REQUEST, name(&created)), &[READY]).await?;
+    let access = signed.status.and_then(|status| status.access).context("the answer holds no certificate")?;
+    let user = wish.identity.as_ref().map_or(role.to_string(), |other| other.user.clone());
+    Ok(applicant.granted(Home::named(&target.namespace, tenant), user, access))
+}
+
+async fn highest_role(target: &Target, tenant: &str) -> Result<Role> {
+    for role in Role::ALL {
+        let attributes = json!({
+            "group": GROUP, "resource": "tenantclusters", "subresource": role, "verb": VERB,
+            "namespace": target.namespace, "name": tenant,
+        });
+        if target.cluster.may(&attributes).await? {
+            return Ok(role);
+        }
+    }
+    bail!(
+        "you may not connect to tenant {tenant}: ask for the ClusterRole berth-view or berth-edit in namespace {}",
+        target.namespace
+    )
 }
 
 pub async fn client(access: &UserAccess) -> Result<kube::Client> {
@@ -54,6 +122,16 @@ pub async fn client(access: &UserAccess) -> Result<kube::Client> {
 pub async fn is_in_reach(access: &UserAccess) -> bool {
     let ask = async { anyhow::Ok(client(access).await?.apiserver_version().await?) };
     matches!(timeout(REACH_DEADLINE, ask).await, Ok(Ok(_)))
+}
+
+pub async fn wake_by_dialling(target: &Target, access: &UserAccess) -> Result<()> {
+    let tenant = access.home.name.as_str();
+    let check = async || {
+        let is_woken = is_in_reach(access).await || !target.tenant(tenant).await?.is_asleep();
+        Ok(if is_woken { Check::Done(()) } else { Check::NotYet(format!("{} does not answer", access.server)) })
+    };
+    target.wait_for(&format!("{tenant} to wake"), check).await?;
+    target.wait_until::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, tenant), &[READY]).await.map(drop)
 }
 
 /// Returns the same access through the management cluster's API. It works until this process ends.

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use berth_api::version::Version;
 use berth_kube::Cluster;
-use berth_plan::objects::{Object, kind};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::Portforwarder;
@@ -28,9 +27,7 @@ pub async fn require_right(cluster: &Cluster, namespace: &str) -> Result<()> {
     for verb in ["get"].into_iter().chain(needs_both.then_some("create")) {
         let attributes =
             json!({ "namespace": namespace, "verb": verb, "resource": "pods", "subresource": "portforward" });
-        let review =
-            Object::global(kind::OWN_ACCESS_REVIEW, "", json!({ "spec": { "resourceAttributes": attributes } }));
-        ensure!(cluster.create(&review).await?["status"]["allowed"] == true, Forbidden(namespace.to_owned()));
+        ensure!(cluster.may(&attributes).await?, Forbidden(namespace.to_owned()));
     }
     Ok(())
 }

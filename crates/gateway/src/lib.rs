@@ -3,9 +3,11 @@
 //! ```text
 //! TenantClusters ─┐
 //!                 ├─► Table ─► berth_net::gateway
-//! EndpointSlices ─┘
+//! EndpointSlices ─┘       │
+//! its own Services ───────┴─► apps
 //! ```
 
+mod apps;
 mod router;
 mod table;
 mod tenant;
@@ -29,6 +31,7 @@ use prometheus_client::registry::Registry;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
+use crate::apps::Apps;
 use crate::router::SharedTable;
 
 /// After SIGTERM, new connections still come until every node has heard that this pod is going.
@@ -55,6 +58,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     let pod = std::env::var(POD_NAME_VARIABLE).with_context(|| format!("{POD_NAME_VARIABLE} must be set"))?;
     let (table, mut registry) = (SharedTable::new(&settings), Registry::default());
     let gateway = Gateway::new(table.clone(), MOST_FOR_ONE_NAME, &mut registry);
+    let apps = Apps::new(table.clone(), &mut registry);
     registry.register_collector(Box::new(ProcessMetrics));
     let health = Health::new(registry);
     if settings.metrics_need_token {
@@ -67,7 +71,7 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     let traffic = async {
         let mut terminated = pin!(berth_net::terminated());
         // A half-filled table would turn known names away.
-        while !table.lock().is_synced() {
+        while !(table.lock().is_synced() && apps.is_synced()) {
             tokio::select! {
                 () = sleep(Duration::from_millis(20)) => {}
                 () = &mut terminated => return,
@@ -88,8 +92,9 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         () = traffic => Ok(()),
         never = table.report_visits(&pod) => match never {},
         result = health.clone().serve(any_address(port::HEALTH)) => Ok(result?),
-        result = follow(&client, everything, |event| table.lock().tenant_event(event)) => result,
-        result = follow(&client, ours, |event| table.lock().slice_event(event)) => result,
+        result = follow(Api::namespaced(client.clone(), &settings.namespace), ours.clone(), |event| apps.service_event(event)) => result,
+        result = follow(Api::all(client.clone()), everything, |event| table.lock().tenant_event(event)) => result,
+        result = follow(Api::all(client.clone()), ours, |event| table.lock().slice_event(event)) => result,
     }
 }
 
@@ -99,11 +104,11 @@ async fn client() -> anyhow::Result<Client> {
     Ok(config.try_into()?)
 }
 
-async fn follow<K>(client: &Client, config: watcher::Config, apply: impl Fn(Event<K>)) -> anyhow::Result<()>
+async fn follow<K>(api: Api<K>, config: watcher::Config, apply: impl Fn(Event<K>)) -> anyhow::Result<()>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let mut events = watcher(Api::<K>::all(client.clone()), config).boxed();
+    let mut events = watcher(api, config).boxed();
     while let Some(event) = events.next().await {
         match event {
             Ok(event) => apply(event),

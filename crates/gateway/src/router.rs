@@ -56,6 +56,10 @@ impl SharedTable {
         }
     }
 
+    pub fn wake(&self, tenant: Key) {
+        tokio::spawn(self.clone().tell(visit::WAKE, tenant));
+    }
+
     /// Returns whether the replica that leads has heard it. No other listens.
     async fn tell(self, verb: &'static str, (namespace, name): Key) -> bool {
         let operators = self.lock().operators(&self.1.namespace);
@@ -79,7 +83,7 @@ impl Router for SharedTable {
                 (table.backends(server_name)?, table.wait(server_name))
             };
             match wait {
-                Wait::Waking(Some(tenant)) => drop(tokio::spawn(self.clone().tell(visit::WAKE, tenant))),
+                Wait::Waking(Some(tenant)) => self.wake(tenant),
                 Wait::Waking(None) => {}
                 Wait::Replica if backends.is_empty() => {}
                 Wait::Replica | Wait::None => return Some(backends),

@@ -205,6 +205,13 @@ impl Cluster {
         self.write(&object.key, Call::creating(object)).await
     }
 
+    /// Whether its own user may do what these `resourceAttributes` say.
+    pub async fn may(&self, attributes: &Value) -> Result<bool> {
+        let review = json!({ "spec": { "resourceAttributes": attributes } });
+        let kind = berth_plan::objects::kind::OWN_ACCESS_REVIEW;
+        Ok(self.create(&Object::global(kind, "", review)).await?["status"]["allowed"] == true)
+    }
+
     /// Fails as [`Self::create`] would, and stores nothing.
     pub async fn try_out(&self, object: &Object) -> Result<()> {
         self.send(Call::creating(object).query(&[("dryRun", "All")])).await.map(drop)

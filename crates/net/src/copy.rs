@@ -18,7 +18,7 @@ use crate::socket::within;
 pub(crate) const LINGER: Duration = Duration::from_secs(10);
 
 /// Adds the bytes that pass either way to `moved`.
-pub(crate) async fn join(mut client: TcpStream, mut server: TcpStream, moved: &Counter) -> io::Result<()> {
+pub async fn join(mut client: TcpStream, mut server: TcpStream, moved: &Counter) -> io::Result<()> {
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
     let requests = async {
         let passed = one_way(&mut from_client, &mut to_server, moved).await;

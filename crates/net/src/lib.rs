@@ -7,7 +7,7 @@
 //! ```
 
 pub mod calls;
-mod copy;
+pub mod copy;
 pub mod dial;
 #[doc(hidden)]
 pub mod fuzzing;

@@ -64,10 +64,7 @@ pub async fn connect(host: &str, port: u16, patience: Duration) -> io::Result<Tc
     connect_any(addresses, patience).await
 }
 
-pub(crate) async fn connect_any(
-    addresses: impl IntoIterator<Item = SocketAddr>,
-    patience: Duration,
-) -> io::Result<TcpStream> {
+pub async fn connect_any(addresses: impl IntoIterator<Item = SocketAddr>, patience: Duration) -> io::Result<TcpStream> {
     let stream = connect_untuned(addresses, patience).await?;
     tune(&SockRef::from(&stream)).map(|()| stream)
 }

@@ -4,15 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_kube::cache::Cache;
+use berth_kube::cache::{Cache, Tag};
 use berth_kube::watch::{Config, made_by_berth, named};
-use berth_plan::objects::{Kind, kind};
+use berth_plan::objects::{Kind, Selection, kind};
 use futures::future::join_all;
 use tokio::time::timeout;
 
+use crate::Operator;
+use crate::runtime::triggers::Extent;
+
 const TIME_TO_LIST: Duration = Duration::from_mins(10);
 
-const MADE_BY_BERTH: [Kind; 10] = [
+const MADE_BY_BERTH: [Kind; 12] = [
+    kind::ADMISSION_BINDING,
+    kind::ADMISSION_POLICY,
     kind::CLAIM,
     kind::CONFIG_MAP,
     kind::DEPLOYMENT,
@@ -24,10 +29,12 @@ const MADE_BY_BERTH: [Kind; 10] = [
     kind::SERVICE,
     kind::STATEFUL_SET,
 ];
-const MADE_BY_ANYONE: [Kind; 15] = [
+const MADE_BY_ANYONE: [Kind; 17] = [
+    kind::ACCESS_REQUEST,
     kind::BACKUP,
     kind::DATA_STORE,
     kind::HOST,
+    kind::INGRESS,
     kind::JOIN_TOKEN,
     kind::LIMIT_RANGE,
     kind::NAMESPACE,
@@ -67,9 +74,14 @@ pub async fn fill_for_cluster_api(cache: &Arc<Cache>) {
     join_all(OF_CLUSTER_API.map(|kind| cache.keep(kind, Config::default()))).await;
 }
 
-/// The same for another kind that not every cluster has. Does not return.
-pub async fn keep_once_defined(cache: Arc<Cache>, kind: Kind) {
-    cache.await_definition(&kind).await;
-    cache.keep(kind, made_by_berth()).await;
+/// The same for the other kinds that not every cluster has. Does not return.
+pub async fn keep_once_defined(operator: Arc<Operator>) {
+    let own = [kind::CLUSTER_PROFILE, kind::POD_MONITOR, kind::VOLUME_SNAPSHOT].map(|kind| (kind, made_by_berth()));
+    let keep = async |(kind, config): (Kind, Config)| {
+        operator.cache.await_definition(&kind).await;
+        operator.cache.keep(kind.clone(), config).await;
+        operator.triggers.changed(&[Tag::of(&Selection::all(kind.clone()))], &kind, &Extent::Whole);
+    };
+    join_all(own.into_iter().chain([(kind::HTTP_ROUTE, Config::default())]).map(keep)).await;
     std::future::pending::<()>().await;
 }

@@ -28,7 +28,6 @@ use berth_kube::{Cluster, transport};
 use berth_net::health::Health;
 use berth_net::holdings::ProcessMetrics;
 use berth_net::socket::{any_address, listen, raise_descriptor_limit};
-use berth_plan::objects::kind;
 use kube::runtime::events::{Recorder, Reporter};
 use prometheus_client::registry::Registry;
 use tokio::runtime::{Builder, Handle};
@@ -112,9 +111,7 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
     let (visits, mut tasks) =
         (listen(any_address(port::VISITS))?, own.into_iter().collect::<tokio::task::JoinSet<_>>());
     tasks.spawn(of_cluster_api);
-    for optional in [kind::POD_MONITOR, kind::VOLUME_SNAPSHOT] {
-        tasks.spawn(caches::keep_once_defined(operator.cache.clone(), optional));
-    }
+    tasks.spawn(caches::keep_once_defined(operator.clone()));
     tokio::select! {
         never = visits::serve(visits, operator.clone()) => match never {},
         never = hosts::server::serve(operator.clone()) => match never {},

@@ -1,7 +1,7 @@
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, SerialNumber,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
 use time::OffsetDateTime;
 
@@ -63,12 +63,10 @@ impl Authority {
     /// A client certificate for the key of a signing request, which lasts as long as the CA. Of all that the request asks
     /// for, only its key counts.
     pub fn certify(&self, request: &str, user: &str, now: Timestamp) -> Result<Certificate, Error> {
-        let key =
-            CertificateSigningRequestParams::from_pem(request).map_err(|it| Error::ParseRequest(it.to_string()))?;
         let mut params = params(user, now, self.certificate.not_after)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        Certificate::parse(&params.signed_by(&key.public_key, &self.issuer)?.pem())
+        Certificate::parse(&params.signed_by(&requested_key(request)?, &self.issuer)?.pem())
     }
 
     pub fn pair(&self) -> &KeyPair {
@@ -117,6 +115,28 @@ impl Authority {
 
     /// A new key and certificate, which does not outlive the CA.
     pub fn issue(&self, leaf: &Leaf, lifetime: SignedDuration, now: Timestamp) -> Result<KeyPair, Error> {
+        let key = SigningKey::generate()?;
+        Ok(KeyPair { public: self.sign(leaf, &key.0, lifetime, now)?, private: key.private_pem() })
+    }
+
+    /// The same for the key of a signing request. Of all that the request asks for, only its key counts.
+    pub fn issue_for(
+        &self,
+        request: &str,
+        leaf: &Leaf,
+        lifetime: SignedDuration,
+        now: Timestamp,
+    ) -> Result<Certificate, Error> {
+        Certificate::parse(&self.sign(leaf, &requested_key(request)?, lifetime, now)?)
+    }
+
+    fn sign(
+        &self,
+        leaf: &Leaf,
+        key: &impl PublicKeyData,
+        lifetime: SignedDuration,
+        now: Timestamp,
+    ) -> Result<String, Error> {
         let end = now.checked_add(lifetime).unwrap_or(Timestamp::MAX).min(self.certificate.not_after);
         let mut params = params(&leaf.common_name, now, end)?;
         params.subject_alt_names =
@@ -132,10 +152,13 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages.extend(leaf.serves().then_some(ExtendedKeyUsagePurpose::ServerAuth));
         params.extended_key_usages.extend(leaf.is_client().then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        let key = SigningKey::generate()?;
-        let der = groups::with_organizations(params.signed_by(&key.0, &self.issuer)?.der());
-        Ok(KeyPair { public: to_pem(&der), private: key.private_pem() })
+        Ok(to_pem(&groups::with_organizations(params.signed_by(key, &self.issuer)?.der())))
     }
+}
+
+fn requested_key(request: &str) -> Result<rcgen::PublicKey, Error> {
+    let parsed = CertificateSigningRequestParams::from_pem(request);
+    parsed.map(|it| it.public_key).map_err(|why| Error::ParseRequest(why.to_string()))
 }
 
 fn params(common_name: &str, now: Timestamp, end: Timestamp) -> Result<CertificateParams, Error> {

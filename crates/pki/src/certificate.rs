@@ -84,7 +84,7 @@ impl Certificate {
         subject
     }
 
-    pub(crate) fn belongs_to(&self, key: &SigningKey) -> bool {
+    pub fn belongs_to(&self, key: &SigningKey) -> bool {
         self.public_key_info == key.public_key_info()
     }
 

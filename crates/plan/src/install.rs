@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::cluster_api::{MOVED_ANNOTATION, providers};
 use crate::objects::{Key, Kind, Object, Set, Typed, kind, merge, merged, name};
+use crate::render::admission;
 use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
@@ -59,9 +60,16 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     // For the agents of Operations on the management cluster.
     let accounts = rule("", &["serviceaccounts"], MANAGE);
     let roles = rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE);
-    objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases, accounts, roles], &account(OPERATOR)));
+    let [ingresses, routes] = published(MANAGE);
+    objects.extend(rbac::grant_in(
+        namespace,
+        OPERATOR,
+        &[leases, accounts, roles, ingresses, routes],
+        &account(OPERATOR),
+    ));
     let routes = [rule(GROUP, &["tenantclusters"], READ), rule("discovery.k8s.io", &["endpointslices"], READ)];
     objects.extend(rbac::grant(GATEWAY, &routes, &account(GATEWAY)));
+    objects.extend(rbac::grant_in(namespace, GATEWAY, &[rule("", &["services"], READ)], &account(GATEWAY)));
     let metadata = json!({ "annotations": { VERSION_ANNOTATION: BERTH_VERSION } });
     let data = json!({ "metadata": metadata, "data": { SETTINGS_KEY: format!("{:#}\n", json!(settings)) } });
     objects.push(Object::new(kind::CONFIG_MAP, namespace, SETTINGS_CONFIG_MAP, data));
@@ -75,6 +83,8 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.push(Object::new(kind::SERVICE, namespace, OPERATOR, json!({ "spec": reviews })));
     objects.extend(deletion_protection());
     objects.extend(crate::secret_access::objects());
+    objects.extend(crate::access::guard::objects());
+    objects.extend(crate::access::roles::objects());
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects.extend(providers::bootstrap_rights());
     objects
@@ -113,17 +123,29 @@ fn operator_rules() -> Vec<Value> {
         "restores",
         "tenantpools",
         "tenantclaims",
+        "accessrequests",
         "berthclusters",
         "berthcontrolplanes",
         "berthmachines",
     ];
     let statuses = kinds.map(|kind| format!("{kind}/status"));
+    let optional = [kind::CLUSTER, kind::CLUSTER_PROFILE, kind::HTTP_ROUTE, kind::POD_MONITOR, kind::VOLUME_SNAPSHOT];
+    let [ingresses, routes] = published(READ);
     vec![
         rule(GROUP, &kinds, &["get", "list", "watch", "patch"]),
         rule(GROUP, &statuses.each_ref().map(String::as_str), &["patch"]),
         rule(
             GROUP,
-            &["tenantclusters", "workerpools", "jointokens", "operations", "backups", "restores", "tenantclaims"],
+            &[
+                "tenantclusters",
+                "workerpools",
+                "jointokens",
+                "operations",
+                "backups",
+                "restores",
+                "tenantclaims",
+                "accessrequests",
+            ],
             &["delete"],
         ),
         rule(GROUP, &["tenantclusters", "workerpools", "hosts", "operations", "backups", "restores"], &["create"]),
@@ -139,13 +161,21 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["nodes"], &["get", "list", "watch", "patch"]),
         rule("", &["events"], &["list", "watch"]),
         rule("networking.k8s.io", &["servicecidrs"], &["list", "watch"]),
+        ingresses,
+        routes,
+        rule(
+            kind::ADMISSION_POLICY.group(),
+            &[&kind::ADMISSION_POLICY.plural, &kind::ADMISSION_BINDING.plural],
+            MANAGE,
+        ),
+        rule(kind::CLUSTER_PROFILE.group(), &["clusterprofiles", "clusterprofiles/status"], MANAGE),
         rule("monitoring.coreos.com", &["podmonitors"], MANAGE),
         rule(kind::VOLUME_SNAPSHOT.group(), &["volumesnapshots"], MANAGE),
         rule(kind::VOLUME_SNAPSHOT.group(), &["volumesnapshotclasses"], &["list"]),
         rule(kind::STORAGE_CLASS.group(), &["storageclasses"], &["list"]),
         merged(
             rule(kind::CRD.group(), &[&kind::CRD.plural], READ),
-            json!({ "resourceNames": [kind::CLUSTER.definition(), kind::POD_MONITOR.definition(), kind::VOLUME_SNAPSHOT.definition()] }),
+            json!({ "resourceNames": optional.map(|kind| kind.definition()) }),
         ),
         rule(kind::CLUSTER.group(), &["clusters", "machines"], READ),
         rule(kind::CLUSTER.group(), &["clusters"], &["patch"]),
@@ -153,6 +183,10 @@ fn operator_rules() -> Vec<Value> {
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
     ]
+}
+
+fn published(verbs: &[&str]) -> [Value; 2] {
+    [kind::INGRESS, kind::HTTP_ROUTE].map(|kind| rule(kind.group(), &[&kind.plural], verbs))
 }
 
 /// Selects the pods of `operator` or `gateway`.
@@ -165,7 +199,7 @@ pub fn is_operator(pod: &Pod, settings: &Settings) -> bool {
     pod.namespace_name() == settings.namespace && account == Some(OPERATOR)
 }
 
-fn labels(role: &str) -> Value {
+pub(crate) fn labels(role: &str) -> Value {
     json!({ NAME_LABEL: "berth", COMPONENT_LABEL: role })
 }
 
@@ -239,9 +273,5 @@ fn deletion_protection() -> [Object; 2] {
             "reason": "Forbidden",
         }],
     });
-    let binding = json!({ "policyName": NAME, "validationActions": ["Deny"] });
-    [
-        Object::global(kind::ADMISSION_POLICY, NAME, json!({ "spec": policy })),
-        Object::global(kind::ADMISSION_BINDING, NAME, json!({ "spec": binding })),
-    ]
+    admission::enforced(NAME, &policy)
 }

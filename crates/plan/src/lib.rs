@@ -13,16 +13,19 @@
 #[macro_use]
 pub mod render;
 
+pub mod access;
 pub mod backup;
 pub mod backup_job;
 pub mod bootstrap_token;
 pub mod calendar;
+pub mod charts;
 pub mod cluster_api;
 pub mod data_store;
 pub mod diagnosis;
 pub mod drain;
 mod error;
 pub mod host;
+pub mod ingress;
 pub mod inside;
 pub mod install;
 pub mod join_token;
@@ -32,9 +35,11 @@ pub mod operation;
 pub mod policy;
 pub mod pool;
 pub mod reconcile;
+pub mod registration;
 pub mod restore;
 pub mod rollout;
 pub mod secret_access;
+mod spec_path;
 pub mod tenant;
 pub mod tenant_claim;
 pub mod tenant_pool;

@@ -5,14 +5,18 @@
 use berth_api::GROUP;
 use serde_json::{Value, json};
 
-use crate::objects::{Object, items, kind};
+use crate::objects::Object;
+use crate::render::admission::{self, refusal};
+use crate::spec_path::{cel, part_of, values};
 
 const NAME: &str = "berth-secret-access";
 /// The API server allows a policy fewer than thirty checks.
 const MOST_NAMED: usize = 24;
 
 /// Paths below a spec. `[]` marks a list.
-const OF_A_TENANT: [&str; 22] = [
+const OF_A_TENANT: [&str; 26] = [
+    "addons.charts[].repositorySecret",
+    "addons.charts[].valuesSecret",
     "addons.manifests[].secret",
     "backup.drill.keySecret",
     "backup.target.secret",
@@ -21,6 +25,8 @@ const OF_A_TENANT: [&str; 22] = [
     "certificates.serviceAccountKey",
     "controlPlane.apiServer.env[].valueFrom.secretKeyRef.name",
     "controlPlane.controllerManager.env[].valueFrom.secretKeyRef.name",
+    "controlPlane.extraContainers[].env[].valueFrom.secretKeyRef.name",
+    "controlPlane.extraVolumes[].secret",
     "controlPlane.pod.secretMounts[].secret",
     "controlPlane.scheduler.env[].valueFrom.secretKeyRef.name",
     "controlPlane.sidecar.env[].valueFrom.secretKeyRef.name",
@@ -57,30 +63,8 @@ const KINDS: [&str; 7] = [
 
 /// The Secrets that these specs of a tenant and of its pools name.
 pub fn named_by<'a>(tenant: &'a Value, pools: impl Iterator<Item = &'a Value>) -> Vec<&'a str> {
-    let at = |spec: &'a Value, path: &str| {
-        path.split('.').fold(vec![spec], |holders, field| match field.strip_suffix("[]") {
-            Some(list) => holders.into_iter().flat_map(|holder| items(&holder[list])).collect(),
-            None => holders.into_iter().map(|holder| &holder[field]).collect(),
-        })
-    };
-    let of_pools = pools.flat_map(|pool| OF_WORKERS.iter().flat_map(move |path| at(pool, path)));
-    OF_A_TENANT.iter().flat_map(|path| at(tenant, path)).chain(of_pools).filter_map(Value::as_str).collect()
-}
-
-fn optional(root: &str, path: &str) -> String {
-    format!("{root}.?{}", path.replace('.', ".?"))
-}
-
-/// The CEL for the list of all values at `path`.
-fn values(root: &str, path: &str) -> String {
-    let Some((list, within)) = path.split_once("[]") else {
-        return format!("{}.optMap(it, [it]).orValue([])", optional(root, path));
-    };
-    let items = format!("{}.orValue([])", optional(root, list));
-    match within.strip_prefix('.') {
-        Some(field) => format!("{items}.map(it, {}.hasValue(), it.{field})", optional("it", field)),
-        None => items,
-    }
+    let of_pools = pools.flat_map(|pool| OF_WORKERS.iter().flat_map(move |path| values(pool, path)));
+    OF_A_TENANT.iter().flat_map(|path| values(tenant, path)).chain(of_pools).filter_map(Value::as_str).collect()
 }
 
 fn may(verb: &str, resource: &str, name: Option<&str>) -> String {
@@ -88,18 +72,14 @@ fn may(verb: &str, resource: &str, name: Option<&str>) -> String {
     format!("authorizer.group('').resource('{resource}').namespace(request.namespace){name}.check('{verb}').allowed()")
 }
 
-fn refusal(allowed: &str, message: &str) -> Value {
-    json!({ "expression": allowed, "messageExpression": message, "reason": "Forbidden" })
-}
-
 pub fn objects() -> [Object; 2] {
-    let named = OF_A_TENANT.iter().map(|path| values("variables.tenant", path));
-    let named: Vec<_> = named.chain(OF_WORKERS.iter().map(|path| values("variables.workers", path))).collect();
+    let named = OF_A_TENANT.iter().map(|path| cel("variables.tenant", path));
+    let named: Vec<_> = named.chain(OF_WORKERS.iter().map(|path| cel("variables.workers", path))).collect();
     let accounts = ["backup.target.serviceAccount", "target.serviceAccount", "from.serviceAccount"]
-        .map(|it| values("variables.tenant", it));
+        .map(|it| cel("variables.tenant", it));
     let variables = [
-        ("tenant", "dyn(has(object.spec.template) ? object.spec.template.?spec.orValue({}) : object.spec)".to_owned()),
-        ("workers", "dyn(has(object.spec.template) ? object.spec.template.?workers.orValue({}) : object.spec)".into()),
+        ("tenant", part_of("object", "spec")),
+        ("workers", part_of("object", "workers")),
         ("named", format!("dyn({})", named.join(" + "))),
         (
             "secrets",
@@ -150,14 +130,7 @@ pub fn objects() -> [Object; 2] {
         "variables": variables.map(|(name, expression)| json!({ "name": name, "expression": expression })),
         "validations": each.chain(others).collect::<Value>(),
     });
-    [
-        Object::global(kind::ADMISSION_POLICY, NAME, json!({ "spec": policy })),
-        Object::global(
-            kind::ADMISSION_BINDING,
-            NAME,
-            json!({ "spec": { "policyName": NAME, "validationActions": ["Deny"] } }),
-        ),
-    ]
+    admission::enforced(NAME, &policy)
 }
 
 #[cfg(test)]
@@ -165,8 +138,14 @@ mod tests {
     use super::*;
 
     /// The Secrets that these name are in the tenant. The first is of an Operation.
-    const INSIDE: [&str; 5] =
-        ["env[].", "addons.coreDNS.", "addons.kubeProxy.", "tunnel.agent.", "tunnel.konnectivity.agent."];
+    const INSIDE: [&str; 6] = [
+        "env[].",
+        "addons.coreDNS.",
+        "addons.kubeProxy.",
+        "addons.metrics.",
+        "tunnel.agent.",
+        "tunnel.konnectivity.agent.",
+    ];
 
     fn naming_fields(path: &str, schema: &Value, found: &mut Vec<String>) {
         let last = path.rsplit('.').next().unwrap_or_default().to_lowercase();

@@ -1,5 +1,6 @@
 //! The planner of TenantClaims. The tenant says whose it is, so a claim that has lost its status takes no second one.
 
+use berth_api::access::Role;
 use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
 use berth_api::names::digest;
 use berth_api::tenant_claim::{CLAIM_ANNOTATION, TenantClaimStatus};
@@ -7,6 +8,7 @@ use berth_api::tenant_pool::EXPIRY_ANNOTATION;
 use berth_api::{Reason, TenantClaim, TenantCluster, TenantPool};
 use jiff::{SignedDuration, Timestamp};
 
+use crate::access::{Issuer, person};
 use crate::calendar::after;
 use crate::objects::{Typed, kind};
 use crate::reconcile::{Api, Next, Pass, Plan};
@@ -23,15 +25,21 @@ pub struct Observed<'a> {
     /// Both only until then.
     pub pool: Option<TenantPool>,
     pub spares: Vec<TenantCluster>,
+    /// For its own tenant, until its holder has a certificate.
+    pub issuer: Issuer,
+}
+
+impl Observed<'_> {
+    pub fn own(&self) -> Option<&TenantCluster> {
+        self.claimed.iter().find(|tenant| tenant.annotation(CLAIM_ANNOTATION) == self.resource.metadata.uid.as_deref())
+    }
 }
 
 pub fn plan(observed: &Observed, now: Timestamp) -> Plan<TenantClaimStatus> {
     let claim = observed.resource;
     Plan::make(claim, observed.pass, now, |plan| {
         plan.conditions.remove(UP_TO_DATE);
-        let own =
-            observed.claimed.iter().find(|tenant| tenant.annotation(CLAIM_ANNOTATION) == claim.metadata.uid.as_deref());
-        match own {
+        match observed.own() {
             None if claim.is_deleted() => Ok(Next::Released),
             None if plan.status.cluster.is_none() => take(observed, plan),
             None => {
@@ -47,7 +55,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<TenantClaimStatus> {
                 Ok(Next::SETTLED)
             }
             Some(tenant) => {
-                report(tenant, tenant.annotation(EXPIRY_ANNOTATION).and_then(|time| time.parse().ok()), plan);
+                report(observed, tenant, plan);
                 Ok(Next::DORMANT)
             }
         }
@@ -60,7 +68,7 @@ fn take(Observed { resource, pool, spares, .. }: &Observed, plan: &mut Plan<Tena
     if let Some(spare) = spares.iter().filter(|spare| tenant_pool::is_offered(spare)).min_by_key(luck) {
         let until = after(plan.this_second() + SignedDuration::from_secs(1), resource.spec.ttl.duration());
         plan.run(Api::Management.patch(spare.key(), tenant_pool::hand_out(spare, resource, until)))?;
-        report(spare, Some(until), plan);
+        plan.actions.plan_again();
         return Ok(Next::SETTLED);
     }
     let cause =
@@ -75,9 +83,17 @@ fn take(Observed { resource, pool, spares, .. }: &Observed, plan: &mut Plan<Tena
     Ok(Next::SETTLED)
 }
 
-fn report(tenant: &TenantCluster, until: Option<Timestamp>, plan: &mut Plan<TenantClaimStatus>) {
-    plan.status.cluster = Some(tenant.name().to_owned());
-    plan.status.kubeconfig_secret = Some(kubeconfig_key(&Home::of(tenant)).name);
-    plan.status.expires_at = until;
-    plan.conditions.set(READY, Ok(()));
+fn report(observed: &Observed, tenant: &TenantCluster, plan: &mut Plan<TenantClaimStatus>) {
+    let (spec, status) = (&observed.resource.spec, &mut plan.status);
+    status.cluster = Some(tenant.name().to_owned());
+    status.kubeconfig_secret = Some(kubeconfig_key(&Home::of(tenant)).name);
+    let asked = tenant.annotation(EXPIRY_ANNOTATION).and_then(|time| time.parse().ok());
+    status.expires_at = asked.into_iter().chain(tenant.status.as_ref().and_then(|status| status.expires_at)).min();
+    let mut verdict = Ok(());
+    if let Some(holder) = spec.holder.as_ref().filter(|_| status.access.is_none()) {
+        let signed =
+            observed.issuer.sign(&holder.request, &person(&holder.user, Role::Admin), spec.ttl.duration(), plan.now);
+        verdict = signed.map(|access| status.access = Some(access));
+    }
+    plan.conditions.set(READY, verdict);
 }

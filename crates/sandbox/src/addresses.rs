@@ -8,6 +8,10 @@ pub const DOMAIN: &str = "sandbox.local";
 pub const GATEWAY_DOMAIN: &str = "gateway.sandbox.local";
 /// The gateway's node port.
 pub const GATEWAY_PORT: u16 = 30443;
+/// The ingress controller's node ports, for HTTP and for HTTPS.
+pub const INGRESS_PORTS: [u16; 2] = [30080, 30444];
+/// Browsers and curl take every name below `localhost` for this computer.
+pub const APPS_DOMAIN: &str = "apps.localhost";
 pub const API_PORT: u16 = 6443;
 pub const REGISTRY_PORT: u16 = 80;
 /// Where hosts fetch kubeadm and the kubelet.

@@ -26,6 +26,8 @@ pub struct Access {
     pub gateway: SocketAddr,
     /// The gateway, from machines and pods.
     pub gateway_for_machines: SocketAddr,
+    /// The ingress controller's ports on this computer's loopback address, for HTTP and for HTTPS, if there is one.
+    pub ingress_ports: Option<[u16; 2]>,
     /// In the lab, every name below this one resolves to the gateway.
     pub wildcard_domain: String,
     /// The registry's name in the lab, which stands in for upstream's.
@@ -127,6 +129,7 @@ impl Sandbox {
             kubectl_directory: self.paths.tools(),
             gateway: loopback(state.ports.gateway),
             gateway_for_machines: (FIRST_MACHINE, GATEWAY_PORT).into(),
+            ingress_ports: state.ports.ingress,
             wildcard_domain: GATEWAY_DOMAIN.into(),
             registry: DOMAIN.into(),
             registry_address: loopback(state.ports.registry),

@@ -12,6 +12,7 @@ use crate::{Version, files, paths};
 
 pub const ETCD_TAG: &str = "3.5.16-0";
 pub const COREDNS_TAG: &str = "v1.8.4";
+pub const HELM_TAG: &str = "4.2.0";
 pub const PAUSE: &str = "pause:3.10";
 /// kubeadm 1.34 asks for this one.
 const NEWER_PAUSE: &str = "pause:3.10.1";
@@ -57,7 +58,7 @@ pub fn registry_settings() -> (String, String) {
 }
 
 pub fn parts_are_cached() -> bool {
-    let others = [paths::system(), paths::coredns()];
+    let others = [paths::system(), paths::coredns(), paths::helm()];
     Version::ALL.map(paths::kubernetes).iter().chain(&others).all(|part| part.exists())
 }
 
@@ -87,6 +88,10 @@ pub fn stock() -> Result<Vec<(String, Image)>> {
         (NEWER_PAUSE.to_owned(), pause("/usr/bin/true", &["/pause"])?),
         (BUSYBOX.to_owned(), Image { command: vec!["sh".into()], ..on_base(&busybox()?)? }),
         (format!("etcd:{ETCD_TAG}"), on_base(&etcd)?),
+        (
+            format!("alpine/helm:{HELM_TAG}"),
+            on_base(Files::new().program("/usr/bin/helm", paths::helm().join("usr/bin/helm")))?,
+        ),
         (format!("coredns/coredns:{COREDNS_TAG}"), coredns.with_entrypoint(["/coredns"])),
     ];
     for version in Version::ALL {

@@ -28,7 +28,7 @@ mod system;
 mod task;
 
 pub use handle::{Access, MachineStatus, Sandbox, Status};
-pub use images::{COREDNS_TAG, ETCD_TAG};
+pub use images::{COREDNS_TAG, ETCD_TAG, HELM_TAG};
 #[cfg(target_os = "linux")]
 pub use linux::conda;
 pub use names::{MachineName, Version};

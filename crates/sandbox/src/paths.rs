@@ -33,6 +33,11 @@ pub fn coredns() -> PathBuf {
     cached(&format!("coredns-{}", crate::COREDNS_TAG))
 }
 
+/// Holds `usr/bin/helm`.
+pub fn helm() -> PathBuf {
+    cached(&format!("helm-{}", crate::HELM_TAG))
+}
+
 #[derive(Clone, Debug)]
 pub struct Paths {
     pub name: String,

@@ -40,6 +40,9 @@ pub struct Ports {
     pub api: u16,
     pub gateway: u16,
     pub registry: u16,
+    /// For HTTP and for HTTPS, once it has an ingress controller.
+    #[serde(default)]
+    pub ingress: Option<[u16; 2]>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

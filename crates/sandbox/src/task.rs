@@ -29,6 +29,9 @@ const PASSED_ON: [&str; 12] = [
 pub struct UpOptions {
     /// Whether machines can reach the world. Unchanged when unset; off in a new sandbox.
     pub uplink: Option<bool>,
+    /// Adds an ingress controller, which then stays.
+    #[serde(default)]
+    pub ingress: bool,
     /// Of the management cluster, when it is first made.
     pub version: Option<Version>,
 }

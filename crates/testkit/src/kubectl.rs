@@ -37,6 +37,15 @@ impl Kubectl {
         Self { kubeconfig: kubeconfig.into(), namespace: "default".into(), ..self.clone() }
     }
 
+    /// As another user, whom its own may impersonate. `file` becomes that user's kubeconfig.
+    pub fn acting_as(&self, user: &str, groups: &[&str], file: PathBuf) -> Result<Self> {
+        let mut config: Value = serde_json::from_str(&self.run("config view --raw --flatten --output=json")?)?;
+        let identity = json!({ "as": user, "as-groups": ([groups, &["system:authenticated"]].concat()) });
+        config["users"][0]["user"] = merged(config["users"][0]["user"].take(), identity);
+        std::fs::write(&file, config.to_string())?;
+        Ok(self.with_kubeconfig(file).within(&self.namespace))
+    }
+
     /// Aimed at one of the cluster's API servers, at an address that its certificate need not name.
     pub fn through(&self, address: &str) -> Self {
         let mut aimed = self.clone();

@@ -66,6 +66,26 @@ pub const SNAPSHOT_CONTROLLER: Tool = Tool {
     package: "github.com/kubernetes-csi/external-snapshotter/v8/cmd/snapshot-controller",
 };
 
+pub const METRICS_SERVER: Tool =
+    Tool { name: "metrics-server", module: "metrics-server", package: "sigs.k8s.io/metrics-server/cmd/metrics-server" };
+/// Upstream's end-to-end suite, what runs it in parallel, and the program in its pods.
+pub const UPSTREAM_TESTS: Tool = Tool { name: "e2e.test", module: "kubernetes", package: "k8s.io/kubernetes/test/e2e" };
+pub const GINKGO: Tool = Tool { name: "ginkgo", module: "kubernetes", package: "github.com/onsi/ginkgo/v2/ginkgo" };
+pub const AGNHOST: Tool =
+    Tool { name: "agnhost", module: "kubernetes", package: "k8s.io/kubernetes/test/images/agnhost" };
+
+/// The directory of a module that `tests/tools/definitions` pins for its CustomResourceDefinitions.
+pub fn definitions(module: &str) -> Result<PathBuf> {
+    source("definitions", module).map(|(_, directory)| directory)
+}
+
+fn source(pinned_in: &str, module: &str) -> Result<(String, PathBuf)> {
+    let mut go = Command::new("go");
+    go.current_dir(modules().join(pinned_in)).env("GOWORK", "off").args(["mod", "download", "-json", module]);
+    let found: serde_json::Value = serde_json::from_str(&go.run()?)?;
+    Ok((text(&found["Version"]).to_owned(), text(&found["Dir"]).into()))
+}
+
 fn modules() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tools")
 }
@@ -78,10 +98,7 @@ impl Tool {
 
     /// The pinned version of one of the Go modules that it is built from, and the directory of that module's files.
     pub fn source(self, module: &str) -> Result<(String, PathBuf)> {
-        let mut go = Command::new("go");
-        go.current_dir(modules().join(self.module)).env("GOWORK", "off").args(["mod", "download", "-json", module]);
-        let found: serde_json::Value = serde_json::from_str(&go.run()?)?;
-        Ok((text(&found["Version"]).to_owned(), text(&found["Dir"]).into()))
+        source(self.module, module)
     }
 
     fn path_in(self, modules: &Path, cache: &Path) -> Result<PathBuf> {
@@ -117,7 +134,8 @@ impl Tool {
         let mut go = Command::new("go");
         // GOGC is for the compiler, which is a fifth faster with more memory.
         go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off"), ("GOGC", "400")]);
-        go.arg("build").args(FLAGS).arg("-o").arg(&draft).arg(self.package);
+        let verb: &[_] = if self.package == UPSTREAM_TESTS.package { &["test", "-c", "-vet=off"] } else { &["build"] };
+        go.args(verb).args(FLAGS).arg("-o").arg(&draft).arg(self.package);
         // With the lock as its input, a build that outlives this process still keeps others away from the draft.
         go.stdin(turn.try_clone()?).stdout(log.try_clone()?).stderr(log);
         let mut build = go.spawn().context("cannot run `go`; these tests need Go on the PATH")?;
@@ -156,14 +174,7 @@ pub const SEAWEED: Packaged = Packaged {
         sha256: "9267bfd6eaa3b3c0fd8278f28cca98b8f63c8593b1ab02b309aad26043445288",
     },
 };
-pub const HELM: Packaged = Packaged {
-    program: "helm",
-    package: Package {
-        file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
-        size: 14_583_884,
-        sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
-    },
-};
+pub const HELM: Packaged = Packaged { program: "helm", package: conda::HELM };
 pub const ACTIONLINT: Packaged = Packaged {
     program: "actionlint",
     package: Package {
@@ -261,7 +272,8 @@ fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> R
 mod tests {
     use std::os::unix::fs::MetadataExt;
 
-    use berth_plan::render::images::{KINE_VERSION, KONNECTIVITY_VERSION};
+    use berth_api::settings::Settings;
+    use berth_plan::render::images::{HELM_VERSION, KINE_VERSION, KONNECTIVITY_VERSION};
 
     use super::*;
 
@@ -293,8 +305,10 @@ mod tests {
         for (tool, module, version) in [
             (KINE, "github.com/k3s-io/kine", KINE_VERSION),
             (KONNECTIVITY_SERVER, "sigs.k8s.io/apiserver-network-proxy", KONNECTIVITY_VERSION),
+            (METRICS_SERVER, "sigs.k8s.io/metrics-server", &Settings::default().metrics_server_version),
         ] {
             assert_eq!(tool.source(module).unwrap().0, version, "{module}");
         }
+        assert_eq!(berth_sandbox::HELM_TAG, HELM_VERSION);
     }
 }

@@ -88,7 +88,7 @@ impl Lab {
     }
 
     /// Pushes an image of these files, each a source and its place, unless that is done. Returns its reference.
-    pub(crate) fn push(&self, name: &str, files: impl FnOnce() -> Result<Vec<(PathBuf, PathBuf)>>) -> Result<String> {
+    pub fn push(&self, name: &str, files: impl FnOnce() -> Result<Vec<(PathBuf, PathBuf)>>) -> Result<String> {
         let mut pushed = self.pushed.lock().unwrap_or_else(PoisonError::into_inner);
         if !pushed.contains(name) {
             let pairs = files()?.into_iter().map(|(source, place)| format!("{}={}", source.display(), place.display()));
@@ -96,6 +96,16 @@ impl Lab {
             pushed.insert(name.to_owned());
         }
         Ok(format!("sandbox.local/{name}"))
+    }
+
+    /// Returns the reference of its image.
+    pub fn push_metrics_server(&self) -> Result<String> {
+        self.push("metrics-server:test", || Ok(vec![(crate::tools::METRICS_SERVER.path()?, "/metrics-server".into())]))
+    }
+
+    /// Those of its ingress controller on this computer, for HTTP and for HTTPS.
+    pub fn ingress_ports(&self) -> Result<[u16; 2]> {
+        self.access.ingress_ports.context("this test needs `berth sandbox up --ingress`")
     }
 
     /// `berth --sandbox`, then `words` split at spaces.

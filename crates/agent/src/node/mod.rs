@@ -2,8 +2,14 @@
 //!
 //! It leaves its address, device and routes in place when it stops, so that replacing it does not disturb pods.
 
+mod addresses;
 mod netlink;
+pub mod network_policy;
+mod nftables;
 pub mod pod_network;
+#[cfg(test)]
+mod test_machine;
+mod watch;
 
 use std::convert::Infallible;
 use std::future::pending;

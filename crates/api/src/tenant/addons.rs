@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Chart;
 use crate::pod::{Component, ObjectName};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -13,8 +14,18 @@ pub struct Addons {
     pub core_dns: CoreDns,
     /// Routes to Services on every node.
     pub kube_proxy: KubeProxy,
-    /// Connects pods across nodes with VXLAN. It does not enforce NetworkPolicies.
+    /// Connects pods across nodes with VXLAN.
     pub pod_network: PodNetwork,
+    /// Enforces NetworkPolicies on that network.
+    pub network_policy: NetworkPolicy,
+    /// metrics-server, for kubectl top and autoscaling. It runs while the tenant has nodes and a tunnel, and no other
+    /// server of that API.
+    pub metrics: Metrics,
+    /// Publishes Ingresses and HTTPRoutes through the management cluster, under the domains that a policy grants.
+    pub ingress: Ingress,
+    /// Helm charts that Berth installs and upgrades, in this order. A release that is dropped from the list stays.
+    #[schemars(length(max = 32), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["namespace", "name"]))]
+    pub charts: Vec<Chart>,
     /// Gives the tenant's LoadBalancer Services an address, while it has virtual workers.
     pub load_balancers: LoadBalancers,
     /// YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a
@@ -69,6 +80,34 @@ pub struct PodNetwork {
     /// The UDP port on which nodes reach each other, if not 8473.
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NetworkPolicy {
+    /// False lets all traffic through, and leaves room for another enforcer.
+    pub enabled: Enabled,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metrics {
+    /// False removes what Berth made, and leaves room for your own.
+    pub enabled: Enabled,
+    #[serde(flatten)]
+    pub component: Component,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Ingress {
+    /// False removes what Berth made, and leaves room for your own controller.
+    pub enabled: Enabled,
+    /// More ingress classes and Gateway names that Berth serves, beside berth and Ingresses with no class.
+    #[schemars(length(max = 8))]
+    pub classes: Vec<ObjectName>,
+    /// Adds the tenant's name to the first label of each host, so that copies of an app do not clash. A fork has it.
+    pub unique_hosts: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,7 +3,9 @@
 mod access;
 mod addons;
 mod certificates;
+mod charts;
 mod endpoint;
+mod extras;
 mod flags;
 mod monitoring;
 mod network;
@@ -19,7 +21,9 @@ use serde::{Deserialize, Serialize};
 pub use self::access::*;
 pub use self::addons::*;
 pub use self::certificates::*;
+pub use self::charts::*;
 pub use self::endpoint::*;
+pub use self::extras::*;
 pub use self::monitoring::*;
 pub use self::network::*;
 pub use self::sleep::*;
@@ -125,6 +129,11 @@ pub struct TenantClusterSpec {
     pub backup: Option<BackupPolicy>,
     /// When the tenant and its virtual workers run no pods. A connection through the gateway wakes them.
     pub sleep: Sleep,
+    /// The kubelets of machines and hosts that join.
+    pub kubelet: Kubelet,
+    /// Keeps a cluster Secret for the management cluster's Argo CD, if the namespace's policy names one.
+    #[serde(rename = "argoCD")]
+    pub argo_cd: bool,
 }
 
 /// A rule about the tenant's own etcd holds only while it has one before and after.
@@ -173,6 +182,8 @@ impl Default for TenantClusterSpec {
             monitoring: Monitoring::default(),
             backup: None,
             sleep: Sleep::default(),
+            kubelet: Kubelet::default(),
+            argo_cd: false,
         }
     }
 }
@@ -212,8 +223,14 @@ pub struct ControlPlane {
     pub oidc: Option<Oidc>,
     /// Writes an audit log, as JSON lines, to the log of the kube-apiserver container. {} turns it on.
     pub audit: Option<Audit>,
-    /// The pod that holds them. Secret mounts appear in the three Kubernetes containers.
+    /// The pod that holds them. Secret mounts appear in the three Kubernetes containers and in the extra ones.
     pub pod: PodSettings,
+    /// More containers in that pod, such as a KMS plugin or a cloud controller. They are confined as Berth's are.
+    #[schemars(length(max = MOST_EXTRA_CONTAINERS), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub extra_containers: Vec<ExtraContainer>,
+    /// More volumes. Each is mounted in the three Kubernetes containers and in the extra ones.
+    #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["mountPath"]))]
+    pub extra_volumes: Vec<ExtraVolume>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -279,6 +296,12 @@ impl TenantCluster {
     pub fn api_answers(&self) -> bool {
         condition::find(self.conditions(), CONTROL_PLANE_READY)
             .is_some_and(|it| it.status == "True" || it.reason == Reason::Restarting)
+    }
+
+    /// When it sleeps by itself: as its policy has it, or else its spec.
+    pub fn sleep_times(&self) -> SleepTimes {
+        let of_policy = self.status.as_ref().and_then(|status| status.sleep_by_policy.clone());
+        of_policy.unwrap_or_else(|| self.spec.sleep.times())
     }
 
     pub fn is_asleep(&self) -> bool {

@@ -24,6 +24,24 @@ pub struct Sleep {
     pub schedule: Option<SleepSchedule>,
 }
 
+impl Sleep {
+    pub fn times(&self) -> SleepTimes {
+        SleepTimes { after_idle: self.after_idle.clone(), schedule: self.schedule.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules![
+    "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')" => "must be at least 15s", at ".afterIdle";
+]))]
+pub struct SleepTimes {
+    /// As in a tenant's spec. It holds only for tenants behind the gateway.
+    pub after_idle: Option<Span>,
+    /// As in a tenant's spec.
+    pub schedule: Option<SleepSchedule>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SleepSchedule {

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{SleepStatus, StorageRecord, StorageStatus, Transfer, TransferEnd};
+use super::{SleepStatus, SleepTimes, StorageRecord, StorageStatus, Transfer, TransferEnd};
 use crate::condition::Condition;
 use crate::gateway::GatewayRoute;
 use crate::policy::PolicyEffect;
@@ -43,6 +43,16 @@ pub struct TenantClusterStatus {
     pub storage: Option<StorageStatus>,
     /// Whether it sleeps, once it has been told to.
     pub sleep: Option<SleepStatus>,
+    /// When it sleeps by itself, where its policy makes that differ from its spec.
+    pub sleep_by_policy: Option<SleepTimes>,
+    /// When Berth deletes it.
+    #[schemars(with = "Option<String>")]
+    pub expires_at: Option<jiff::Timestamp>,
+    /// Since when a policy's expireAfter has held for it.
+    #[schemars(with = "Option<String>")]
+    pub expiry_counts_from: Option<jiff::Timestamp>,
+    /// Where its Ingresses and HTTPRoutes are published.
+    pub urls: Vec<String>,
     /// The last time of backup.schedule that was acted on.
     #[schemars(with = "Option<String>")]
     pub backup_scheduled_at: Option<jiff::Timestamp>,

@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berth_client::access;
 use berth_client::claim::{Claim, Claimed};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -19,7 +18,7 @@ pub struct Options {
     /// After how long the tenant is deleted
     #[arg(long, default_value = "1h", value_parser = parse_duration, value_name = "DURATION")]
     ttl: Duration,
-    /// Write its admin's kubeconfig to this file
+    /// Write a kubeconfig for it to this file. It takes no right on tenants or Secrets
     #[arg(long, value_name = "FILE")]
     save_kubeconfig: Option<PathBuf>,
 }
@@ -36,7 +35,7 @@ impl Options {
             _ = interrupt.recv() => Err(Ok(ExitCode::from(130))),
             _ = terminate.recv() => Err(Ok(ExitCode::from(143))),
         };
-        let Claimed { tenant, until } = match outcome {
+        let Claimed { tenant, until, access } = match outcome {
             Ok(claimed) => claimed,
             Err(end) => {
                 claim.withdraw(&target).await.unwrap_or_else(|error| eprintln!("warning: {error:#}"));
@@ -46,7 +45,6 @@ impl Options {
         output::print(&tenant)?;
         eprintln!("Tenant {tenant} is yours until {until}.");
         if let Some((mut draft, path)) = draft.zip(self.save_kubeconfig) {
-            let access = access::of_admin(&target, &target.tenant(&tenant).await?).await?;
             draft.write_all(access.to_kubeconfig().as_bytes())?;
             draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
         }

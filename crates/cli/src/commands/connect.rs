@@ -6,17 +6,22 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use berth_api::access::Role;
 use berth_client::access;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::credential;
 use crate::target::Global;
 
 #[derive(clap::Args)]
 pub struct Options {
     name: String,
+    /// viewer, editor or admin [default: the most that you may have]
+    #[arg(long)]
+    role: Option<Role>,
     /// Go through the management cluster's API even if the tenant's endpoint is in reach
     #[arg(long)]
     port_forward: bool,
@@ -28,7 +33,13 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<ExitCode> {
         let target = global.target().await?;
-        let mut access = access::of_admin(&target, &target.awake_tenant(&self.name).await?).await?;
+        target.tenant(&self.name).await?;
+        let mut access = access::request(&target, &self.name, &credential::wish(self.role)).await?;
+        if let Err(error) = target.awake_tenant(&self.name).await {
+            // A viewer may not ask for that, but a connection through the gateway does it too.
+            let is_refused = error.downcast_ref::<berth_kube::Error>().is_some_and(|it| it.has_code(403));
+            access::wake_by_dialling(&target, is_refused.then_some(&access).ok_or(error)?).await?;
+        }
         // The sandbox's own addresses mean something else, or nothing, on this computer's network.
         let is_shut_in = target.sandbox.as_ref().is_some_and(|it| access.server != format!("https://{}", it.gateway));
         if self.port_forward || is_shut_in || !access::is_in_reach(&access).await {
@@ -37,7 +48,8 @@ impl Options {
         // In a directory of its own, because kubectl writes a lock file beside it.
         let directory = tempfile::Builder::new().prefix("berth-").tempdir()?;
         let mut kubeconfig = tempfile::NamedTempFile::new_in(&directory)?;
-        kubeconfig.write_all(access.to_kubeconfig().as_bytes())?;
+        let cache = directory.path().join("credential.json");
+        kubeconfig.write_all(credential::kubeconfig(global, &access, self.role, &cache)?.as_bytes())?;
 
         let mut words = self.command.into_iter();
         let program = words.next().unwrap_or_else(|| {

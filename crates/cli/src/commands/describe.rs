@@ -80,7 +80,8 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
         ("Pod ranges:", record.map(|record| comma_separated(&record.pod_cidrs))),
         ("Service ranges:", record.map(|record| comma_separated(&record.service_cidrs))),
         ("Kept awake:", status.sleep.and_then(|sleep| sleep.kept_awake)),
-        ("Expires:", tenant.annotations().get(berth_api::tenant_pool::EXPIRY_ANNOTATION).cloned()),
+        ("Apps:", Some(status.urls.join(", ")).filter(|urls| !urls.is_empty())),
+        ("Expires:", status.expires_at.map(|time| time.to_string())),
         ("Policy:", status.policy.map(|policy| policy.name)),
         ("Age:", Some(age(tenant.creation_timestamp().map(|time| time.0)))),
     ];

@@ -35,6 +35,12 @@ pub struct Options {
     /// The tag of CoreDNS's image [default: v1.12.1]
     #[arg(long, value_name = "TAG")]
     coredns_version: Option<String>,
+    /// The tag of metrics-server's image; an empty one leaves it out [default: v0.8.1]
+    #[arg(long, value_name = "TAG")]
+    metrics_server_version: Option<String>,
+    /// An image that has Helm 4 on its path, for addons.charts [default: docker.io/alpine/helm:4.2.0]
+    #[arg(long, value_name = "REFERENCE")]
+    helm_image: Option<String>,
     /// Where hosts get kubeadm and the kubelet, laid out as the default is [default: https://dl.k8s.io/release]
     #[arg(long, value_name = "URL")]
     releases: Option<String>,
@@ -120,6 +126,8 @@ impl Options {
         set(&mut settings.pull_secrets, self.pull_secret.as_ref().map(filled).as_ref());
         set(&mut settings.etcd_version, self.etcd_version.as_ref());
         set(&mut settings.core_dns_version, self.coredns_version.as_ref());
+        set(&mut settings.metrics_server_version, self.metrics_server_version.as_ref());
+        set(&mut settings.helm_image, self.helm_image.as_ref());
         set(&mut settings.releases, self.releases.as_ref());
         set(&mut settings.replicas, self.replicas.as_ref());
         set(&mut settings.rollouts_at_once, self.rollouts_at_once.as_ref());
@@ -163,7 +171,9 @@ impl Options {
             ("--etcd-version", &settings.etcd_version),
             ("--coredns-version", &settings.core_dns_version),
         ];
-        for (flag, part) in parts {
+        let optional =
+            [("--metrics-server-version", &settings.metrics_server_version), ("--helm-image", &settings.helm_image)];
+        for (flag, part) in parts.into_iter().chain(optional.into_iter().filter(|(_, part)| !part.is_empty())) {
             let is_sound = !part.is_empty() && !part.contains("://") && !part.contains(char::is_whitespace);
             ensure!(is_sound, "{flag} must be written as in an image's name, with no scheme or space");
         }

@@ -6,63 +6,72 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_client::access;
-use berth_pki::Leaf;
+use berth_api::access::{Identity, Role};
+use berth_api::names::digest;
+use berth_client::access::{self, Wish};
+use berth_pki::Certificate;
 use berth_plan::objects::{items, text};
+use berth_plan::registration::argo_cd_secret;
 use berth_plan::render::kubeconfig::yaml;
-use berth_plan::render::secret;
-use berth_plan::tenant::authorities::{self, Signer};
-use berth_plan::tenant::credentials::UserAccess;
 use clap::builder::NonEmptyStringValueParser;
-use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
+use super::credential;
 use crate::target::{Global, parse_duration};
 use crate::{kubeconfigs, output};
 
 #[derive(clap::Args)]
 pub struct Options {
     name: String,
-    /// Add it to your kubeconfig file as a context, and print nothing
+    /// Add it to your kubeconfig file as a context, and print nothing. Without --user or --ttl it renews itself
     #[arg(long)]
     merge: bool,
     /// Print a Secret that adds the tenant to Argo CD, to apply in Argo CD's namespace
     #[arg(long, conflicts_with = "merge")]
     argocd: bool,
-    /// Issue a short-lived certificate for this user, who has only the rights that the tenant's RBAC gives
+    /// viewer, editor or admin [default: the most that you may have]
+    #[arg(long, conflicts_with = "user")]
+    role: Option<Role>,
+    /// As the tenant's admin, get it for this user, who has only the rights that the tenant's RBAC gives
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     user: Option<String>,
     /// A group of that user; can be repeated
     #[arg(long, requires = "user", value_parser = NonEmptyStringValueParser::new())]
     group: Vec<String>,
-    /// How long that certificate works. It cannot be revoked [default: 1h]
-    #[arg(long, requires = "user", value_parser = parse_duration, value_name = "DURATION")]
+    /// How long its certificate works. It cannot be revoked [default: 24h, or 1h with --user]
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     ttl: Option<Duration>,
 }
 
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
-        let mut access = access::of_admin(&target, &target.tenant(&self.name).await?).await?;
-        if let Some(user) = self.user {
-            let (key, now) = (authorities::cluster_key(&access.home), Timestamp::now());
-            let found = target.cluster.find::<Secret>(&key).await?.with_context(|| format!("{key} is gone"))?;
-            let signer = Signer::read(&found, now).with_context(|| format!("{key} is damaged"))?;
-            let (leaf, ttl) = (
-                Leaf::client(&user, self.group.iter().map(String::as_str)),
-                self.ttl.unwrap_or(Duration::from_hours(1)),
-            );
-            (access.pair, access.user) = (signer.authority.issue(&leaf, ttl.try_into()?, now)?, user);
+        let tenant = target.tenant(&self.name).await?;
+        let renews = self.merge && self.user.is_none() && self.ttl.is_none();
+        let identity =
+            self.user.map(|user| Identity { user, groups: self.group.iter().map(|it| it.as_str().into()).collect() });
+        let ttl = self.ttl.or(identity.as_ref().map(|_| Duration::from_hours(1)));
+        let wish = if renews { credential::wish(self.role) } else { Wish { role: self.role, ttl, identity } };
+        let access = access::request(&target, &self.name, &wish).await?;
+        if !renews {
+            eprintln!("Its certificate works until {}.", Certificate::parse(&access.pair.public)?.not_after);
         }
         if self.argocd {
-            return output::print(&yaml(&argo_cd_secret(&access)?));
+            return output::print(&yaml(&argo_cd_secret(&access, None)));
+        } else if !self.merge {
+            return output::print(&access.to_kubeconfig());
         }
-        let kubeconfig = access.to_kubeconfig();
-        if !self.merge {
-            return output::print(&kubeconfig);
-        }
+
         let path = kubeconfigs::file_to_write(global.kubeconfig.as_deref())?;
+        let kubeconfig = if renews {
+            let whose = json!([tenant.metadata.uid, global.pinned()?, self.role]).to_string();
+            let home =
+                std::env::home_dir().context("there is no home directory to keep the credential in: set HOME")?;
+            let cache = home.join(".kube/cache/berth").join(format!("{}.json", digest(&whose, 32)));
+            credential::kubeconfig(global, &access, self.role, &cache)?
+        } else {
+            access.to_kubeconfig()
+        };
         let addition = serde_saphyr::from_str(&kubeconfig)?;
         merge_into(&path, &addition)
             .with_context(|| format!("cannot merge into {}, which is unchanged", path.display()))?;
@@ -70,25 +79,6 @@ impl Options {
         eprintln!("Added context {context} to {}. Switch with `kubectl config use-context {context}`.", path.display());
         Ok(())
     }
-}
-
-fn argo_cd_secret(access: &UserAccess) -> Result<Value> {
-    let (home, mut server) = (&access.home, access.server.clone());
-    let name = format!("{}.{}", home.name.short(), home.namespace);
-    // Argo CD knows a cluster by its URL, which tenants behind the gateway share. Its client drops the query.
-    if access.server_name.is_some() {
-        server = url::Url::parse_with_params(&server, [("tenant", &name)])?.into();
-    }
-    let [ca, certificate, key] =
-        [&access.bundle, &access.pair.public, &access.pair.private].map(|it| secret::encode(it));
-    let tls = json!({ "serverName": access.server_name, "caData": ca, "certData": certificate, "keyData": key });
-    let config = berth_api::without_empty_fields(json!({ "tlsClientConfig": tls })).to_string();
-    Ok(json!({
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": { "name": format!("berth-{name}"), "labels": { "argocd.argoproj.io/secret-type": "cluster" } },
-        "stringData": { "name": name, "server": server, "config": config },
-    }))
 }
 
 fn merge_into(path: &Path, addition: &Value) -> Result<()> {

@@ -5,6 +5,7 @@ pub mod claim;
 pub mod cluster_api;
 pub mod connect;
 pub mod create;
+pub mod credential;
 pub mod delete;
 pub mod describe;
 pub mod doctor;

@@ -6,6 +6,7 @@
 //!
 //! An event touches only the entries of its own object.
 
+mod apps;
 mod replicas;
 #[cfg(test)]
 mod tests;
@@ -53,6 +54,23 @@ struct Visitors {
     open: Arc<()>,
     has_come: bool,
     rung_at: Option<Instant>,
+    /// When it was last known to be asleep or on its way back.
+    away_until: Option<Instant>,
+}
+
+impl Visitors {
+    /// Whether it is time to tell the operator again that somebody waits.
+    fn ring(&mut self) -> bool {
+        let is_due = self.rung_at.is_none_or(|at| at.elapsed() > RING_INTERVAL);
+        self.rung_at = self.rung_at.filter(|_| !is_due).or(Some(Instant::now()));
+        is_due
+    }
+}
+
+impl Entry {
+    fn is_away(&self) -> bool {
+        matches!(self.route.presence, Some(Presence::Asleep | Presence::Returning))
+    }
 }
 
 /// What a user's connection has to wait for.
@@ -109,11 +127,7 @@ impl Table {
         match entry.route.presence {
             None | Some(Presence::Watched) => Wait::None,
             Some(Presence::Returning) => Wait::Replica,
-            Some(Presence::Asleep) => {
-                let is_due = entry.visitors.rung_at.is_none_or(|at| at.elapsed() > RING_INTERVAL);
-                entry.visitors.rung_at = entry.visitors.rung_at.filter(|_| !is_due).or(Some(Instant::now()));
-                Wait::Waking(is_due.then_some(key))
-            }
+            Some(Presence::Asleep) => Wait::Waking(entry.visitors.ring().then_some(key)),
         }
     }
 
@@ -153,7 +167,9 @@ impl Table {
             }
             let Some(Tenant { metadata, status }) = tenant else { continue };
             let Some(route) = status.and_then(|status| status.gateway) else { continue };
-            let (turn, visitors) = old.map(|old| (old.turn, old.visitors)).unwrap_or_default();
+            let was_away = old.as_ref().is_some_and(Entry::is_away);
+            let (turn, mut visitors) = old.map(|old| (old.turn, old.visitors)).unwrap_or_default();
+            visitors.away_until = was_away.then(Instant::now).or(visitors.away_until);
             let entry = Entry { route, created: metadata.creation_timestamp, turn, visitors };
             for (name, claim) in claims(&key, &entry) {
                 self.claims.entry(name).or_default().insert(claim);
@@ -198,13 +214,13 @@ fn claims(tenant: &Key, entry: &Entry) -> impl Iterator<Item = (String, Claim)> 
 
 /// Turns a watch's events into changes, finding what was deleted while the watch was broken.
 #[derive(Default)]
-struct Listing {
+pub struct Listing {
     unseen: HashSet<Key>,
-    synced: bool,
+    pub synced: bool,
 }
 
 impl Listing {
-    fn changes<'a, K: Resource>(
+    pub fn changes<'a, K: Resource>(
         &mut self,
         event: Event<K>,
         known: impl Iterator<Item = &'a Key>,

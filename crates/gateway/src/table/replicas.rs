@@ -16,6 +16,8 @@ pub enum Purpose<'a> {
     Hosts,
     /// The tunnel of the replica with this id.
     Replica(&'a str),
+    /// This node port, where the endpoints are workers.
+    App(u16),
 }
 
 /// Best first.
@@ -31,7 +33,7 @@ enum State {
 /// One address of a replica. A dual-stack replica has two, in different slices.
 pub struct Endpoint {
     pod: String,
-    address: IpAddr,
+    pub address: IpAddr,
     id: String,
     state: State,
 }
@@ -59,6 +61,7 @@ pub fn choose<'a>(endpoints: impl Iterator<Item = &'a Endpoint>, purpose: Purpos
     let usable: Vec<_> = endpoints
         .filter(|endpoint| match purpose {
             Purpose::Api | Purpose::Relay | Purpose::Hosts => matches!(endpoint.state, State::Ready | State::Leaving),
+            Purpose::App(_) => endpoint.state == State::Ready,
             Purpose::Tunnel => endpoint.state != State::Gone,
             Purpose::Replica(id) => endpoint.id == id,
         })
@@ -75,6 +78,7 @@ pub fn choose<'a>(endpoints: impl Iterator<Item = &'a Endpoint>, purpose: Purpos
         Purpose::Api => port::API,
         Purpose::Relay => port::RELAY,
         Purpose::Hosts => port::HOSTS,
+        Purpose::App(port) => port,
         Purpose::Tunnel | Purpose::Replica(_) => port::TUNNEL,
     };
     let mut addresses: Vec<_> = pods.into_iter().flatten().map(|address| SocketAddr::new(address, port)).collect();

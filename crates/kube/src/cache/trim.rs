@@ -1,5 +1,7 @@
 //! What is dropped from an object before it is cached. No planner reads it, and a change of it is no change.
 
+use berth_api::names::SET_LABEL;
+use berth_plan::ingress::ROUTE_KINDS;
 use berth_plan::objects::{Kind, items, kind};
 use serde_json::{Map, Value, json};
 
@@ -24,6 +26,12 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
             spec[list] = items(&object["spec"][list]).iter().map(|it| only(it, &["name", "image"])).collect();
         }
         object["spec"] = spec;
+    } else if ROUTE_KINDS.contains(kind) && object["metadata"]["labels"][SET_LABEL].is_null() {
+        let rules: Value = items(&object["spec"]["rules"]).iter().map(|rule| only(rule, &["host"])).collect();
+        return Some(json!({
+            "metadata": only(&object["metadata"], &["name", "namespace", "uid"]),
+            "spec": { "rules": rules, "hostnames": object["spec"]["hostnames"] },
+        }));
     } else if [kind::CLUSTER, kind::MACHINE].contains(kind) {
         object["metadata"] =
             only(&object["metadata"], &["name", "namespace", "uid", "labels", "annotations", "deletionTimestamp"]);

@@ -1,5 +1,6 @@
 //! One controller for each planner. It gathers the planner's `Observed`, and decides nothing.
 
+mod access;
 mod backup;
 mod cluster_api;
 pub mod data_store;
@@ -31,13 +32,17 @@ pub fn own(operator: &Arc<Operator>) -> Vec<BoxFuture<'static, ()>> {
     vec![
         start::<tenant::Addons>(operator),
         start::<tenant::Certificates>(operator),
+        start::<tenant::Charts>(operator),
         start::<tenant::ControlPlane>(operator),
         start::<tenant::Etcd>(operator),
         start::<tenant::Health>(operator),
+        start::<tenant::Ingress>(operator),
         start::<tenant::LoadBalancers>(operator),
         start::<tenant::Machines>(operator),
+        start::<tenant::Registration>(operator),
         start::<tenant::Schedule>(operator),
         start::<tenant::Sleep>(operator),
+        start::<access::AccessRequests>(operator),
         start::<backup::Backups>(operator),
         start::<data_store::DataStores>(operator),
         start::<host::Hosts>(operator),

@@ -3,6 +3,7 @@
 use berth_api::names::Name;
 use berth_api::{TenantClaim, TenantCluster, TenantPool};
 use berth_kube::Result;
+use berth_plan::access::Issuer;
 use berth_plan::objects::{Filter, Selection, Typed, kind};
 use berth_plan::tenant_claim;
 use berth_plan::tenant_pool::planner::{self, Observed};
@@ -42,7 +43,7 @@ pub struct TenantClaims;
 impl Controller for TenantClaims {
     type Resource = TenantClaim;
     const NAME: &'static str = "tenant-claim";
-    const INPUTS: fn(&TenantCluster) -> Value = |_| Value::Null;
+    const INPUTS: fn(&TenantCluster) -> Value = |tenant| json!(tenant.status.as_ref().map(|status| status.expires_at));
 
     async fn plan(resource: &TenantClaim, context: &Context<'_>) -> Result<PlanOf<Self>> {
         let mut observed = tenant_claim::Observed {
@@ -51,6 +52,7 @@ impl Controller for TenantClaims {
             claimed: Vec::new(),
             pool: None,
             spares: Vec::new(),
+            issuer: Issuer::default(),
         };
         if let Some(name) = resource.status.as_ref().and_then(|status| status.cluster.as_ref()) {
             observed.claimed.extend(context.tenant_of(resource, name).await?);
@@ -60,6 +62,11 @@ impl Controller for TenantClaims {
             observed.claimed = read.all(namespace, Filter::ClaimedFrom(pool.clone())).await?;
             observed.spares = read.all(namespace, Filter::SpareOf(pool)).await?;
             observed.pool = read.find(&resource.key_beside(kind::TENANT_POOL, &resource.spec.pool)).await?;
+        }
+        let awaits_access =
+            resource.spec.holder.is_some() && resource.status.as_ref().is_none_or(|it| it.access.is_none());
+        if let Some(tenant) = observed.own().filter(|_| awaits_access) {
+            observed.issuer = super::access::issuer(tenant, context).await?;
         }
         Ok(tenant_claim::plan(&observed, Timestamp::now()))
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use berth_api::settings::Settings;
 use berth_api::{Reason, TenantCluster, TenantPolicy};
 use berth_kube::{Cluster, Reader, Result};
-use berth_plan::objects::{Filter, Key, Typed, kind};
+use berth_plan::objects::{Filter, Inventory, Key, Kind, Selection, Set, Typed, kind};
 use berth_plan::policy;
 use berth_plan::reconcile::Pass;
 use berth_plan::tenant::address::{self, Address};
@@ -84,6 +84,20 @@ impl<'a> Context<'a> {
         let namespace = namespace.unwrap_or_default();
         let policy = policy::holding(&policies, &namespace, self.settings).cloned();
         Ok((namespace, policy))
+    }
+
+    /// Whether the management cluster has a kind that not every cluster has. If not, its coming causes a reconcile.
+    pub fn has_kind(&self, kind: &Kind) -> bool {
+        if !self.read.cache.keeps(kind) {
+            self.read.follow(&Selection::all(kind.clone()));
+        }
+        self.read.cache.keeps(kind)
+    }
+
+    /// The members of a set, of those of its kinds that the management cluster has.
+    pub async fn inventory(&self, set: &Set) -> Result<Inventory> {
+        let kinds: Vec<_> = set.kinds.iter().filter(|kind| self.has_kind(kind)).cloned().collect();
+        self.read.inventory_of(set, &kinds).await
     }
 
     /// The resources of a kind whose spec names the tenant.

@@ -2,8 +2,8 @@
 //! tunnel and the pod network.
 
 use berth_api::roles::{
-    AGENT_SERVICE_ACCOUNT, AgentConfig, LocalApiConfig, PodNetworkConfig, TUNNEL_AUDIENCE, TUNNEL_LEASE_NAMESPACE,
-    TunnelAgentConfig, port,
+    AGENT_SERVICE_ACCOUNT, AgentConfig, CNI_RESULT_DIRECTORY, LocalApiConfig, POD_ADDRESS_DIRECTORY, PodNetworkConfig,
+    TUNNEL_AUDIENCE, TUNNEL_LEASE_NAMESPACE, TunnelAgentConfig, port,
 };
 use berth_api::tenant::TunnelProvider;
 use serde_json::{Value, json};
@@ -28,7 +28,14 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     objects.extend(local_api(inside));
     if tenant.spec.addons.pod_network.enabled.0 {
         let account = rbac::service_account(SYSTEM, NAME);
-        objects.extend(rbac::grant("berth:agent", &[rule("", &["nodes"], READ)], &[account]));
+        let mut rules = vec![rule("", &["nodes"], READ)];
+        if tenant.spec.addons.network_policy.enabled.0 {
+            rules.extend([
+                rule("", &["namespaces", "pods"], READ),
+                rule("networking.k8s.io", &["networkpolicies"], READ),
+            ]);
+        }
+        objects.extend(rbac::grant("berth:agent", &rules, &[account]));
     }
     if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
         let server = [rbac::user(TUNNEL_USER)];
@@ -59,8 +66,10 @@ fn config(inside: &Inside) -> AgentConfig {
         pod_network: network.enabled.0.then(|| PodNetworkConfig {
             cidrs: tenant.record.pod_cidrs.clone(),
             cni_directory: CNI_DIRECTORY.into(),
+            run_directory: POD_ADDRESS_DIRECTORY.into(),
             mtu: network.mtu,
             port: network.port.unwrap_or(port::VXLAN),
+            enforces_policies: tenant.spec.addons.network_policy.enabled.0,
         }),
     }
 }
@@ -72,7 +81,12 @@ fn template(inside: &Inside, image: &str) -> Value {
     let own = json!({
         "resources": pod::requests("20m", "16Mi"),
         "securityContext": merged(pod::confined(&["NET_ADMIN"]), json!({ "runAsUser": 0 })),
-        "volumeMounts": [pod::mount("cni", CNI_DIRECTORY), has_tunnel.then(|| pod::read_only_mount("token", TOKEN_DIRECTORY))],
+        "volumeMounts": [
+            pod::mount("cni", CNI_DIRECTORY),
+            pod::mount("addresses", POD_ADDRESS_DIRECTORY),
+            pod::read_only_mount("cni-results", CNI_RESULT_DIRECTORY),
+            has_tunnel.then(|| pod::read_only_mount("token", TOKEN_DIRECTORY)),
+        ],
         "readinessProbe": probe(check("/readyz"), 2, 3),
         "livenessProbe": probe(check("/livez"), 20, 3),
     });
@@ -83,6 +97,8 @@ fn template(inside: &Inside, image: &str) -> Value {
         // Also with the pod network off, so that the agent can remove what it wrote while it was on.
         "volumes": [
             host_path("cni", CNI_DIRECTORY, Some("DirectoryOrCreate")),
+            host_path("addresses", POD_ADDRESS_DIRECTORY, Some("DirectoryOrCreate")),
+            host_path("cni-results", CNI_RESULT_DIRECTORY, Some("DirectoryOrCreate")),
             has_tunnel.then(|| token_volume("token", TUNNEL_AUDIENCE)),
         ],
     });

@@ -1,10 +1,9 @@
 //! The cluster's DNS.
 
 use berth_api::names::digest;
-use berth_api::roles::port;
 use serde_json::{Value, json};
 
-use super::{APP_LABEL, Inside, SYSTEM, service_account, workload};
+use super::{APP_LABEL, Inside, SYSTEM, movable, service_account, workload};
 use crate::objects::{Object, kind, merge};
 use crate::render::flags::with_extra;
 use crate::render::pod::{self, http, probe};
@@ -22,12 +21,7 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     template["metadata"]["annotations"] = json!({ FILES_ANNOTATION: digest(&corefile, 16) });
     let surging = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxSurge": "34%", "maxUnavailable": 0 } });
     let servers = if let Some(replicas) = settings.replicas {
-        let movable = json!({
-            "priorityClassName": "system-cluster-critical",
-            "tolerations": [{ "key": "CriticalAddonsOnly", "operator": "Exists" }],
-            "topologySpreadConstraints": pod::spread(&json!({ APP_LABEL: SERVICE })),
-        });
-        merge(&mut template["spec"], movable);
+        merge(&mut template["spec"], movable(SERVICE));
         workload(kind::DEPLOYMENT, NAME, &template, json!({ "replicas": replicas, "strategy": surging }))
     } else {
         workload(kind::DAEMON_SET, NAME, &template, json!({ "updateStrategy": surging }))
@@ -90,11 +84,7 @@ fn template(inside: &Inside) -> Value {
         "name": NAME,
         "image": tenant.images.core_dns(&tenant.settings.core_dns_version),
         "args": with_extra(flags! { "conf" => "/etc/coredns/Corefile" }, &settings.extra_args),
-        // Through the Service, a first try before kube-proxy is ready would hang for half a minute.
-        "env": [
-            pod::variable("KUBERNETES_SERVICE_HOST", &tenant.local_api_ip().to_string()),
-            pod::variable("KUBERNETES_SERVICE_PORT", &port::LOCAL_API.to_string()),
-        ],
+        "env": inside.local_api_variables(),
         "resources": pod::requests("20m", "32Mi"),
         "securityContext": pod::confined(&["NET_BIND_SERVICE"]),
         "volumeMounts": [pod::read_only_mount("config", "/etc/coredns")],

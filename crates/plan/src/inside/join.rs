@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Inside, SYSTEM};
 use crate::bootstrap_token::JOINING_GROUP;
-use crate::objects::{Key, Object, kind};
+use crate::objects::{Key, Object, kind, merged};
 use crate::render::flags::comma_separated;
 use crate::render::kubeconfig::yaml;
 use crate::render::rbac::{self, bind, group, rule, user};
@@ -78,9 +78,7 @@ fn cluster_configuration(inside: &Inside) -> Value {
 
 /// As little as will do, since kubelets of several versions and on any distribution read it. kubeadm adds the rest.
 fn kubelet_configuration(inside: &Inside) -> Value {
-    json!({
-        "apiVersion": "kubelet.config.k8s.io/v1beta1",
-        "kind": "KubeletConfiguration",
+    let defaults = json!({
         "authentication": {
             "anonymous": { "enabled": false },
             "webhook": { "enabled": true },
@@ -93,5 +91,7 @@ fn kubelet_configuration(inside: &Inside) -> Value {
         "rotateCertificates": true,
         "serverTLSBootstrap": true,
         "staticPodPath": "/etc/kubernetes/manifests",
-    })
+    });
+    let patched = merged(defaults, inside.tenant.spec.kubelet.config.clone().unwrap_or_default().into());
+    merged(patched, json!({ "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration" }))
 }

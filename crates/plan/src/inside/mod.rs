@@ -7,20 +7,23 @@ mod join;
 pub(crate) mod konnectivity;
 mod kube_proxy;
 pub mod manifests;
+pub mod metrics;
 pub mod mover;
 pub mod pruning;
 pub mod serving_requests;
 
 use berth_api::Reason;
+use berth_api::access::Role;
 use berth_api::names::Name;
+use berth_api::roles::port;
 use berth_api::tenant::{TunnelProvider, TunnelStatus};
 use berth_api::version::Version;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use serde_json::{Value, json};
 
 pub use self::join::cluster_info_key;
-use crate::objects::{Inventory, Key, Kind, Object, Set, items, kind, merged};
-use crate::render::pod;
+use crate::objects::{Inventory, Key, Kind, Object, Set, append, kind, merged};
+use crate::render::{pod, rbac};
 use crate::tenant::Tenant;
 use crate::tenant::address::Address;
 use crate::tenant::authorities::{Authorities, Purpose};
@@ -34,6 +37,7 @@ const TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 const CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
 
 const KINDS: &[Kind] = &[
+    kind::API_SERVICE,
     kind::CLUSTER_ROLE,
     kind::CLUSTER_ROLE_BINDING,
     kind::CONFIG_MAP,
@@ -60,6 +64,8 @@ pub struct Inside<'a> {
     /// What every API server has reached. No addon may be newer.
     pub version: Version,
     pub inventory: &'a Inventory,
+    /// Whether somebody else has registered the API at [`metrics::api_key`].
+    pub has_other_metrics: bool,
 }
 
 impl Inside<'_> {
@@ -67,6 +73,8 @@ impl Inside<'_> {
         let (home, addons) = (&self.tenant.home, &self.tenant.spec.addons);
         let provider = json!({ "provider": "berth", "name": home.name.as_str(), "namespace": home.namespace });
         let mut objects = vec![Object::new(kind::CONFIG_MAP, SYSTEM, "berth-provider", json!({ "data": provider }))];
+        let of_role = |role: Role| rbac::bind(&role.group(), role.cluster_role(), &[rbac::group(&role.group())]);
+        objects.extend(Role::ALL.map(of_role));
         objects.extend(join::objects(self));
         objects.extend(agent::objects(self));
         if self.tenant.spec.tunnel.provider == TunnelProvider::Konnectivity {
@@ -78,6 +86,7 @@ impl Inside<'_> {
         if addons.core_dns.enabled.0 {
             objects.extend(core_dns::objects(self));
         }
+        objects.extend(metrics::objects(self));
         // Their pods read the CA and their tokens once, so they are replaced when either has moved.
         let rings = [Purpose::Cluster, Purpose::ServiceAccounts].map(|purpose| self.authorities.ring(purpose));
         if let Some(moved) = rings.iter().filter_map(|ring| ring.progress.moved_at).max() {
@@ -92,9 +101,8 @@ impl Inside<'_> {
     fn template(&self, app: &str, account: &str, mut spec: Value) -> Value {
         if spec["hostNetwork"] == true {
             // The kubelet would give the pod a copy, which stays behind when the gateway's address changes.
-            let append = |list: &mut Value, item| *list = items(list).iter().cloned().chain([item]).collect();
-            append(&mut spec["volumes"], host_path("hosts", HOSTS_FILE, Some("File")));
-            append(&mut spec["containers"][0]["volumeMounts"], pod::read_only_mount("hosts", HOSTS_FILE));
+            append(&mut spec["volumes"], [host_path("hosts", HOSTS_FILE, Some("File"))]);
+            append(&mut spec["containers"][0]["volumeMounts"], [pod::read_only_mount("hosts", HOSTS_FILE)]);
         }
         let common = json!({
             "serviceAccountName": account,
@@ -105,6 +113,14 @@ impl Inside<'_> {
             "enableServiceLinks": false,
         });
         json!({ "metadata": { "labels": { APP_LABEL: app } }, "spec": merged(common, spec) })
+    }
+
+    /// Through the Service, a first try before kube-proxy is ready would hang for half a minute.
+    fn local_api_variables(&self) -> [Value; 2] {
+        [
+            pod::variable("KUBERNETES_SERVICE_HOST", &self.tenant.local_api_ip().to_string()),
+            pod::variable("KUBERNETES_SERVICE_PORT", &port::LOCAL_API.to_string()),
+        ]
     }
 }
 
@@ -125,6 +141,15 @@ pub fn tunnel_health(provider: TunnelProvider, inventory: &Inventory) -> Option<
         Ok(())
     };
     Some((TunnelStatus { agents, ready_agents }, verdict))
+}
+
+/// For the pods of a Deployment, which must leave a node that is drained or lost.
+fn movable(app: &str) -> Value {
+    json!({
+        "priorityClassName": "system-cluster-critical",
+        "tolerations": [{ "key": "CriticalAddonsOnly", "operator": "Exists" }],
+        "topologySpreadConstraints": pod::spread(&json!({ APP_LABEL: app })),
+    })
 }
 
 fn service_account(name: &str) -> Object {

@@ -55,16 +55,20 @@ const NETWORKING: &str = "networking.k8s.io/v1";
 const SNAPSHOTS: &str = "snapshot.storage.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
+pub const ACCESS_REQUEST: Kind = Kind::namespaced(BERTH, "AccessRequest", "accessrequests");
 pub const ACCESS_REVIEW: Kind = Kind::global("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 pub const ADMISSION_BINDING: Kind =
     Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub const ADMISSION_POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const API_SERVICE: Kind = Kind::global("apiregistration.k8s.io/v1", "APIService", "apiservices");
 pub const BACKUP: Kind = Kind::namespaced(BERTH, "Backup", "backups");
 pub const BERTH_CLUSTER: Kind = Kind::namespaced(BERTH, "BerthCluster", "berthclusters");
 pub const BERTH_CONTROL_PLANE: Kind = Kind::namespaced(BERTH, "BerthControlPlane", "berthcontrolplanes");
 pub const BERTH_MACHINE: Kind = Kind::namespaced(BERTH, "BerthMachine", "berthmachines");
 pub const CLAIM: Kind = Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const CLUSTER: Kind = Kind::namespaced(CLUSTER_API, "Cluster", "clusters");
+pub const CLUSTER_PROFILE: Kind =
+    Kind::namespaced("multicluster.x-k8s.io/v1alpha1", "ClusterProfile", "clusterprofiles");
 pub const CLUSTER_ROLE: Kind = Kind::global(RBAC, "ClusterRole", "clusterroles");
 pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", "clusterrolebindings");
 pub const CONFIG_MAP: Kind = Kind::namespaced("v1", "ConfigMap", "configmaps");
@@ -77,6 +81,9 @@ pub const ENDPOINTS: Kind = Kind::namespaced("v1", "Endpoints", "endpoints");
 pub const ENDPOINT_SLICE: Kind = Kind::namespaced("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub const EVENT: Kind = Kind::namespaced("v1", "Event", "events");
 pub const HOST: Kind = Kind::global(BERTH, "Host", "hosts");
+pub const HTTP_ROUTE: Kind = Kind::namespaced("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes");
+pub const INGRESS: Kind = Kind::namespaced(NETWORKING, "Ingress", "ingresses");
+pub const INGRESS_CLASS: Kind = Kind::global(NETWORKING, "IngressClass", "ingressclasses");
 pub const JOIN_TOKEN: Kind = Kind::namespaced(BERTH, "JoinToken", "jointokens");
 pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
 pub const LIMIT_RANGE: Kind = Kind::namespaced("v1", "LimitRange", "limitranges");
@@ -90,6 +97,8 @@ pub const NODE: Kind = Kind::global("v1", "Node", "nodes");
 pub const OPERATION: Kind = Kind::namespaced(BERTH, "Operation", "operations");
 pub const OWN_ACCESS_REVIEW: Kind =
     Kind::global("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
+pub const OWN_IDENTITY_REVIEW: Kind =
+    Kind::global("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews");
 pub const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
 pub const POD_MONITOR: Kind = Kind::namespaced("monitoring.coreos.com/v1", "PodMonitor", "podmonitors");
 pub const RESOURCE_QUOTA: Kind = Kind::namespaced("v1", "ResourceQuota", "resourcequotas");

@@ -110,6 +110,10 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+pub fn append(list: &mut Value, more: impl IntoIterator<Item = Value>) {
+    *list = items(list).iter().cloned().chain(more).collect();
+}
+
 /// A string that may be missing.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()

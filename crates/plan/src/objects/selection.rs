@@ -33,6 +33,8 @@ pub enum Filter {
     DataStore(String),
     /// Tenants that hold gateway names of their own choosing.
     GatewayNames,
+    /// Ingresses and HTTPRoutes for this host.
+    Host(String),
     /// Events about the object with this uid.
     About(String),
     /// No object of the management cluster: those in the tenant of this name, or the one at `TENANT/NAME`.
@@ -63,6 +65,8 @@ impl Filter {
         filters.extend(found["metadata"]["labels"][SET_LABEL].as_str().map(|id| Self::Set(id.to_owned())));
         if *kind == kind::EVENT {
             filters.extend(text("/involvedObject/uid").map(Self::About));
+        } else if [kind::INGRESS, kind::HTTP_ROUTE].contains(kind) {
+            filters.extend(crate::ingress::hosts_of(found).into_iter().map(|host| Self::Host(host.into())));
         } else if *kind == kind::TENANT_CLUSTER {
             filters.extend(TenantCluster::from_json(found).iter().flat_map(of_tenant));
         } else if kind.group() == berth_api::GROUP {

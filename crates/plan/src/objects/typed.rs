@@ -2,8 +2,8 @@
 
 use berth_api::cluster_api::{BerthCluster, BerthControlPlane, BerthMachine};
 use berth_api::{
-    Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantCluster, TenantPolicy, TenantPool,
-    WorkerPool,
+    AccessRequest, Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantCluster, TenantPolicy,
+    TenantPool, WorkerPool,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
@@ -78,6 +78,7 @@ macro_rules! typed {
 }
 
 typed! {
+    AccessRequest => ACCESS_REQUEST,
     Backup => BACKUP,
     BerthCluster => BERTH_CLUSTER,
     BerthControlPlane => BERTH_CONTROL_PLANE,

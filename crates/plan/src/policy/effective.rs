@@ -4,6 +4,8 @@
 //! A policy never stops what runs. Where a running tenant's spec is forbidden, it goes on with the values that it last
 //! ran with, and a pool keeps the workers that it has.
 
+use std::collections::BTreeMap;
+
 use berth_api::pod::PodSettings;
 use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
 use berth_api::tenant::{Backend, Endpoint, Storage, TenantClusterSpec, Tunnel, TunnelProvider};
@@ -12,9 +14,10 @@ use berth_api::{Reason, TenantCluster, TenantPolicy, WorkerPool};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::namespaces::POD_SECURITY_LABEL;
+use super::{fields, lifecycle};
 use crate::objects::{HasFiles, Inventory, Key, Object, Typed, kind, text};
 use crate::render::flags;
 use crate::tenant::Home;
@@ -28,7 +31,7 @@ pub struct Effective<R> {
     pub effect: Option<PolicyEffect>,
     /// `None` where nothing could forbid it.
     pub allowed: Option<Verdict>,
-    /// Whether the namespace would refuse its pods, so that none that runs may be replaced.
+    /// Whether the namespace or the policy would refuse its pods, so that none that runs may be replaced.
     pub is_irreplaceable: bool,
 }
 
@@ -41,6 +44,8 @@ pub struct Admitted {
     /// That which is in use, and during a move the next.
     #[serde(default)]
     pub storage: Vec<Storage>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    fields: BTreeMap<String, Value>,
 }
 
 impl Admitted {
@@ -51,8 +56,13 @@ impl Admitted {
     pub fn object(resource: &TenantCluster, next: Option<&Storage>) -> Object {
         let (home, spec) = (&Home::of(resource), &resource.spec);
         let storage = [&spec.storage].into_iter().chain(next).cloned().collect();
-        let admitted =
-            Self { version: resource.version(), endpoint: spec.endpoint.clone(), tunnel: spec.tunnel.clone(), storage };
+        let admitted = Self {
+            version: resource.version(),
+            endpoint: spec.endpoint.clone(),
+            tunnel: spec.tunnel.clone(),
+            storage,
+            fields: fields::in_use(&json!(spec)),
+        };
         Object::verbatim(Self::key(home), json!({ "data": { FILE: json!(admitted).to_string() } }))
     }
 
@@ -77,6 +87,18 @@ pub fn tenant(
     let [version, exposure, tunnel, storage] = refusals(&resource, &policy.spec.allowed);
     let (spec, rules) = (&mut resource.spec, &policy.spec);
     let mut changes = Changes::default();
+    let refused_fields = fields::refused(&json!(spec), &rules.allowed);
+    if let Some(admitted) = admitted {
+        let mut held = json!(spec);
+        let put_back =
+            refused_fields.iter().filter_map(|(path, _)| fields::put_back(&mut held, path, &admitted.fields));
+        changes.0.extend(put_back.map(|field| format!("spec.{field}")));
+        *spec = serde_json::from_value(held).unwrap_or_else(|_| spec.clone());
+    }
+    let sleep = lifecycle::sleep(asked, policy);
+    changes.set("sleep.afterIdle", &mut spec.sleep.after_idle, Some(sleep.after_idle));
+    changes.set("sleep.schedule", &mut spec.sleep.schedule, Some(sleep.schedule));
+    changes.set("backup", &mut spec.backup, Some(lifecycle::backup(asked, Some(policy))));
     changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);
     if spec.storage.backend().is_managed_etcd() {
         changes.place("storage.etcd.pod", &mut spec.storage.etcd.pod, &rules.overrides.control_plane);
@@ -95,8 +117,11 @@ pub fn tenant(
     }
     let has_run = |tenant: &TenantCluster| tenant.status.as_ref().is_some_and(|status| status.record.is_some());
     let rank = |tenant: &TenantCluster| (!has_run(tenant), tenant.creation_timestamp(), tenant.name_any());
-    let takes_a_place =
-        |other: &&TenantCluster| has_run(other) || refusals(other, &rules.allowed) == [const { None }; 4];
+    let is_allowed = |other: &TenantCluster| {
+        refusals(other, &rules.allowed) == [const { None }; 4]
+            && fields::refused(&json!(other.spec), &rules.allowed).is_empty()
+    };
+    let takes_a_place = |other: &&TenantCluster| has_run(other) || is_allowed(other);
     let ahead =
         neighbours.iter().filter(takes_a_place).filter(|other| other.uid() != asked.uid() && rank(other) < rank(asked));
     let ahead = ahead.count();
@@ -104,7 +129,9 @@ pub fn tenant(
     let count = count.map(|most| format!("the namespace may have at most {most} tenants"));
 
     let consequence = if admitted.is_some() { "It goes on as it ran" } else { "It is not started" };
-    changes.into_effective(resource, policy, [version, exposure, tunnel, storage, count], consequence)
+    let of_fields = refused_fields.into_iter().map(|(_, why)| Some(why));
+    let refusals = [version, exposure, tunnel, storage].into_iter().chain(of_fields).chain([count]);
+    changes.into_effective(resource, policy, refusals, consequence)
 }
 
 fn refusals(resource: &TenantCluster, allowed: &Allowed) -> [Option<String>; 4] {
@@ -159,6 +186,8 @@ pub fn pool(
         rules.allowed.workers.as_deref(),
     );
 
+    let source =
+        fields::refused_sources(&json!(spec), &fields::SOURCES_OF_WORKERS, &rules.allowed).pop().map(|it| it.1);
     let running = |pool: &WorkerPool| pool.status.as_ref().and_then(|status| status.replicas).unwrap_or_default();
     let age = |pool: &WorkerPool| (pool.creation_timestamp(), pool.name_any());
     let claim = |other: &WorkerPool| running(other).max(if age(other) < age(asked) { other.spec.replicas } else { 0 });
@@ -167,16 +196,17 @@ pub fn pool(
     let count = rules.limits.workers.filter(|_| spec.replicas > room);
     let count =
         count.map(|most| format!("the namespace may have at most {most} workers, which leaves {room} for this pool"));
-    let room = if kind.is_some() || security.is_some() { 0 } else { room };
+    let room = if kind.is_some() || security.is_some() || source.is_some() { 0 } else { room };
     let replicas = spec.replicas.min(room.max(existing));
     changes.set("replicas", &mut spec.replicas, Some(replicas));
 
-    let is_irreplaceable = security.is_some();
+    let is_irreplaceable = security.is_some() || source.is_some();
     let Some(policy) = policy else {
         let allowed = security.map(|why| Err(Cause::new(Reason::Forbidden, why)));
         return Effective { resource, effect: None, allowed, is_irreplaceable };
     };
-    let effective = changes.into_effective(resource, policy, [kind, security, count], "It gets no more workers");
+    let effective =
+        changes.into_effective(resource, policy, [kind, security, source, count], "It gets no more workers");
     Effective { is_irreplaceable, ..effective }
 }
 
@@ -184,10 +214,13 @@ fn refusal<T: PartialEq + Serialize + Copy>(field: &str, value: T, allowed: Opti
     allowed.filter(|allowed| !allowed.contains(&value)).map(|allowed| not_among(field, &value, allowed))
 }
 
-fn not_among<T: Serialize>(field: &str, value: &impl Serialize, allowed: &[T]) -> String {
+pub(super) fn not_among<T: Serialize>(field: &str, value: &impl Serialize, allowed: &[T]) -> String {
+    format!("{field} {} is not allowed ({})", text(&json!(value)), alternatives(allowed))
+}
+
+pub(super) fn alternatives<T: Serialize>(allowed: &[T]) -> String {
     let allowed: Vec<_> = allowed.iter().map(|it| text(&json!(it)).to_owned()).collect();
-    let allowed = if allowed.is_empty() { "none is".to_owned() } else { format!("use {}", allowed.join(" or ")) };
-    format!("{field} {} is not allowed ({allowed})", text(&json!(value)))
+    if allowed.is_empty() { "none is".to_owned() } else { format!("use {}", allowed.join(" or ")) }
 }
 
 /// The paths of the fields that were given another value.

@@ -1,6 +1,9 @@
 //! Which policy holds in a namespace, and what follows from it.
 
+mod admission;
 pub mod effective;
+mod fields;
+pub mod lifecycle;
 pub mod namespaces;
 pub mod planner;
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::objects::{Kind, Object, Set, Typed, kind};
 pub const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
 /// On a Namespace whose level a policy has set: the level that it had before, or nothing.
 const BEFORE_ANNOTATION: &str = "berth.dev/pod-security-before";
-const KINDS: &[Kind] = &[kind::LIMIT_RANGE, kind::RESOURCE_QUOTA];
+const KINDS: &[Kind] = &[kind::ADMISSION_BINDING, kind::ADMISSION_POLICY, kind::LIMIT_RANGE, kind::RESOURCE_QUOTA];
 
 pub fn set(policy: &TenantPolicy) -> Set {
     Set::new(super::ROLE, &Name::new(policy.name_any()), KINDS).owned_by(policy)

@@ -42,6 +42,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan<TenantPolicyStatus> {
                 status.outranked_in.push(namespace.name().to_owned());
             }
         }
+        objects.extend(super::admission::objects(resource, &status.namespaces));
         plan.actions.run_all(patches)?;
         let mut members = Members::new(Api::Management, namespaces::set(resource), &observed.inventory);
         members.apply(&mut plan.actions, objects)?;

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::effective::{self, Admitted};
-use super::{holding, namespaces};
+use super::{fields, holding, lifecycle, namespaces};
 use crate::objects::{Inventory, merged};
 use crate::tenant::Home;
 use crate::tests::api::typed;
@@ -134,4 +134,82 @@ fn a_tenant_keeps_its_version_when_the_field_is_removed() {
     let admitted = Admitted::find(&Home::of(&before), &Inventory([(stored.key, stored.body)].into()));
     let effective = effective::tenant(&made("t", 1, &json!({}), &Value::Null), None, admitted.as_ref(), &[]);
     assert_eq!(&*effective.resource.version(), "v1.33.4");
+}
+
+#[test]
+fn a_foreign_image_or_an_extra_container_is_held_back() {
+    let rules = policy("p", json!({ "allowed": { "registries": ["r.test/team"], "extraContainers": false } }));
+    let with_image = |image: &str| json!({ "controlPlane": { "apiServer": { "image": image } } });
+    let before: TenantCluster = made("t", 1, &with_image("r.test/team/api:1"), &Value::Null);
+    let (home, stored) = (Home::of(&before), Admitted::object(&before, None));
+    let admitted = Admitted::find(&home, &Inventory([(stored.key, stored.body)].into()));
+    assert_eq!(effective::tenant(&before, Some(&rules), None, &[]).allowed, Some(Ok(())));
+    let extra = json!({ "controlPlane": { "extraContainers": [{ "name": "a", "image": "r.test/team/a" }] } });
+    let edited = made("t", 1, &merged(with_image("r.test/teammate/api:1"), extra), &Value::Null);
+    let held = effective::tenant(&edited, Some(&rules), admitted.as_ref(), &[]);
+    assert_eq!(held.resource.spec.control_plane, before.spec.control_plane);
+    assert_eq!(
+        held.effect.unwrap().overridden,
+        ["spec.controlPlane.extraContainers", "spec.controlPlane.apiServer.image"]
+    );
+}
+
+#[test]
+fn every_field_that_names_an_image_is_judged() {
+    fn sources(path: &str, schema: &Value, found: &mut Vec<String>) {
+        schema.get("items").inspect(|items| sources(&format!("{path}[]"), items, found));
+        found.extend(
+            [".image", ".registry", ".repository"]
+                .iter()
+                .filter(|it| path.ends_with(*it))
+                .map(|_| path[1..].to_owned()),
+        );
+        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+            sources(&format!("{path}.{name}"), field, found);
+        }
+    }
+    for (crd, judged) in berth_api::crds().iter().zip([&fields::SOURCES_OF_A_TENANT[..], &fields::SOURCES_OF_WORKERS]) {
+        let mut found = Vec::new();
+        sources("", &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"], &mut found);
+        found.sort();
+        assert_eq!(found, judged);
+    }
+}
+
+#[test]
+fn an_expiry_counts_from_when_it_first_holds_and_only_an_imposed_one_beats_the_tenants_own() {
+    let day = |day: u8| format!("2030-02-{day:02}T00:00:00Z").parse::<jiff::Timestamp>().unwrap();
+    let end = |part: &str, own: Option<u8>, spec: Value, status: Value| {
+        let mut tenant: TenantCluster = made("t", 1, &spec, &status);
+        tenant.annotations_mut().extend(own.map(|it| ("berth.dev/expires-at".to_owned(), day(it).to_string())));
+        lifecycle::expiry(&tenant, Some(&policy("p", json!({ part: { "expireAfter": "48h" } }))), day(10)).unwrap().at
+    };
+    let plain = |part, own| end(part, own, json!({}), Value::Null);
+    assert_eq!([plain("defaults", None), plain("defaults", Some(20))], [Some(day(12)), Some(day(20))]);
+    assert_eq!([plain("overrides", Some(11)), plain("overrides", Some(20))], [Some(day(11)), Some(day(12))]);
+    assert_eq!(end("overrides", None, json!({}), json!({ "expiryCountsFrom": day(1) })), Some(day(3)));
+    assert_eq!(end("overrides", None, json!({ "deletion": { "protected": true } }), Value::Null), None);
+}
+
+#[test]
+fn sleep_and_backups_come_from_overrides_then_the_spec_then_defaults() {
+    let settings = |idle: &str, bucket: &str, keep: u8| {
+        let target = json!({ "url": format!("s3://{bucket}"), "secret": "s" });
+        json!({ "sleep": { "afterIdle": idle }, "backup": { "schedule": "0 3 * * *", "keep": keep, "target": target, "encryption": { "disabled": true } } })
+    };
+    let result = |part: &str, spec: Value| {
+        let rules = policy("p", json!({ part: settings("1h", "platform", 3) }));
+        let spec = effective::tenant(&made("t", 1, &spec, &Value::Null), Some(&rules), None, &[]).resource.spec;
+        let backup = spec.backup.unwrap();
+        format!(
+            "{} {} {}",
+            spec.sleep.after_idle.as_deref().unwrap_or("never"),
+            &*backup.target.unwrap().url,
+            backup.keep
+        )
+    };
+    assert_eq!(result("defaults", json!({})), "1h s3://platform 3");
+    assert_eq!(result("defaults", settings("9h", "own", 30)), "9h s3://own 30");
+    assert_eq!(result("overrides", settings("9h", "own", 30)), "1h s3://platform 30");
+    assert_eq!(result("overrides", json!({ "endpoint": { "type": "NodePort" } })), "never s3://platform 3");
 }

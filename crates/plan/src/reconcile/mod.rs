@@ -19,7 +19,8 @@ use std::time::Duration;
 use berth_api::cluster_api::{BerthCluster, BerthControlPlane, BerthMachine};
 use berth_api::condition::{Conditioned, READY, UP_TO_DATE};
 use berth_api::{
-    Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantPolicy, TenantPool, WorkerPool,
+    AccessRequest, Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantPolicy, TenantPool,
+    WorkerPool,
 };
 use jiff::Timestamp;
 use kube::core::object::HasStatus;
@@ -53,7 +54,7 @@ macro_rules! reconciled {
 }
 
 reconciled!(Backup, DataStore, Host, JoinToken, Operation, Restore, TenantClaim, TenantPolicy, TenantPool, WorkerPool);
-reconciled!(BerthCluster, BerthControlPlane, BerthMachine);
+reconciled!(AccessRequest, BerthCluster, BerthControlPlane, BerthMachine);
 
 pub struct Plan<S> {
     pub actions: Actions,

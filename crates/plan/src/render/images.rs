@@ -5,6 +5,7 @@ use berth_api::settings::{Settings, UPSTREAM_REGISTRY};
 use berth_api::version::Version;
 use serde_json::{Value, json};
 
+pub const HELM_VERSION: &str = "4.2.0";
 pub const KINE_VERSION: &str = "v0.17.8";
 pub const KONNECTIVITY_VERSION: &str = "v0.36.0";
 
@@ -43,10 +44,23 @@ impl ImageSource {
         self.upstream("etcd", tag)
     }
 
-    /// kine is published elsewhere than Kubernetes, and is looked for in a mirror under the same path.
     pub fn kine(&self) -> String {
-        let registry = if self.registry == UPSTREAM_REGISTRY { "ghcr.io" } else { &self.registry };
-        format!("{registry}/k3s-io/kine:{KINE_VERSION}")
+        self.published_at("ghcr.io", &format!("k3s-io/kine:{KINE_VERSION}"))
+    }
+
+    pub fn helm(&self, settings: &Settings) -> String {
+        let chosen = Some(settings.helm_image.clone()).filter(|image| !image.is_empty());
+        chosen.unwrap_or_else(|| self.published_at("docker.io", &format!("alpine/helm:{HELM_VERSION}")))
+    }
+
+    pub fn metrics_server(&self, settings: &Settings) -> Option<String> {
+        let tag = Some(&settings.metrics_server_version).filter(|tag| !tag.is_empty())?;
+        Some(self.upstream("metrics-server/metrics-server", tag))
+    }
+
+    /// What is published elsewhere than Kubernetes is looked for in a mirror under the same path.
+    fn published_at(&self, home: &str, image: &str) -> String {
+        format!("{}/{image}", if self.registry == UPSTREAM_REGISTRY { home } else { &self.registry })
     }
 
     pub fn core_dns(&self, tag: &str) -> String {
@@ -87,7 +101,8 @@ pub fn all(settings: &Settings, version: Version) -> Vec<String> {
     images.extend(kubernetes.map(|program| source.kubernetes(program, version)));
     images.extend([source.etcd(&settings.etcd_version), source.core_dns(&settings.core_dns_version), source.pause()]);
     images.extend(["proxy-server", "proxy-agent"].map(|program| source.konnectivity(program, None)));
-    images.push(source.kine());
+    images.extend(source.metrics_server(settings));
+    images.extend([source.kine(), source.helm(settings)]);
     images
 }
 

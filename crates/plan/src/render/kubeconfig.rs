@@ -23,8 +23,13 @@ pub enum Trust<'a> {
 
 pub enum Proof<'a> {
     Certificate(&'a KeyPair),
-    CertificateFiles { certificate: String, key: String },
+    CertificateFiles {
+        certificate: String,
+        key: String,
+    },
     TokenFile(&'a str),
+    /// The `exec` of a user.
+    Command(&'a Value),
 }
 
 impl Kubeconfig<'_> {
@@ -42,6 +47,7 @@ impl Kubeconfig<'_> {
                 json!({ "client-certificate": certificate, "client-key": key })
             }
             Proof::TokenFile(path) => json!({ "tokenFile": path }),
+            Proof::Command(command) => json!({ "exec": command }),
         };
         yaml(&without_empty_fields(json!({
             "apiVersion": "v1",

@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod flags;
+pub(crate) mod admission;
 pub mod event;
 pub mod images;
 pub mod kubeconfig;

@@ -266,8 +266,11 @@ fn file(observed: &Observed, plan: &Plan) -> Result<Result<BackupTarget, Cause>,
         };
         url = backup.status.as_ref().and_then(|status| status.url.as_deref()).filter(|_| backup.has_succeeded());
         url.ok_or_else(|| Failure::Final(format!("{key} has no file in a bucket")))?;
-        let default = observed.original.as_ref().and_then(|it| it.resource.spec.backup.as_ref()?.target.as_ref());
-        if let Some(target) = backup.spec.target.as_ref().or(default).filter(|_| login == (None, None)) {
+        let default = observed
+            .original
+            .as_ref()
+            .and_then(|it| crate::policy::lifecycle::backup(&it.resource, it.policy.as_ref())?.target);
+        if let Some(target) = backup.spec.target.as_ref().or(default.as_ref()).filter(|_| login == (None, None)) {
             login = (target.secret.clone(), target.service_account.clone());
         }
     }

@@ -13,7 +13,8 @@ use crate::tenant::Home;
 use crate::tenant::authorities::{Purpose, cluster_api_secret};
 
 /// Of a spec: what would make a fork the same cluster, or clash with the other.
-const NOT_FOR_A_FORK: [&str; 9] = [
+const NOT_FOR_A_FORK: [&str; 10] = [
+    "/argoCD",
     "/backup",
     "/certificates/ca",
     "/certificates/frontProxyCA",
@@ -39,6 +40,9 @@ impl Resources<'_> {
         let of_fork = NOT_FOR_A_FORK.iter().filter(|_| self.is_fork);
         for pointer in of_fork.chain(absent).chain(&["/paused", "/sleep/asleep"]) {
             spec.pointer_mut(pointer).map(Value::take);
+        }
+        if self.is_fork {
+            merge(&mut spec, json!({ "addons": { "ingress": { "uniqueHosts": true } } }));
         }
         if let (Some(storage), Some(spec)) = (storage, spec.as_object_mut()) {
             spec.insert("storage".into(), storage);
@@ -77,6 +81,6 @@ pub(super) fn for_drill(NewTenant { tenant, pools, .. }: &mut NewTenant, restore
     for pointer in ["/addons", "/endpoint", "/monitoring", "/sleep", "/upgradeMachines"] {
         spec.pointer_mut(pointer).map(Value::take);
     }
-    merge(spec, json!({ "addons": { "loadBalancers": { "enabled": false } } }));
+    merge(spec, json!({ "addons": { "ingress": { "enabled": false }, "loadBalancers": { "enabled": false } } }));
     *spec = without_empty_fields(spec.take());
 }

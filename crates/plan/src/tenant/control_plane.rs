@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Stopped, Tenant, monitoring, services, storage};
-use crate::objects::{Inventory, Key, Object, kind, merged};
+use super::{CONTROL_PLANE, Home, Stopped, Tenant, extras, monitoring, services, storage};
+use crate::objects::{Inventory, Key, Object, append, kind, merged};
 use crate::render::flags::with_extra;
 use crate::render::pod::{self, confined, http, probe, read_only_mount, requests};
 
@@ -59,10 +59,10 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
     let sockets = pod::mount(SOCKETS, SOCKET_DIRECTORY);
     let kine = storage::kine(tenant, &storage::Kine::BESIDE_THE_API, &sockets);
     let table = storage::table_mender(tenant, berth, &sockets);
-    let spec = json!({
+    let mut spec = json!({
         "securityContext": pod::unprivileged(),
         "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
-        "initContainers": [sidecar(tenant, address, berth), kine, table, konnectivity(tenant), api_server(tenant)],
+        "initContainers": [sidecar(tenant, address, berth), kine, table, konnectivity(tenant)],
         "containers": [
             kubernetes(tenant, CONTROLLER_MANAGER, &settings.controller_manager, &components::controller_manager(tenant), json!({
                 "resources": requests("50m", "64Mi"),
@@ -82,6 +82,9 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
             storage::volume(tenant, storage::Kine::BESIDE_THE_API.volume),
         ],
     });
+    append(&mut spec["initContainers"], extras::containers(tenant, true).into_iter().chain([api_server(tenant)]));
+    append(&mut spec["containers"], extras::containers(tenant, false));
+    append(&mut spec["volumes"], extras::volumes(tenant, credentials));
     let annotations = json!({
         FILES_ANNOTATION: credentials.digest(Holder::ApiServer),
         storage::LINK_ANNOTATION: storage::link_digest(tenant),
@@ -171,7 +174,7 @@ fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: &[Str
             mounts.push(merged(read_only_mount(SOCKETS, "/etc/hosts"), json!({ "subPath": TUNNEL_HOSTS_FILE })));
         }
     }
-    mounts.extend(pod::secret_mounts(&tenant.spec.control_plane.pod));
+    mounts.extend(extras::mounts(tenant));
     let common = json!({
         "name": program,
         "image": tenant.images.kubernetes(program, tenant.version),

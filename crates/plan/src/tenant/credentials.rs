@@ -1,6 +1,7 @@
 //! Every file that a tenant's pods and its admin are given: one table, and one way to issue from it.
 
 use berth_api::Reason;
+use berth_api::access::Role;
 use berth_api::address::HostPort;
 use berth_api::names::digest;
 use berth_api::roles::port;
@@ -37,10 +38,12 @@ pub enum Holder {
     ControllerManager,
     Scheduler,
     Tunnel,
+    /// Each that the user adds.
+    Extra,
     Etcd,
 }
 
-use Holder::{ApiServer, ControllerManager, Etcd, Scheduler, Tunnel};
+use Holder::{ApiServer, ControllerManager, Etcd, Extra, Scheduler, Tunnel};
 
 pub fn path(file: &str) -> String {
     format!("{DIRECTORY}/{file}")
@@ -95,6 +98,9 @@ fn leaves<'a>(
     if tenant.spec.monitoring.enabled {
         leaves.push(("monitor", cluster, Leaf::client("berth:monitor", Some("system:monitoring")), &[Tunnel]));
     }
+    if !tenant.spec.control_plane.extra_containers.is_empty() {
+        leaves.push(("extra", cluster, client("berth:extra"), &[Extra]));
+    }
     leaves
 }
 
@@ -103,7 +109,7 @@ fn others(tenant: &Tenant, authorities: &Authorities) -> Vec<(&'static str, Stri
     let Authorities { cluster, front_proxy, etcd, .. } = authorities;
     let service_accounts = authorities.ring(Purpose::ServiceAccounts);
     let mut files: Vec<(_, _, &[Holder])> = vec![
-        ("ca.crt", cluster.bundle.clone(), &[ApiServer, ControllerManager, Scheduler, Tunnel]),
+        ("ca.crt", cluster.bundle.clone(), &[ApiServer, ControllerManager, Scheduler, Tunnel, Extra]),
         ("front-proxy-ca.crt", front_proxy.bundle.clone(), &[ApiServer, ControllerManager, Scheduler]),
         ("etcd-ca.crt", etcd.bundle.clone(), &[ApiServer, Etcd]),
         ("signer.crt", cluster.authority.pair().public.clone(), &[ControllerManager]),
@@ -116,6 +122,9 @@ fn others(tenant: &Tenant, authorities: &Authorities) -> Vec<(&'static str, Stri
         ("scheduler.conf", local_kubeconfig("scheduler"), &[Scheduler]),
         ("tunnel-client.conf", local_kubeconfig("tunnel-client"), &[Tunnel]),
     ];
+    if !tenant.spec.control_plane.extra_containers.is_empty() {
+        files.push(("extra.conf", local_kubeconfig("extra"), &[Extra]));
+    }
     files.extend(access::files(&tenant.spec.control_plane).map(|(name, file)| (name, file, &[ApiServer][..])));
     files.extend(components::egress_selector(tenant).map(|file| ("egress.yaml", file, &[ApiServer][..])));
     files
@@ -191,7 +200,7 @@ impl Credentials {
         let earlier_marks = earlier.map(|name| (name.clone(), "-".into())).collect();
         files.extend(request.iter().map(|request| (REQUEST.to_owned(), request.clone(), &[ApiServer, Etcd][..])));
 
-        let admin = Leaf::client("kubernetes-admin", Some("system:masters"));
+        let admin = Leaf::client("kubernetes-admin", Some(&*Role::Admin.group()));
         let admin = issue(&kubeconfig_key(home), "tls", &authorities.cluster, &admin)?;
         let bundle = &authorities.cluster.bundle;
         let kubeconfig = UserAccess {
@@ -260,6 +269,7 @@ pub(crate) fn secret_key(home: &Home, holder: Holder) -> Key {
 }
 
 /// What a user's kubeconfig is made of.
+#[derive(Clone)]
 pub struct UserAccess {
     pub home: Home,
     pub user: String,
@@ -270,8 +280,12 @@ pub struct UserAccess {
 }
 
 impl UserAccess {
-    /// The names in it hold the namespace, so that the kubeconfigs of any two tenants can be merged.
     pub fn to_kubeconfig(&self) -> String {
+        self.kubeconfig_with(Proof::Certificate(&self.pair))
+    }
+
+    /// The names in it hold the namespace, so that the kubeconfigs of any two tenants can be merged.
+    pub fn kubeconfig_with(&self, proof: Proof) -> String {
         let name = format!("{}/{}", self.home.namespace, self.home.name.as_str());
         Kubeconfig {
             user: &format!("{}@{name}", self.user),
@@ -279,7 +293,7 @@ impl UserAccess {
             server: self.server.clone(),
             server_name: self.server_name.as_deref(),
             trust: Trust::Bundle(&self.bundle),
-            proof: Proof::Certificate(&self.pair),
+            proof,
         }
         .to_yaml()
     }

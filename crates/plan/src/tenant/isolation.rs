@@ -14,6 +14,7 @@ use super::address::Address;
 use super::{CONTROL_PLANE, ETCD, Management, Tenant, etcd};
 use crate::backup::snapshots::SNAPSHOT;
 use crate::backup_job::BACKUP_JOB;
+use crate::charts::HELM;
 use crate::objects::{Object, kind};
 use crate::pool::WORKER;
 use crate::restore;
@@ -108,6 +109,10 @@ pub fn objects(
             ]),
         ),
     ];
+    if !tenant.spec.addons.charts.is_empty() {
+        let to_api = json!({ "to": [own(CONTROL_PLANE)], "ports": tcp(&[port::API]) });
+        policies.push(policy(HELM, HELM, json!([]), outward(vec![to_api])));
+    }
     let has_etcd = [tenant].into_iter().chain(next).any(|it| it.link.is_none());
     policies.retain(|policy| has_etcd || policy.key.name != etcd::key(home).name);
     policies

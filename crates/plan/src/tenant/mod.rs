@@ -14,6 +14,7 @@ pub(crate) mod components;
 pub mod control_plane;
 pub mod credentials;
 pub mod etcd;
+mod extras;
 pub mod gateway_names;
 pub mod health;
 pub mod isolation;
@@ -93,6 +94,11 @@ impl Home {
         let mut resource = TenantCluster::new(name, TenantClusterSpec::default());
         resource.metadata.namespace = Some(namespace.to_owned());
         Self::of(&resource)
+    }
+
+    /// For objects in other namespaces than its own.
+    pub fn full_name(&self) -> Name {
+        Name::new(format!("{}.{}", self.namespace, self.name.as_str()))
     }
 
     pub fn key(&self, kind: Kind, name: impl Into<String>) -> Key {

@@ -38,7 +38,7 @@ pub(crate) fn named(name: &str, port: u16) -> Value {
     json!({ "name": name, "port": port, "targetPort": port, "protocol": "TCP" })
 }
 
-pub(super) fn headless(home: &Home, name: String, component: &str, port: &Value) -> Object {
+pub(crate) fn headless(home: &Home, name: String, component: &str, port: &Value) -> Object {
     let spec = json!({
         "clusterIP": "None",
         "publishNotReadyAddresses": true,

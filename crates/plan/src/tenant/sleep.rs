@@ -39,8 +39,8 @@ pub struct Reading {
 }
 
 fn idleness(resource: &TenantCluster) -> Option<SignedDuration> {
-    let sleep = &resource.spec.sleep;
-    sleep.after_idle.as_ref().map(Span::duration).or(sleep.asleep.then_some(DEFAULT_IDLENESS))
+    let after_idle = resource.sleep_times().after_idle;
+    after_idle.as_ref().map(Span::duration).or(resource.spec.sleep.asleep.then_some(DEFAULT_IDLENESS))
 }
 
 pub fn read(resource: &TenantCluster, before: &SleepStatus, visits: Visits, now: Timestamp) -> Result<Reading, Cause> {
@@ -57,7 +57,7 @@ pub fn read(resource: &TenantCluster, before: &SleepStatus, visits: Visits, now:
     let mut sleeps = is_new(&status.heard_sleep, &before.heard_sleep) || (spec.asleep && !before.heard_asleep);
     let mut wakes = is_new(&status.heard_wake, &before.heard_wake) || (!spec.asleep && before.heard_asleep);
     let mut look_again = Timestamp::MAX;
-    if let Some(schedule) = &spec.schedule {
+    if let Some(schedule) = &resource.sleep_times().schedule {
         let around = |cron| calendar::around(cron, schedule.time_zone.as_ref(), now);
         let ((slept, next_sleep), waking) = (around(&schedule.sleep)?, schedule.wake.as_ref().map(around).transpose()?);
         let (woke, next_wake) = waking.unwrap_or((Timestamp::MIN, Timestamp::MAX));

@@ -5,7 +5,7 @@
 
 pub mod planner;
 
-use berth_api::condition::{self, Conditioned, READY, TUNNEL_READY};
+use berth_api::condition::{self, CHARTS_APPLIED, Conditioned, READY, TUNNEL_READY};
 use berth_api::names::{Name, digest};
 use berth_api::tenant_claim::CLAIM_ANNOTATION;
 use berth_api::tenant_pool::{CLAIMABLE_LABEL, CLAIMED_LABEL, EXPIRY_ANNOTATION, SPARE_LABEL};
@@ -51,7 +51,8 @@ pub fn is_outdated(template: &Value, tenant: &TenantCluster) -> bool {
 pub fn readiness(tenant: &TenantCluster, needs_workers: bool, workers: Option<&WorkerPool>) -> Verdict {
     let own = |kind| condition::find(tenant.conditions(), kind);
     let of_workers = needs_workers.then(|| workers.and_then(|pool| condition::find(pool.conditions(), READY)));
-    let parts = [Some(own(READY)), of_workers, of_workers.and(own(TUNNEL_READY)).map(Some)];
+    let of_charts = (!tenant.spec.addons.charts.is_empty()).then(|| own(CHARTS_APPLIED));
+    let parts = [Some(own(READY)), of_workers, of_workers.and(own(TUNNEL_READY)).map(Some), of_charts];
     let Some(fault) = parts.into_iter().flatten().find(|it| it.is_none_or(|it| it.status != "True")) else {
         return Ok(());
     };

@@ -30,9 +30,22 @@ fn claim(uid: &str) -> TenantClaim {
 fn reconcile(claim: &mut TenantClaim, tenants: &mut Inventory) -> (String, usize, Next) {
     let (claimed, spares) =
         tenants.all::<TenantCluster>().into_iter().partition(|it| it.label(CLAIMED_LABEL).is_some());
-    let plan =
-        plan(&Observed { resource: claim, pass: &Pass::default(), claimed, pool: None, spares }, Timestamp::UNIX_EPOCH);
+    let plan = plan(
+        &Observed {
+            issuer: crate::access::Issuer::default(),
+            resource: claim,
+            pass: &Pass::default(),
+            claimed,
+            pool: None,
+            spares,
+        },
+        Timestamp::UNIX_EPOCH,
+    );
     plan.actions.iter().for_each(|action| carry_out(tenants, action));
+    if plan.actions.is_cut_short() {
+        let (reason, later, next) = reconcile(claim, tenants);
+        return (reason, plan.actions.iter().count() + later, next);
+    }
     *claim = status::merge(claim, &plan, claim, true).unwrap();
     let reason = condition::find(claim.conditions(), READY).map(|it| it.reason.clone());
     (reason.unwrap_or_default(), plan.actions.iter().count(), plan.next)
@@ -41,7 +54,7 @@ fn reconcile(claim: &mut TenantClaim, tenants: &mut Inventory) -> (String, usize
 #[test]
 fn a_claim_that_has_lost_its_status_finds_its_tenant_again() {
     let (mut tenants, mut own) = (spares(&["a", "b"]), claim("1"));
-    assert_eq!(reconcile(&mut own, &mut tenants), ("Ready".into(), 1, Next::SETTLED));
+    assert_eq!(reconcile(&mut own, &mut tenants), ("Ready".into(), 1, Next::DORMANT));
     let before = own.status.take();
     assert_eq!(reconcile(&mut own, &mut tenants).1, 0);
     assert_eq!(own.status, before);

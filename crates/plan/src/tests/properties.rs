@@ -55,6 +55,7 @@ fn assert_at_rest(fixture: &mut Fixture) {
 fn plan_addons(fixture: &Fixture, inside: &Inventory) -> Plan {
     let (inventory, pass) = (inside.clone(), Pass::default());
     let found = addons::Found {
+        has_other_metrics: false,
         inventory,
         exemptions: Vec::new(),
         unlisted: Ok(()),

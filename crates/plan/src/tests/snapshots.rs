@@ -76,6 +76,7 @@ fn the_addons_of_an_empty_spec() {
         authorities: &authorities,
         version: tenant.version,
         inventory: &Inventory::default(),
+        has_other_metrics: false,
     };
     insta::assert_snapshot!("inside", manifests(&inside.objects()));
 }

@@ -3,12 +3,12 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 
 use super::progress;
 use crate::files;
 use crate::paths::{Paths, STATE_ROOT};
-use crate::state::{Ports, State};
+use crate::state::State;
 
 pub fn has_ipv6() -> bool {
     Path::new("/proc/sys/net/ipv6").exists()
@@ -25,21 +25,23 @@ pub fn sandboxes() -> Vec<String> {
 }
 
 /// Ports that are free and that no stopped sandbox will want back.
-pub fn choose_ports(paths: &Paths) -> Result<Ports> {
+pub fn choose_ports<const N: usize>(paths: &Paths) -> Result<[u16; N]> {
     // Below the range of outgoing connections, any of which might otherwise hold a port when it is next needed.
     const FIRST: u16 = 20_000;
     const COUNT: u16 = 9_000;
     let others = sandboxes().into_iter().filter_map(|name| State::load(&Paths::new(&name)).ok().flatten());
-    let taken: Vec<_> = others.flat_map(|it| [it.ports.api, it.ports.gateway, it.ports.registry]).collect();
+    let taken: Vec<_> = others
+        .flat_map(|State { ports, .. }| {
+            [ports.api, ports.gateway, ports.registry].into_iter().chain(ports.ingress.into_iter().flatten())
+        })
+        .collect();
     // Sandboxes that are made at the same moment start looking in different places.
     let start = u16::from_str_radix(&berth_image::sha256(paths.name.as_bytes())[..4], 16)? % COUNT;
-    let mut free = (0..COUNT)
+    let free = (0..COUNT)
         .map(|offset| FIRST + (start + offset) % COUNT)
         .filter(|port| !taken.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok());
-    match (free.next(), free.next(), free.next()) {
-        (Some(api), Some(gateway), Some(registry)) => Ok(Ports { api, gateway, registry }),
-        _ => bail!("the sandbox needs three free loopback ports from {FIRST} to {}", FIRST + COUNT - 1),
-    }
+    let chosen = free.take(N).collect::<Vec<_>>().try_into().ok();
+    chosen.with_context(|| format!("the sandbox needs {N} free loopback ports from {FIRST} to {}", FIRST + COUNT - 1))
 }
 
 /// Every machine and container draws on root's allowance, and the sandbox changes no setting of the computer.

@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use super::cgroup::Group;
 use super::lock::Lock;
 use super::progress::step;
-use super::{builds, cluster, daemon, host, machine, network, parts, process};
+use super::{builds, cluster, daemon, host, ingress, machine, network, parts, process};
 use crate::addresses::FIRST_NUMBER;
 use crate::paths::{self, Paths};
-use crate::state::{Machine, State};
+use crate::state::{Machine, Ports, State};
 use crate::{MachineName, NAME_VARIABLE, UpOptions, Version, files};
 
 pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
@@ -54,6 +54,9 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
             builds::prune(paths, &mut state)
         })?;
     }
+    if state.ports.ingress.is_some() {
+        ingress::install(paths, &state)?;
+    }
     files::write(paths.ready(), "")
 }
 
@@ -65,7 +68,12 @@ fn settle(paths: &Paths, options: UpOptions) -> Result<State> {
     let mut state = match State::load(paths)? {
         Some(state) => state,
         None => State {
-            ports: host::choose_ports(paths)?,
+            ports: host::choose_ports(paths).map(|[api, gateway, registry]| Ports {
+                api,
+                gateway,
+                registry,
+                ingress: None,
+            })?,
             owner: 0,
             ipv6: host::has_ipv6(),
             uplink: false,
@@ -87,6 +95,12 @@ fn settle(paths: &Paths, options: UpOptions) -> Result<State> {
         // The daemon reads this setting when it starts.
         daemon::stop(paths)?;
         state.uplink = uplink;
+    }
+    if options.ingress && state.ports.ingress.is_none() {
+        daemon::stop(paths)?;
+        // First, so that its other ports are not chosen again.
+        state.save(paths)?;
+        state.ports.ingress = Some(host::choose_ports(paths)?);
     }
     state.save(paths)?;
     Ok(state)

@@ -14,6 +14,7 @@ mod cgroup;
 mod cluster;
 mod daemon;
 mod host;
+mod ingress;
 mod lifecycle;
 mod lock;
 mod machine;

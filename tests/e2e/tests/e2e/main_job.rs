@@ -93,7 +93,7 @@ fn commands_report_on_them(space: &Space) -> Result<()> {
     refusal(space.lab.berth("uninstall").run(), "tenants still exist");
 
     let own = space.file("own-kubeconfig", "current-context: work\n")?;
-    space.berth("kubeconfig demo --merge").env("KUBECONFIG", &own).run()?;
+    space.berth("kubeconfig demo --merge").env("KUBECONFIG", &own).env("HOME", space.path("home")).run()?;
     let merged = space.kubectl.with_kubeconfig(own);
     assert_eq!(merged.run("config current-context")?, "work");
     assert_eq!(merged.run("--context main-job/demo get nodes --output=name")?, "node/demo-worker-0");
@@ -103,7 +103,15 @@ fn commands_report_on_them(space: &Space) -> Result<()> {
 fn several_kubeconfigs_are_read_as_by_kubectl(space: &Space) -> Result<()> {
     let (empty, unset) = (space.file("empty", "")?, space.file("unset", "current-context: \"\"\n")?);
     let list = std::env::join_paths([&space.path("missing"), &empty, &unset, &space.kubectl.kubeconfig])?;
-    let berth = |words| space.lab.bare_berth(words).args(["-n", space.name()]).env("KUBECONFIG", &list).run();
+    let berth = |words| {
+        space
+            .lab
+            .bare_berth(words)
+            .args(["-n", space.name()])
+            .env("KUBECONFIG", &list)
+            .env("HOME", space.path("home"))
+            .run()
+    };
     let kubectl = space.kubectl.with_kubeconfig(&list);
     let before = kubectl.run("config current-context")?;
     berth("kubeconfig demo --merge")?;

@@ -80,12 +80,13 @@ fn described(space: &Space, name: &str, words: &str) -> Result<()> {
 }
 
 fn what_is_forbidden_does_not_start(space: &Space) -> Result<()> {
-    space.apply("TenantCluster", "second", &json!({ "endpoint": { "type": "NodePort" } }))?;
-    let message = space.kubectl.wait_for_fault("tc second", "Ready", "Forbidden")?;
-    assert!(
-        message.contains("endpoint.type NodePort is not allowed (use Gateway); the namespace may have at most 1"),
-        "{message}"
+    berth_e2e::refusal(
+        space.apply("TenantCluster", "second", &json!({ "endpoint": { "type": "NodePort" } })),
+        "use Gateway",
     );
+    space.apply("TenantCluster", "second", &json!({}))?;
+    let message = space.kubectl.wait_for_fault("tc second", "Ready", "Forbidden")?;
+    assert!(message.contains("the namespace may have at most 1"), "{message}");
     assert_eq!(space.kubectl.list("secrets,services -l berth.dev/tenant=second")?, [Value::Null; 0]);
 
     space.apply("WorkerPool", "demo", &json!({ "cluster": "demo" }))?;

@@ -3,8 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::Context;
+use berth_api::roles::{POD_ADDRESS_DIRECTORY, PodNetworkConfig};
 use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 use serde_json::{Value, json};
+
+use crate::files;
 
 pub const FILE: &str = "10-berth.conflist";
 
@@ -19,15 +22,32 @@ pub fn conflist(tenant_ranges: &[IpNet], node_ranges: &[IpNet], mtu: u32) -> any
         routes.push(json!({"dst": if range.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }}));
     }
     // Under /run, so that a reboot frees the addresses.
-    let ipam = json!({"type": "host-local", "dataDir": "/run/berth/ipam", "ranges": ranges, "routes": routes});
+    let ipam = json!({"type": "host-local", "dataDir": POD_ADDRESS_DIRECTORY, "ranges": ranges, "routes": routes});
     Ok(json!({
         "cniVersion": "1.0.0",
-        "name": "berth",
+        "name": super::NETWORK,
         "plugins": [
             {"type": "ptp", "ipMasq": true, "mtu": mtu, "ipam": ipam},
             {"type": "portmap", "capabilities": {"portMappings": true}},
         ],
     }))
+}
+
+/// The file is a link to where a boot empties. A boot also empties nftables, and no pod may start before that is filled again.
+pub fn publish(config: &PodNetworkConfig, conflist: &str) -> anyhow::Result<()> {
+    let (link, file) = (config.cni_directory.join(FILE), config.run_directory.join(FILE));
+    if std::fs::read_link(&link).is_ok_and(|to| to == file)
+        && std::fs::read(&link).is_ok_and(|it| it == conflist.as_bytes())
+    {
+        return Ok(());
+    }
+    files::replace(&file, conflist)?;
+    // Anew each time, since the runtime watches only the link's directory.
+    let draft = link.with_extension("draft");
+    files::remove(&draft)?;
+    std::os::unix::fs::symlink(file, &draft)
+        .and_then(|()| std::fs::rename(draft, &link))
+        .with_context(|| format!("cannot write {}", link.display()))
 }
 
 /// The gateway, and the first and last address for pods.

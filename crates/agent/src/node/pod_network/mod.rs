@@ -22,19 +22,20 @@ use anyhow::Context;
 use berth_api::address::HostPort;
 use berth_api::roles::PodNetworkConfig;
 use berth_net::health::Health;
-use futures::StreamExt;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
-use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Client, Config};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::netlink::Netlink;
-use super::{REPAIR_INTERVAL, RETRY_PAUSE};
+use super::watch::{follow, unlisted};
+use super::{REPAIR_INTERVAL, RETRY_PAUSE, network_policy};
 use crate::files;
 use crate::repeated_errors::RepeatedErrors;
 
+/// The name by which the CNI plugins know it.
+pub const NETWORK: &str = "berth";
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Mounted here even when the pod network is off.
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
@@ -73,16 +74,28 @@ pub fn client(local_api: SocketAddr, ca: &Path) -> anyhow::Result<Client> {
     config.try_into().context("cannot make a client for the tenant's API")
 }
 
-/// Does not return. The agent is not ready while its pods cannot reach those of other nodes.
+/// Does not return. The agent is not ready while its pods cannot reach those of other nodes, or lack their policies.
 pub async fn keep(config: &PodNetworkConfig, own_name: &str, client: Client, health: &Health) {
-    let (members, mut changes) = watch::channel(Members::new());
+    let ((nodes, mut new_nodes), (own_ranges, new_ranges)) = (unlisted(), watch::channel(Vec::new()));
+    let (is_enforced, mut enforcement) = watch::channel(false);
+    let enforce = async {
+        if config.enforces_policies {
+            return network_policy::keep(client.clone(), new_ranges, &is_enforced).await;
+        }
+        super::insist("stop enforcing NetworkPolicies", || async { network_policy::remove() }).await;
+        is_enforced.send_replace(true);
+    };
     let repair = async {
         let mut repeated_errors = RepeatedErrors::default();
         loop {
-            let members = changes.borrow_and_update().clone();
-            let round = timeout(6 * REPAIR_INTERVAL, apply(config, own_name, &members)).await;
+            let known = new_nodes.borrow_and_update().clone().unwrap_or_default();
+            let members: Members = known.into_iter().map(|((_, name), member)| (name, member)).collect();
+            let ranges = members.get(own_name).map(|own| own.ranges.clone()).unwrap_or_default();
+            own_ranges.send_if_modified(|known| std::mem::replace(known, ranges.clone()) != ranges);
+            let admits_pods = *enforcement.borrow_and_update();
+            let round = timeout(6 * REPAIR_INTERVAL, apply(config, own_name, &members, admits_pods)).await;
             let round = round.context("netlink does not answer").flatten();
-            health.set_ready(round.is_ok() || members.len() < 2);
+            health.set_ready((round.is_ok() || members.len() < 2) && (admits_pods || ranges.is_empty()));
             let pause = if let Err(error) = round {
                 repeated_errors.note("set up the pod network", &error);
                 RETRY_PAUSE
@@ -90,40 +103,18 @@ pub async fn keep(config: &PodNetworkConfig, own_name: &str, client: Client, hea
                 repeated_errors = RepeatedErrors::default();
                 REPAIR_INTERVAL
             };
-            let _ = timeout(pause, changes.changed()).await;
-        }
-    };
-    tokio::join!(follow(client, &config.cidrs, &members), repair);
-}
-
-/// Publishes only whole listings, so that no route is dropped for a node that is yet to be listed.
-async fn follow(client: Client, tenant_ranges: &[IpNet], members: &watch::Sender<Members>) {
-    let mut events = watcher(Api::<Node>::all(client), watcher::Config::default().page_size(50)).boxed();
-    let (mut listing, mut repeated_errors) = (Members::new(), RepeatedErrors::default());
-    let set = |name: String, member: Option<Member>| {
-        members.send_if_modified(|members| match member {
-            Some(member) => members.insert(name, member.clone()) != Some(member),
-            None => members.remove(&name).is_some(),
-        });
-    };
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listing.clear(),
-            Ok(Event::InitApply(node)) => {
-                listing.extend(Member::of(&node, tenant_ranges).map(|it| (node.name_any(), it)));
-            }
-            Ok(Event::InitDone) => drop(members.send_replace(std::mem::take(&mut listing))),
-            Ok(Event::Apply(node)) => set(node.name_any(), Member::of(&node, tenant_ranges)),
-            Ok(Event::Delete(node)) => set(node.name_any(), None),
-            Err(error) => {
-                repeated_errors.note("watch Nodes", &error.into());
-                sleep(RETRY_PAUSE / 2).await;
+            tokio::select! {
+                _ = new_nodes.changed() => {}
+                _ = enforcement.changed() => {}
+                () = sleep(pause) => {}
             }
         }
-    }
+    };
+    tokio::join!(follow(client.clone(), &nodes, |node| Member::of(&node, &config.cidrs)), enforce, repair);
 }
 
-async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members) -> anyhow::Result<()> {
+/// Until it `admits_pods`, the node's runtime finds no network, and starts none.
+async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members, admits_pods: bool) -> anyhow::Result<()> {
     let Some(own) = members.get(own_name) else { return Ok(()) };
     let address = *own.addresses.first().context("the Node has no InternalIP")?;
     let netlink = Netlink::open()?;
@@ -141,7 +132,9 @@ async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members) -> 
     };
     let overlay = overlay.await;
     let conflist = cni::conflist(&config.cidrs, &own.ranges, mtu)?;
-    files::replace(config.cni_directory.join(cni::FILE), &format!("{conflist:#}\n"))?;
+    if admits_pods {
+        cni::publish(config, &format!("{conflist:#}\n"))?;
+    }
     overlay
 }
 
@@ -153,5 +146,5 @@ pub async fn remove() -> anyhow::Result<()> {
 async fn remove_from(cni_directory: &Path) -> anyhow::Result<()> {
     files::remove(cni_directory.join(cni::FILE))?;
     vxlan::remove(&Netlink::open()?).await?;
-    senders::remove()
+    senders::remove().and(network_policy::remove())
 }

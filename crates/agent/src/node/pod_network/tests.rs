@@ -1,54 +1,11 @@
-//! Two nodes, each a thread in a network namespace of its own, joined by a veth pair. Needs root and `ip`.
+//! Two nodes, joined by a veth pair.
 
-use std::net::UdpSocket;
-use std::process::Command;
-use std::sync::mpsc;
-use std::time::Instant;
-
-use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
-use tempfile::TempDir;
-use tokio::runtime::Runtime;
 
 use super::*;
-
-type Job = Box<dyn FnOnce(&Runtime) + Send>;
-
-struct Machine {
-    name: &'static str,
-    jobs: mpsc::Sender<Job>,
-    cni: TempDir,
-}
+use crate::node::test_machine::Machine;
 
 impl Machine {
-    fn new(name: &'static str) -> Self {
-        let (jobs, queue) = mpsc::channel::<Job>();
-        std::thread::spawn(move || {
-            unshare(CloneFlags::CLONE_NEWNET).expect("this test makes network namespaces, so it must run as root");
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            for job in queue {
-                job(&runtime);
-            }
-        });
-        let machine = Self { name, jobs, cni: TempDir::new().unwrap() };
-        machine.ip("link set lo up");
-        machine
-    }
-
-    fn run<T: Send + 'static>(&self, job: impl FnOnce(&Runtime) -> T + Send + 'static) -> T {
-        let (done, result) = mpsc::channel();
-        self.jobs.send(Box::new(move |runtime| done.send(job(runtime)).unwrap())).unwrap();
-        result.recv_timeout(Duration::from_mins(1)).unwrap()
-    }
-
-    fn ip(&self, arguments: &str) -> String {
-        let mut command = Command::new("ip");
-        command.args(arguments.split(' '));
-        let output = self.run(move |_| command.output().expect("this test needs `ip`, from iproute2"));
-        assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    }
-
     fn conflist(&self) -> Value {
         serde_json::from_slice(&std::fs::read(self.cni.path().join(cni::FILE)).unwrap()).unwrap()
     }
@@ -59,24 +16,16 @@ impl Machine {
 
     fn apply_with(&self, members: &Members, mtu: Option<u32>, port: u16) {
         let cidrs = ranges(["10.244.0.0/16", "fd00:10::/56"]);
-        let config = PodNetworkConfig { cidrs, cni_directory: self.cni.path().into(), mtu, port };
+        let config = PodNetworkConfig {
+            cidrs,
+            cni_directory: self.cni.path().into(),
+            run_directory: self.cni.path().join("run"),
+            mtu,
+            port,
+            enforces_policies: true,
+        };
         let (name, members) = (self.name, members.clone());
-        self.run(move |runtime| runtime.block_on(apply(&config, name, &members))).unwrap();
-    }
-
-    /// The kernel takes packets for a new IPv6 address only a moment after it lets a socket bind to it.
-    fn wait_until_local(&self, address: IpAddr) {
-        let deadline = Instant::now() + Duration::from_secs(30);
-        while !self.ip("route show table all").contains(&format!("local {address} ")) {
-            assert!(Instant::now() < deadline, "{address} never became local");
-        }
-    }
-
-    fn bind(&self, address: IpAddr) -> UdpSocket {
-        self.wait_until_local(address);
-        let socket = self.run(move |_| UdpSocket::bind((address, 0))).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-        socket
+        self.run(move |runtime| runtime.block_on(apply(&config, name, &members, true))).unwrap();
     }
 }
 

@@ -1,5 +1,7 @@
 //! The checks of one tenant.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use berth_api::TenantCluster;
 use berth_api::condition::{self, CREDENTIALS_READY, Condition, Conditioned, READY, TUNNEL_READY, UP_TO_DATE};
@@ -100,7 +102,9 @@ fn certificates(tenant: &TenantCluster, now: Timestamp) -> Finding {
 
 /// Goes on through a port-forward if the tenant's own address does not work from here.
 async fn reach(target: &Target, tenant: &TenantCluster, findings: &mut Vec<Finding>) -> Result<UserAccess> {
-    let direct = access::of_admin(target, tenant).await?;
+    let wish = access::Wish { ttl: Some(Duration::from_mins(10)), ..access::Wish::default() };
+    // It may be the operator that is broken.
+    let direct = access::request(&target.within(Duration::from_secs(20)), tenant.name(), &wish).await?;
     if access::is_in_reach(&direct).await {
         findings.push(Finding::ok("API", format!("{} answers", direct.server)));
         return Ok(direct);

@@ -45,8 +45,9 @@ impl Controller for Addons {
 
 async fn find(observed: &Observed<'_>, context: &Context<'_>) -> Result<Found> {
     let (resource, key) = (observed.basics.resource, observed.basics.resource.key());
-    for kind in
-        [kind::CONFIG_MAP, kind::DAEMON_SET, kind::SIGNING_REQUEST].into_iter().chain(connections::ADMISSION_RULES)
+    for kind in [kind::CONFIG_MAP, kind::DAEMON_SET, kind::DEPLOYMENT, kind::SIGNING_REQUEST]
+        .into_iter()
+        .chain(connections::ADMISSION_RULES)
     {
         context.read.follow(&connections::inside(&key, kind));
     }
@@ -54,6 +55,9 @@ async fn find(observed: &Observed<'_>, context: &Context<'_>) -> Result<Found> {
     let inventory = cluster.inventory(&inside::set()).await?;
     context.tenant.get().inspect(|connection| context.operator.connections.watch(&key, connection));
 
+    let metrics = inside::metrics::api_key();
+    let has_other_metrics =
+        !inventory.has(&metrics) && cluster.get(&metrics).await?.is_some_and(|it| !inside::set().recognises(&it));
     let kinds: Vec<_> = observed.version().into_iter().flat_map(admission::kinds).collect();
     let lists: Vec<_> = kinds.iter().map(|kind| exemptions(cluster, kind)).collect();
     let (lists, answers, manifests) = tokio::join!(
@@ -62,7 +66,14 @@ async fn find(observed: &Observed<'_>, context: &Context<'_>) -> Result<Found> {
         find_manifests(resource, cluster, context)
     );
     let unlisted = lists.iter().find_map(|list| list.as_ref().err().cloned()).map_or(Ok(()), Err);
-    Ok(Found { inventory, exemptions: lists.into_iter().flatten().flatten().collect(), unlisted, answers, manifests })
+    Ok(Found {
+        inventory,
+        has_other_metrics,
+        exemptions: lists.into_iter().flatten().flatten().collect(),
+        unlisted,
+        answers,
+        manifests,
+    })
 }
 
 async fn exemptions(cluster: &Cluster, kind: &Kind) -> Result<Vec<(Key, Value)>> {

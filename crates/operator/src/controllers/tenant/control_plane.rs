@@ -9,7 +9,7 @@ use berth_plan::pool::claims::volume_set;
 use berth_plan::tenant::planners::control_plane::{self as planner, Around, DEPENDENTS, Observed};
 use berth_plan::tenant::upgrade::{Kubelet, kubelet_of};
 use berth_plan::tenant::{Home, KINDS, gateway_names};
-use berth_plan::{data_store, load_balancers};
+use berth_plan::{data_store, ingress, load_balancers, registration};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -79,7 +79,9 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         around.volumes = read.inventory(&volume_set(&home.namespace, &home.name)).await?;
     }
     if resource.is_deleted() {
-        around.load_balancers = read.inventory(&load_balancers::set(resource)).await?;
+        for set in [load_balancers::set(resource), ingress::set(&home), registration::argo_cd_set(&home)] {
+            around.published.0.extend(context.inventory(&set).await?.0);
+        }
         let naming = |kind| Selection {
             kind,
             namespace: Some(home.namespace.clone()),

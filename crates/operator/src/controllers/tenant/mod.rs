@@ -2,11 +2,14 @@
 
 mod addons;
 mod certificates;
+mod charts;
 mod control_plane;
 mod etcd;
 mod health;
+mod ingress;
 mod load_balancers;
 mod machines;
+mod registration;
 mod schedule;
 mod sleep;
 
@@ -18,11 +21,14 @@ use berth_plan::tenant::planners::Basics;
 
 pub use self::addons::Addons;
 pub use self::certificates::Certificates;
+pub use self::charts::Charts;
 pub use self::control_plane::ControlPlane;
 pub use self::etcd::Etcd;
 pub use self::health::Health;
+pub use self::ingress::Ingress;
 pub use self::load_balancers::LoadBalancers;
 pub use self::machines::Machines;
+pub use self::registration::Registration;
 pub use self::schedule::Schedule;
 pub use self::sleep::Sleep;
 use crate::runtime::context::Context;

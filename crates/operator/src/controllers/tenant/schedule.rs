@@ -4,6 +4,7 @@ use berth_api::TenantCluster;
 use berth_kube::Result;
 use berth_plan::backup;
 use berth_plan::objects::Typed;
+use berth_plan::policy::lifecycle;
 use berth_plan::tenant::Home;
 use berth_plan::tenant::planners::backups::{self as planner, Observed};
 use jiff::Timestamp;
@@ -21,7 +22,9 @@ impl Controller for Schedule {
     const INPUTS: fn(&TenantCluster) -> Value = planner::inputs;
 
     async fn plan(resource: &TenantCluster, context: &Context<'_>) -> Result<PlanOf<Self>> {
-        let policy = resource.spec.backup.as_ref();
+        let (mut effective, (_, policy)) = (resource.clone(), context.policy(resource.namespace_name()).await?);
+        effective.spec.backup = lifecycle::backup(resource, policy.as_ref());
+        let (resource, policy) = (&effective, effective.spec.backup.as_ref());
         let secret = policy.and_then(|it| backup::secret_key(&Home::of(resource), it.target.as_ref()?));
         let mut observed = Observed {
             resource,

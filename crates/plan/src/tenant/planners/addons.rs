@@ -25,6 +25,8 @@ pub struct Observed<'a> {
 pub struct Found {
     /// Of [`inside::set`].
     pub inventory: Inventory,
+    /// Whether the API at [`inside::metrics::api_key`] is registered by somebody else.
+    pub has_other_metrics: bool,
     /// The admission rules that could block nodes, each with the patch that exempts those.
     pub exemptions: Vec<(Key, Value)>,
     /// Why not all of them could be read.
@@ -106,9 +108,9 @@ fn apply_addons(observed: &Observed, found: &Found, plan: &mut Plan) -> Option<R
     let tenant = &admission.tenant(settings)?;
     let address = &Address::last_found(&tenant.home, inventory)?;
     let authorities = &Authorities::stored(&tenant.home, inventory, plan.now).ok()?;
+    let (version, has_other_metrics) = (observed.version()?, found.has_other_metrics);
     let objects =
-        Inside { tenant, address, authorities, version: observed.version()?, inventory: &found.inventory }.objects();
-
+        Inside { tenant, address, authorities, version, inventory: &found.inventory, has_other_metrics }.objects();
     let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, &found.inventory).unzip();
     plan.status.tunnel = status;
     plan.conditions.set_if_relevant(TUNNEL_READY, verdict);

@@ -8,6 +8,9 @@
 //! | [`health`]         | the API            | `ControlPlaneReady`, `Stable`, the counts of pods                     |
 //! | [`addons`]         | the API            | the objects in the tenant, their conditions, `TunnelReady`            |
 //! | [`load_balancers`] | the API            | load balancers, `LoadBalancersReady`                                  |
+//! | [`ingress`]        | the API            | published routes, `status.urls`, `RoutesPublished`                    |
+//! | [`charts`]         | the API            | Helm's pods, `ChartsApplied`                                          |
+//! | [`registration`]   |                    | Argo CD's Secret, the ClusterProfile, `Registered`                    |
 //! | [`certificates`]   | the API            | the stages of rotations, `CredentialsCurrent`                         |
 //! | [`machines`]       | the API            | the upgrade of joined machines, `MachinesUpToDate`                    |
 //! | [`backups`]        |                    | scheduled Backups and drills, `BackedUp`, `BackupRestorable`          |
@@ -19,12 +22,15 @@ pub mod addons;
 mod admission;
 pub mod backups;
 pub mod certificates;
+pub mod charts;
 pub mod control_plane;
 pub mod etcd;
 pub mod health;
+pub mod ingress;
 pub mod load_balancers;
 pub mod machines;
 pub mod manifests;
+pub mod registration;
 pub mod sleep;
 mod summary;
 
@@ -58,7 +64,20 @@ pub struct Basics<'a> {
     pub events: Vec<Event>,
 }
 
-impl Basics<'_> {
+impl<'a> Basics<'a> {
+    /// For a planner that has nothing to do, and should not be woken by the tenant's objects.
+    pub fn bare(resource: &'a TenantCluster, settings: &'a Settings, pass: &'a Pass) -> Self {
+        Self {
+            resource,
+            settings,
+            pass,
+            policy: None,
+            inventory: Inventory::default(),
+            pods: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
     pub fn home(&self) -> Home {
         Home::of(self.resource)
     }

@@ -31,7 +31,13 @@ pub enum Idle {
 
 pub fn inputs(resource: &TenantCluster) -> Value {
     let sleep = resource.status.as_ref().and_then(|status| status.sleep.as_ref());
-    json!([common_inputs(resource), sleep, counts_idleness(resource), own_obstacle(resource, Transition::SleepIfIdle)])
+    json!([
+        common_inputs(resource),
+        sleep,
+        resource.sleep_times(),
+        counts_idleness(resource),
+        own_obstacle(resource, Transition::SleepIfIdle)
+    ])
 }
 
 /// Its time in a pool is not idleness, nor is any in which the gateway did not count its users.

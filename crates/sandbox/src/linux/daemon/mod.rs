@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 use self::forward::Forward;
 use super::cgroup::Group;
 use super::{cluster, network, process, progress};
-use crate::addresses::{API_PORT, FIRST_MACHINE, GATEWAY_PORT, REGISTRY_PORT, SWITCH};
+use crate::addresses::{API_PORT, FIRST_MACHINE, GATEWAY_PORT, INGRESS_PORTS, REGISTRY_PORT, SWITCH};
 use crate::paths::Paths;
 use crate::state::State;
 use crate::{Task, files, system};
@@ -56,12 +56,15 @@ pub fn run(paths: &Paths) -> Result<()> {
     group(paths).join()?;
     let state = State::require(paths)?;
     let registry_address = SocketAddr::from((SWITCH, REGISTRY_PORT));
-    let forwards = [
+    let mut forwards = vec![
         Forward::bind(state.ports.api, (FIRST_MACHINE, API_PORT).into())?,
         Forward::bind(state.ports.gateway, (FIRST_MACHINE, GATEWAY_PORT).into())?,
         // The registry has no passwords, and what is pushed to it runs as root.
         Forward::bind(state.ports.registry, registry_address)?.only_for_owner_of(paths)?,
     ];
+    for (outside, inside) in state.ports.ingress.into_iter().flatten().zip(INGRESS_PORTS) {
+        forwards.push(Forward::bind(outside, (FIRST_MACHINE, inside).into())?);
+    }
     let outside = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let (stopped, mut first_stop) = mpsc::channel(1);
     if state.uplink {

@@ -1,4 +1,4 @@
-//! Kubernetes and CoreDNS, from conda-forge. Nothing is unpacked before its pinned hash has been checked.
+//! Kubernetes, CoreDNS, Helm and Traefik, from conda-forge. Nothing is unpacked before its pinned hash has been checked.
 
 use std::fs::OpenOptions;
 use std::io::{Cursor, Read};
@@ -40,6 +40,19 @@ const COREDNS: Package = Package {
     file: "coredns-1.8.4-ha8f183a_0.tar.bz2",
     size: 13_820_267,
     sha256: "c08a38880c25d4e5ac2be81f308530d3be55a25b7ee6cbeea67552a449273c7e",
+};
+
+pub const HELM: Package = Package {
+    file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
+    size: 14_583_884,
+    sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+};
+
+pub(in crate::linux) const TRAEFIK_TAG: &str = "v3.7.1";
+pub(super) const TRAEFIK: Package = Package {
+    file: "traefik-3.7.1-h1266ff2_0.conda",
+    size: 88_791_147,
+    sha256: "3b807f754028a8c3df7e3f3abc88c441b33dc6d85601ec14faaca91b106a448a",
 };
 
 pub fn kubernetes(version: Version) -> [Package; 3] {
@@ -87,6 +100,7 @@ pub fn fetch_all() -> Result<()> {
             fetch(&format!("Kubernetes {version}"), &kubernetes(version), &PROGRAMS, root)
         })?;
     }
+    fill(&paths::helm(), |root| fetch("Helm", &[HELM], &["helm"], root))?;
     fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], &PROGRAMS, root))
 }
 
@@ -175,6 +189,7 @@ mod tests {
         for version in Version::ALL {
             assert!(kubernetes(version).iter().all(|package| package.file.contains(&version.as_str()[1..])));
         }
+        assert!(HELM.file.contains(crate::HELM_TAG) && TRAEFIK.file.contains(&TRAEFIK_TAG[1..]));
         assert!(COREDNS.file.contains(&crate::COREDNS_TAG[1..]));
     }
 }

@@ -3,7 +3,7 @@
 pub mod conda;
 mod debian;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -28,6 +28,13 @@ pub fn prepare() -> Result<()> {
         let programs = conda::fetch_all();
         system.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(programs)
     })
+}
+
+/// The program, which only a sandbox with an ingress controller needs.
+pub fn traefik() -> Result<PathBuf> {
+    let (_lock, entry) = (Lock::cache()?, paths::cached(&format!("traefik-{}", conda::TRAEFIK_TAG)));
+    fill(&entry, |root| conda::fetch("Traefik", &[conda::TRAEFIK], &["traefik"], root))?;
+    Ok(entry.join("usr/bin/traefik"))
 }
 
 pub fn purge() -> Result<()> {

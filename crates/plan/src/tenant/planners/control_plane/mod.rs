@@ -15,7 +15,6 @@ use berth_api::condition::{
     MACHINES_UP_TO_DATE, PAUSED, STORAGE_READY, UP_TO_DATE,
 };
 use berth_api::tenant::EtcdRole;
-use berth_api::tenant_pool::EXPIRY_ANNOTATION;
 use berth_api::{Reason, Restore, TenantCluster};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -24,6 +23,7 @@ use self::build::Built;
 pub use self::observed::{Around, DEPENDENTS, Observed};
 use super::{Plan, common_inputs, sleep};
 use crate::objects::{PodExt, Typed};
+use crate::policy::lifecycle;
 use crate::reconcile::{Action, Api, Next};
 use crate::tenant::etcd::member_config::MemberConfig;
 use crate::tenant::etcd::version;
@@ -46,6 +46,7 @@ pub fn inputs(resource: &TenantCluster) -> Value {
         [find(ETCD_UP_TO_DATE), find(ADDONS_UP_TO_DATE)],
         find(ADDONS_APPLIED).map(|it| it.observed_generation),
         versions,
+        status.expiry_counts_from,
         status.gateway.as_ref().map(|route| &route.custom_names),
     ])
 }
@@ -65,7 +66,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         } else if resource.record().is_none() && sleep::is_undecided(resource) {
             return Ok(Next::WATCHING);
         }
-        let end = expire(resource, plan);
+        let end = expire(observed, plan);
         let next = keep_alive(observed, plan).and_then(|next| Ok(next.until(end?)));
         match &next {
             Err(error) if error.has_code(409) => {}
@@ -77,11 +78,12 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
 }
 
 /// Returns when the tenant ends.
-fn expire(resource: &TenantCluster, plan: &mut Plan) -> Result<Timestamp> {
-    let Some(text) = resource.annotation(EXPIRY_ANNOTATION) else { return Ok(Timestamp::MAX) };
-    let unreadable =
-        |_| Cause::new(Reason::BadExpiry, format!("{EXPIRY_ANNOTATION} must be a time such as 2030-01-31T12:00:00Z"));
-    let end: Timestamp = text.parse().map_err(unreadable)?;
+fn expire(observed: &Observed, plan: &mut Plan) -> Result<Timestamp> {
+    let resource = observed.basics.resource;
+    (plan.status.expires_at, plan.status.expiry_counts_from) = (None, None);
+    let expiry = lifecycle::expiry(resource, observed.basics.policy.as_ref(), plan.this_second())?;
+    (plan.status.expires_at, plan.status.expiry_counts_from) = (expiry.at, expiry.counts_from);
+    let end = expiry.at.unwrap_or(Timestamp::MAX);
     if end <= plan.now {
         // Its user may just have given it more time.
         plan.run(Api::Management.delete_unchanged(resource))?;
@@ -93,6 +95,8 @@ fn expire(resource: &TenantCluster, plan: &mut Plan) -> Result<Timestamp> {
 fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     let (resource, admission) = (observed.basics.resource, observed.admission());
     plan.status.policy.clone_from(&admission.effect);
+    plan.status.sleep_by_policy =
+        Some(admission.resource.spec.sleep.times()).filter(|it| *it != resource.spec.sleep.times());
     plan.conditions.set_if_relevant(ALLOWED, admission.allowed.clone());
     if !admission.was_admitted {
         admission.allowed.clone().unwrap_or(Ok(()))?;

@@ -51,7 +51,8 @@ pub struct Around {
     pub nodes: BTreeSet<String>,
     /// For a deleted tenant: the resources of [`DEPENDENTS`] that name it, and its load balancers.
     pub dependents: Inventory,
-    pub load_balancers: Inventory,
+    /// Its load balancers, its routes and its Secret for Argo CD.
+    pub published: Inventory,
 }
 
 /// They are deleted with their tenant. A Restore is not, since GitOps would make it again, and it would run again.

@@ -45,7 +45,7 @@ fn remove(observed: &Observed, plan: &mut Plan) -> Result<Vec<Key>> {
     if !retains {
         left.extend(delete_all(&around.volumes, plan)?);
     }
-    left.extend(delete_all(&around.load_balancers, plan)?);
+    left.extend(delete_all(&around.published, plan)?);
 
     let is_spared = |key, found| {
         retains

@@ -1,0 +1,223 @@
+//! Helm, run as a pod in the tenant's namespace, so that the operator dials no repository.
+//!
+//! Helm's own record of a release, in the tenant, carries a digest of what Berth asked for. So a restore or a fork knows
+//! what it has.
+
+use std::collections::BTreeMap;
+
+use berth_api::names::{Name, TENANT_LABEL, digest};
+use berth_api::pod::{Container, ObjectName, PodSettings};
+use berth_api::roles::port;
+use berth_api::tenant::Chart;
+use berth_api::{Reason, TenantCluster};
+use k8s_openapi::api::core::v1::Secret;
+use serde_json::{Value, json};
+
+use crate::objects::{HasFiles, Key, Kind, Object, Set, Typed, kind, merged, text};
+use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
+use crate::render::secret::{self, Files};
+use crate::render::{flags, pod};
+use crate::tenant::credentials::{DIRECTORY, kubeconfig_key, path};
+use crate::tenant::{Home, Tenant, services};
+use crate::verdict::Cause;
+
+pub const HELM: &str = "helm";
+const DIGEST_LABEL: &str = "berth.dev/chart";
+const ADMIN_DIRECTORY: &str = "/run/berth";
+/// What Helm calls an HTTP repository here.
+const REPOSITORY: &str = "source";
+const REPOSITORY_CA: &str = "repository-ca.crt";
+const SECRET_VALUES: &str = "secret-values.yaml";
+const LONGEST_RUN_SECONDS: u32 = 15 * 60;
+const KINDS: &[Kind] = &[kind::POD, kind::SECRET];
+
+pub fn set(resource: &TenantCluster) -> Set {
+    let name = Name::new(resource.name());
+    let set = Set::new(HELM, &name, KINDS).owned_by(resource).labelled(TENANT_LABEL, name.short());
+    set.with_common(&resource.spec.common_metadata)
+}
+
+pub fn secret_keys(resource: &TenantCluster, charts: &[Chart]) -> Vec<Key> {
+    let names = charts.iter().flat_map(|chart| [&chart.values_secret, &chart.repository_secret]).flatten();
+    names.map(|name| resource.key_beside(kind::SECRET, name)).collect()
+}
+
+/// Selects the Secrets in which Helm keeps the revisions of a release.
+pub fn release_selector(chart: &Chart) -> String {
+    format!("owner=helm,name={}", &*chart.name)
+}
+
+/// The metadata of those Secrets.
+pub struct Release(pub Vec<Value>);
+
+impl Release {
+    pub fn is_foreign(&self) -> bool {
+        !self.0.is_empty() && self.0.iter().all(|revision| label(revision, DIGEST_LABEL).is_empty())
+    }
+
+    pub fn is_at(&self, run: &Run) -> bool {
+        let latest = self.0.iter().max_by_key(|revision| label(revision, "version").parse::<u64>().ok());
+        latest.is_some_and(|it| label(it, "status") == "deployed" && label(it, DIGEST_LABEL) == run.digest)
+    }
+
+    /// Those that a Helm which was killed has left. No other would go on while they exist.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter(|revision| label(revision, "status").starts_with("pending-"))
+    }
+}
+
+fn label<'a>(revision: &'a Value, name: &str) -> &'a str {
+    text(&revision["metadata"]["labels"][name])
+}
+
+/// One install or upgrade.
+pub struct Run<'a> {
+    chart: &'a Chart,
+    files: Files,
+    digest: String,
+    /// Of its pod and its Secret.
+    pub name: String,
+}
+
+impl<'a> Run<'a> {
+    /// `secrets` are those that the charts name.
+    pub fn new(home: &Home, chart: &'a Chart, secrets: &BTreeMap<Key, Secret>) -> Result<Self, Cause> {
+        let find = |name: &ObjectName| {
+            let key = home.key(kind::SECRET, &**name);
+            secrets.get(&key).ok_or_else(|| Cause::new(Reason::SecretMissing, format!("there is no {key}")))
+        };
+        let mut files = Files::from([("values.yaml".into(), chart.values.clone().unwrap_or_default())]);
+        let mut salt = None;
+        if let Some(found) = chart.values_secret.as_ref().map(find).transpose()? {
+            files.insert(
+                SECRET_VALUES.into(),
+                found.file("values.yaml").ok_or_else(|| unfit(found, "the key values.yaml"))?,
+            );
+            // So that the digest does not let anybody try out guesses of the values.
+            salt.clone_from(&found.metadata.uid);
+        }
+        let content = digest(&json!([chart.repository, chart.chart, chart.version, files, salt]).to_string(), 20);
+        let login = chart.repository_secret.as_ref().map(find).transpose()?;
+        files.extend(repository_files(chart, login)?);
+        // A mended login or setting is tried at once, and upgrades nothing that is there.
+        let attempt = json!([content, chart, login.map(|found| &found.metadata.resource_version)]);
+        let name = home.name.workload(&format!("{HELM}{}", digest(&attempt.to_string(), 8)));
+        Ok(Self { chart, files, digest: content, name })
+    }
+
+    pub fn secret(&self, home: &Home) -> Object {
+        let admin = |file| format!("{ADMIN_DIRECTORY}/{file}");
+        let kubeconfig = Kubeconfig {
+            name: HELM,
+            user: HELM,
+            server: format!("https://{}.{}.svc:{}", services::api_key(home).name, home.namespace, port::API),
+            server_name: None,
+            trust: Trust::File(&admin("ca.crt")),
+            proof: Proof::CertificateFiles { certificate: admin("tls.crt"), key: admin("tls.key") },
+        };
+        let files = self.files.clone().into_iter().chain([("kubeconfig".into(), kubeconfig.to_yaml())]);
+        Object::verbatim(home.key(kind::SECRET, &self.name), json!({ "data": secret::data(files) }))
+    }
+
+    /// Where the tenant's control plane may run, and confined as that is.
+    pub fn pod(&self, tenant: &Tenant) -> Object {
+        let helm = |name: &str, arguments: &[String]| {
+            let container = json!({
+                "name": name,
+                "image": tenant.images.helm(tenant.settings),
+                "command": [HELM],
+                "args": arguments.iter().map(|it| flags::literal(it)).collect::<Value>(),
+                "env": [
+                    pod::variable("HOME", "/tmp"),
+                    pod::variable("KUBECONFIG", &path("kubeconfig")),
+                    pod::variable("HELM_REGISTRY_CONFIG", &path("registries.json")),
+                    pod::variable("HELM_REPOSITORY_CONFIG", &path("repositories.json")),
+                ],
+                "resources": pod::requests("50m", "64Mi"),
+                "securityContext": pod::confined(&[]),
+                "volumeMounts": [
+                    pod::read_only_mount("files", DIRECTORY),
+                    pod::read_only_mount("admin", ADMIN_DIRECTORY),
+                    pod::mount("scratch", "/tmp"),
+                ],
+            });
+            pod::container(container, &Container::default(), &tenant.images)
+        };
+        let of_secret =
+            |volume, name: &str| json!({ "name": volume, "secret": { "secretName": name, "defaultMode": 0o440 } });
+        let spec = json!({
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": LONGEST_RUN_SECONDS,
+            "terminationGracePeriodSeconds": 5,
+            "securityContext": pod::unprivileged(),
+            // With --repo, a password would have to be an argument.
+            "initContainers": [(!is_oci(self.chart)).then(|| helm("index", &["repo".into(), "update".into()]))],
+            "containers": [helm(HELM, &self.arguments())],
+            "volumes": [
+                of_secret("files", &self.name),
+                of_secret("admin", &kubeconfig_key(&tenant.home).name),
+                { "name": "scratch", "emptyDir": { "sizeLimit": "1Gi" } },
+            ],
+        });
+        let like = tenant.spec.control_plane.pod.clone();
+        let placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
+        let body = pod::template(json!({}), spec, &placement, &tenant.images);
+        tenant.home.object(
+            kind::POD,
+            &self.name,
+            merged(body, json!({ "metadata": { "labels": tenant.home.labels(HELM) } })),
+        )
+    }
+
+    fn arguments(&self) -> Vec<String> {
+        let chart = self.chart;
+        let place = if is_oci(chart) { chart.repository.trim_end_matches('/') } else { REPOSITORY };
+        let reference = format!("{place}/{}", chart.chart.as_deref().unwrap_or(&chart.name));
+        let mut arguments = vec!["upgrade".into(), chart.name.0.clone(), reference];
+        arguments.extend(flags! {
+            "install" => true,
+            "version" => &*chart.version,
+            "namespace" => &*chart.namespace,
+            "create-namespace" => true,
+            "labels" => format!("{DIGEST_LABEL}={}", self.digest),
+            // Otherwise values that were all removed would stay.
+            "reset-values" => true,
+            "force-conflicts" => true,
+            "plain-http" => chart.plain_http,
+            "values" => path("values.yaml"),
+        });
+        let optional = [("values", SECRET_VALUES), ("ca-file", REPOSITORY_CA)].into_iter();
+        let given = optional.filter(|(_, file)| self.files.contains_key(*file));
+        arguments.extend(given.map(|(flag, file)| format!("--{flag}={}", path(file))));
+        arguments
+    }
+}
+
+fn is_oci(chart: &Chart) -> bool {
+    chart.repository.starts_with("oci://")
+}
+
+fn unfit(secret: &Secret, needed: &str) -> Cause {
+    Cause::new(Reason::SecretUnfit, format!("{} must have {needed}", secret.key()))
+}
+
+fn repository_files(chart: &Chart, secret: Option<&Secret>) -> Result<Files, Cause> {
+    // A file that was made with `echo` ends in a line break.
+    let [user, password, ca] = ["username", "password", "ca.crt"]
+        .map(|key| Some(secret?.file(key)?.trim_end_matches(['\r', '\n']).to_owned()));
+    if let Some(secret) = secret.filter(|_| user.is_some() != password.is_some() || (user.is_none() && ca.is_none())) {
+        return Err(unfit(secret, "the keys username and password, or ca.crt"));
+    }
+    let host = chart.repository.split('/').nth(2).unwrap_or_default();
+    let login =
+        user.as_ref().zip(password.as_ref()).map(|(user, password)| secret::encode(&format!("{user}:{password}")));
+    let registries = json!({ "auths": login.map_or(json!({}), |login| json!({ host: { "auth": login } })) });
+    let ca_file = ca.as_ref().map(|_| path(REPOSITORY_CA));
+    let repository = json!({ "name": REPOSITORY, "url": chart.repository, "username": user, "password": password, "caFile": ca_file });
+    let mut files = Files::from([
+        ("registries.json".into(), registries.to_string()),
+        ("repositories.json".into(), json!({ "repositories": [repository] }).to_string()),
+    ]);
+    files.extend(ca.map(|ca| (REPOSITORY_CA.into(), ca)));
+    Ok(files)
+}

@@ -1,0 +1,79 @@
+//! When a tenant sleeps, is backed up and ends: by its policy's overrides, else its spec, else its policy's defaults.
+
+use berth_api::backup::BackupPolicy;
+use berth_api::policy::BackupSchedule;
+use berth_api::restore::DRILL_ANNOTATION;
+use berth_api::span::Span;
+use berth_api::tenant::{Exposure, SleepTimes};
+use berth_api::tenant_pool::{EXPIRY_ANNOTATION, SPARE_LABEL};
+use berth_api::{Reason, TenantCluster, TenantPolicy};
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use crate::calendar::after;
+use crate::objects::Typed;
+use crate::verdict::Cause;
+
+pub fn sleep(tenant: &TenantCluster, policy: &TenantPolicy) -> SleepTimes {
+    let (imposed, own, default) =
+        (policy.spec.overrides.lifecycle.sleep.clone(), tenant.spec.sleep.times(), policy.spec.defaults.sleep.clone());
+    let sees_users = tenant.spec.endpoint.exposure == Exposure::Gateway;
+    SleepTimes {
+        after_idle: imposed.after_idle.or(own.after_idle).or(default.after_idle).filter(|_| sees_users),
+        schedule: imposed.schedule.or(own.schedule).or(default.schedule),
+    }
+}
+
+pub fn backup(tenant: &TenantCluster, policy: Option<&TenantPolicy>) -> Option<BackupPolicy> {
+    let own = tenant.spec.backup.clone();
+    let has_own_target = own.as_ref().is_some_and(|own| own.target.is_some());
+    let rules =
+        policy.filter(|_| !is_spare(tenant) && tenant.annotation(DRILL_ANNOTATION).is_none()).map(|it| &it.spec);
+    let chosen = rules.and_then(|it| {
+        it.overrides.lifecycle.backup.clone().or(it.defaults.backup.clone().filter(|_| !has_own_target))
+    });
+    let Some(BackupSchedule { schedule, time_zone, keep, target, encryption }) = chosen else { return own };
+    let own_keep = own.as_ref().filter(|own| own.schedule.is_some()).map_or(0, |own| own.keep);
+    let own = own.unwrap_or_default();
+    Some(BackupPolicy {
+        schedule: Some(schedule),
+        time_zone,
+        // A policy deletes no file that the tenant's own schedule would have kept.
+        keep: keep.unwrap_or(BackupPolicy::default().keep).max(own_keep),
+        // Its key opens only the files that are for the tenant's own recipients.
+        drill: own.drill.clone().filter(|_| own.encryption.as_ref() == Some(&encryption)),
+        target: Some(target),
+        encryption: Some(encryption),
+        ..own
+    })
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Expiry {
+    pub at: Option<Timestamp>,
+    /// Not from the tenant's creation, since a new policy would then delete all older tenants at once.
+    pub counts_from: Option<Timestamp>,
+}
+
+pub fn expiry(tenant: &TenantCluster, policy: Option<&TenantPolicy>, now: Timestamp) -> Result<Expiry, Cause> {
+    let own = tenant.annotation(EXPIRY_ANNOTATION).map(str::parse::<Timestamp>);
+    let rules = policy.filter(|_| !is_spare(tenant) && !tenant.spec.deletion.protected).map(|policy| &policy.spec);
+    let imposed = rules.and_then(|it| it.overrides.lifecycle.expire_after.as_ref());
+    let life = imposed
+        .or(rules.filter(|_| own.is_none()).and_then(|it| it.defaults.expire_after.as_ref()))
+        .map(Span::duration);
+    let own = match own.transpose() {
+        Err(_) if imposed.is_none() => {
+            let why = format!("{EXPIRY_ANNOTATION} must be a time such as 2030-01-31T12:00:00Z");
+            return Err(Cause::new(Reason::BadExpiry, why));
+        }
+        own => own.unwrap_or_default(),
+    };
+    let counts_from = life.map(|_| tenant.status.as_ref().and_then(|status| status.expiry_counts_from).unwrap_or(now));
+    let by_policy = counts_from.zip(life).map(|(start, life)| after(start, life));
+    Ok(Expiry { at: own.into_iter().chain(by_policy).min(), counts_from })
+}
+
+fn is_spare(tenant: &TenantCluster) -> bool {
+    tenant.label(SPARE_LABEL).is_some() && tenant.owner_references().iter().any(|owner| owner.kind == "TenantPool")
+}

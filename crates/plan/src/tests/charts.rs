@@ -1,0 +1,43 @@
+//! What Helm is told, and what counts as installed.
+
+use std::collections::BTreeMap;
+
+use berth_api::tenant::Chart;
+use serde_json::{Value, json};
+
+use super::api::typed;
+use super::fixture::Fixture;
+use crate::charts::{Release, Run};
+use crate::objects::{items, kind, text};
+use crate::render::secret;
+use crate::tenant::Tenant;
+
+#[test]
+fn no_secret_is_in_the_pod_and_only_what_is_installed_changes_the_release() {
+    let mut fixture = Fixture::new(&json!({}));
+    fixture.plan().unwrap();
+    let tenant = Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
+    let chart: Chart = typed(
+        &json!({ "name": "shop", "repository": "https://charts.test", "version": "1.0.0", "valuesSecret": "s", "repositorySecret": "s" }),
+    );
+    let run = |values: &str, password: &str| {
+        let data = secret::data([("values.yaml", values), ("username", "user"), ("password", password)]);
+        let found = typed(&json!({ "metadata": { "resourceVersion": password }, "data": data }));
+        Run::new(&tenant.home, &chart, &BTreeMap::from([(tenant.home.key(kind::SECRET, "s"), found)])).unwrap()
+    };
+    let first = run("key: sesame", "sesame");
+    let pod = first.pod(&tenant).body;
+    assert!(!pod.to_string().contains("sesame"));
+    let digest = items(&pod["spec"]["containers"][0]["args"])
+        .iter()
+        .find_map(|it| text(it).strip_prefix("--labels=berth.dev/chart="));
+    let revision = |version: &str, status: &str| -> Value {
+        json!({ "metadata": { "labels": { "version": version, "status": status, "berth.dev/chart": digest } } })
+    };
+    let release = Release(vec![revision("10", "deployed"), revision("9", "failed")]);
+    let (new_login, new_values) = (run("key: sesame", "other"), run("key: other", "sesame"));
+    assert_eq!([&first, &new_login, &new_values].map(|run| release.is_at(run)), [true, true, false]);
+    assert!(first.name != new_login.name && !release.is_foreign());
+    assert!(!Release(vec![revision("1", "deployed"), revision("2", "pending-upgrade")]).is_at(&first));
+    assert!(Release(vec![json!({})]).is_foreign());
+}

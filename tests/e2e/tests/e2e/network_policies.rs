@@ -1,0 +1,102 @@
+//! NetworkPolicies in a tenant. The agent's own tests have each kind of rule.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{BUSYBOX, Kubectl, Machine, Run, Space, eventually, step, tools};
+use serde_json::{Value, json};
+
+fn policy(name: &str, spec: &Value) -> Value {
+    json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": name }, "spec": spec })
+}
+
+/// From its first moment, it logs each page that it gets from `address`.
+fn run_client(kubectl: &Kubectl, name: &str, node: &str, address: &str) -> Result<()> {
+    let script =
+        format!("trap exit TERM; echo began; while :; do timeout 1 wget -qO- {address} 2>/dev/null; sleep 0.2; done");
+    let spec = json!({ "nodeName": node, "containers": [{ "name": "main", "image": BUSYBOX, "command": ["sh", "-c", script] }] });
+    kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name, "labels": { "role": name } }, "spec": spec }))
+}
+
+fn pages(kubectl: &Kubectl, client: &str) -> Result<usize> {
+    let log = kubectl.run(&format!("logs {client}"))?;
+    ensure!(log.starts_with("began"), "{client} has not begun");
+    Ok(log.matches("web-").count())
+}
+
+#[test]
+fn soak_policies_hold_on_a_machine_from_a_pods_first_packet_and_through_a_boot() -> Result<()> {
+    Space::test("policies", |space| {
+        let tenant = space.create("demo", &json!({ "kubelet": { "config": { "maxPods": 42 } } }), 1)?;
+        tenant.serve_web("web", 1)?;
+        let (kubectl, machine) = (&tenant.kubectl, Machine::add(space.lab, "guarded", "")?);
+        machine.shell(&space.berth("join-command demo").run()?)?;
+        assert_eq!(kubectl.wait_until("node guarded", &["Ready"])?["status"]["capacity"]["pods"], "42");
+        let address = kubectl.run("get service web --output=jsonpath={.spec.clusterIP}")?;
+        let role = |name: &str| json!({ "matchLabels": { "role": name } });
+        kubectl.apply(&policy("no-way-out", &json!({ "podSelector": role("caged"), "policyTypes": ["Egress"] })))?;
+        let from = json!([{ "podSelector": role("friend") }, { "podSelector": role("caged") }]);
+        kubectl.apply(&policy(
+            "web",
+            &json!({ "podSelector": { "matchLabels": { "app": "web" } }, "ingress": [{ "from": from }] }),
+        ))?;
+        for client in ["caged", "stranger", "friend"] {
+            run_client(kubectl, client, "guarded", &address)?;
+        }
+        let only_the_friend_gets_pages = || {
+            eventually(|| Some(pages(kubectl, "friend")?).filter(|count| *count > 10).context("it gets no pages"))?;
+            assert_eq!([eventually(|| pages(kubectl, "caged"))?, eventually(|| pages(kubectl, "stranger"))?], [0, 0]);
+            Ok(())
+        };
+        step("new pods", only_the_friend_gets_pages)?;
+        step("after a boot", || {
+            for verb in ["halt", "boot"] {
+                space.lab.bare_berth(&format!("sandbox machine {verb} guarded")).run()?;
+            }
+            kubectl.run("wait pods caged stranger friend --for=jsonpath={.status.containerStatuses[0].restartCount}=1 --timeout=4m")?;
+            only_the_friend_gets_pages()
+        })?;
+        step("turned off", || {
+            tenant.change(&json!({ "addons": { "networkPolicy": { "enabled": false } } }))?;
+            eventually(|| {
+                Some(pages(kubectl, "caged")?.min(pages(kubectl, "stranger")?))
+                    .filter(|it| *it > 0)
+                    .context("it is still on")
+            })
+            .map(drop)
+        })
+    })
+}
+
+#[test]
+fn soak_upstreams_network_policy_tests_pass() -> Result<()> {
+    Space::test("upstream-policies", |space| {
+        let (suite, ginkgo) = (tools::UPSTREAM_TESTS.path()?, tools::GINKGO.path()?);
+        let images = Command::new(&suite).arg("--list-images").run()?;
+        let tag = images
+            .lines()
+            .find_map(|it| it.strip_prefix("registry.k8s.io/e2e-test-images/agnhost:"))
+            .context("no agnhost")?;
+        let program = format!("{}=/agnhost", tools::AGNHOST.path()?.display());
+        space.lab.bare_berth(&format!("sandbox push agnhost:{tag}")).args([&program, "--", "/agnhost"]).run()?;
+        // The suite's clients send no server name but that of their URL.
+        space.kubectl.run(&format!("annotate namespace {} berth.dev/gateway-names=localhost", space.name()))?;
+        let endpoint = json!({ "address": "localhost", "port": space.lab.access.gateway.port() });
+        let tenant = space.create("demo", &json!({ "endpoint": endpoint }), 2)?;
+        let mut run = Command::new(ginkgo);
+        run.current_dir(space.path(""))
+            .env("NO_PROXY", "*")
+            .env("KUBE_TEST_REPO_LIST", space.file("images", "promoterE2eRegistry: sandbox.local")?);
+        // Not every kernel has SCTP.
+        run.args(["--procs=4", "--no-color", "--silence-skips", "--focus=Netpol", "--skip=SCTPConnectivity"])
+            .arg(suite);
+        run.args(["--", "--provider=skeleton", "--num-nodes=2", "--kubeconfig"]).arg(&tenant.kubectl.kubeconfig);
+        run.arg("--kubectl-path").arg(space.lab.access.kubectl_directory.join("kubectl"));
+        let report = run.start()?.finish_within(Duration::from_hours(1))?;
+        let summary = report.lines().find(|line| line.starts_with("SUCCESS!")).context("the suite has no summary")?;
+        eprintln!("{summary}");
+        ensure!(summary.contains(" 47 Passed"), "{summary}");
+        Ok(())
+    })
+}

@@ -1,0 +1,60 @@
+//! Runs the commands of the manual's page "Onboard a team".
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_e2e::{BUSYBOX, Kubectl, Run, Space, berth_executable, refusal};
+
+const PAGE: &str = include_str!("../../../../docs/onboarding.md");
+const SERVER: &str = "sh -c 'echo Welcome >/tmp/index.html; trap exit TERM; httpd -h /tmp; sleep 1d & wait'";
+
+/// The commands below a heading, with the sandbox's names in place of the examples.
+fn commands(heading: &str, port: u16) -> Result<String> {
+    let section = PAGE.split("\n## ").find(|section| section.starts_with(heading)).context("no such heading")?;
+    let script: String = section.split("```sh\n").skip(1).filter_map(|block| block.split("```").next()).collect();
+    Ok(script
+        .replace("--image nginx", &format!("--image {BUSYBOX} -- {SERVER}"))
+        .replace("example.com\"]}", &format!("example.com\"], httpPort: {port}}}"))
+        .replace("http://shop.team-a.apps.example.com", &format!("http://shop.team-a.apps.example.com:{port}"))
+        .replace("apps.example.com", "apps.localhost"))
+}
+
+fn shell(space: &Space, user: &Kubectl, script: &str) -> Result<String> {
+    let own = [berth_executable()?.with_file_name(""), space.lab.access.kubectl_directory.clone()];
+    let path = std::env::join_paths(
+        own.into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())),
+    )?;
+    let mut bash = Command::new("bash");
+    bash.current_dir(space.path("")).env("PATH", path).env("KUBECONFIG", &user.kubeconfig).env("HOME", space.path(""));
+    bash.env("NO_PROXY", "*").env("no_proxy", "*").args(["-ec", script]).start()?.finish_within(Duration::from_mins(20))
+}
+
+#[test]
+fn a_developer_with_the_shipped_role_follows_the_manual() -> Result<()> {
+    Space::test("team-a", |space| {
+        let outcome = follow(space);
+        space.kubectl.run("delete tenantpolicy teams --ignore-not-found --timeout=2m")?;
+        outcome
+    })
+}
+
+fn follow(space: &Space) -> Result<()> {
+    let [port, _] = space.lab.ingress_ports()?;
+    let of_admin = commands("As the platform's admin", port)?;
+    shell(
+        space,
+        &space.kubectl,
+        of_admin.strip_prefix("kubectl create namespace team-a\n").context("it begins otherwise")?,
+    )?;
+    let developer = space.kubectl.acting_as("ada", &["team-a"], space.path("ada"))?;
+    let output = shell(space, &developer, &commands("As a developer", port)?)?;
+    assert!(output.contains("management:ada") && output.matches("Welcome").count() == 2, "{output}");
+    let published = space.kubectl.within("berth-system").run("get ingresses,services,secrets --output=name")?;
+    assert!(!published.contains("team-a"), "{published}");
+    for line in commands("What a developer cannot do", port)?.lines() {
+        let (command, cause) = line.split_once(" # ").context("it names no cause")?;
+        refusal(shell(space, &developer, command), cause);
+    }
+    Ok(())
+}
