@@ -39,6 +39,13 @@ fn a_certificate_has_its_askers_name_and_no_more_than_their_role() -> Result<()>
         assert_eq!(issued(&editor, "--user cy --group a")?, "cy a 1h");
         assert_eq!(issued(&viewer, "")?, "management:bo berth:viewers 24h");
         refusal(issued(&editor, "--user cy --group system:masters"), "cannot be empty or system:masters");
+        refusal(issued(&editor, "--user management:bo"), "cannot begin with management:");
+        for mark in ["label tc demo berth.dev/spare-of=ci", "annotate tc demo berth.dev/drill=1"] {
+            refusal(editor.run(mark), "only Berth sets");
+        }
+        let on_a_node = json!({ "storage": { "etcd": { "volume": { "hostPath": { "path": "/etc", "node": "a" } } } } });
+        let pool = json!({ "apiVersion": "berth.dev/v1alpha1", "kind": "TenantPool", "metadata": { "name": "a" }, "spec": { "template": { "spec": on_a_node } } });
+        refusal(editor.apply(&pool), "takes the right to create pods");
         for flags in ["--role editor", "--role admin", "--user cy"] {
             refusal(issued(&viewer, flags), "you lack the verb connect on tenantclusters/");
         }

@@ -51,6 +51,11 @@ fn what_is_forbidden_is_refused_at_apply_and_what_was_stored_stays_editable() ->
                 refusal(try_out("TenantPool", &json!({ "template": { "spec": spec } })), cause);
             }
         }
+        let ipvs = json!({ "addons": { "kubeProxy": { "extraArgs": ["--proxy-mode=ipvs"] } } });
+        refusal(try_out("TenantCluster", &ipvs), "would get past NetworkPolicies");
+        try_out("TenantCluster", &merged(ipvs, json!({ "addons": { "networkPolicy": { "enabled": false } } })))?;
+        // As the operator does for a Cluster.
+        try_out("TenantCluster", &json!({ "paused": true }))?;
         let fine = json!({ "version": "v1.34.3", "controlPlane": { "apiServer": { "image": "r.test/team/api:1" } } });
         try_out("TenantCluster", &merged(fine, chart("oci://r.test/team")))?;
         try_out("TenantPool", &json!({ "replicas": 5, "template": { "workers": { "replicas": 2 } } }))?;

@@ -46,7 +46,8 @@ pub struct AccessRequestSpec {
     /// Your name in the management cluster, as `kubectl auth whoami` prints it. Any other is refused.
     #[schemars(length(min = 1, max = 1024))]
     pub user: String,
-    /// Your rights in the tenant. It takes the verb connect on tenantclusters/ROLE.
+    /// Your rights in the tenant. It takes the verb connect on tenantclusters/ROLE. An editor can act as any
+    /// ServiceAccount, so that role guards against mistakes and no more.
     pub role: Role,
     /// For a key that you keep.
     pub request: SigningRequest,
@@ -93,7 +94,9 @@ checked_string! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Identity {
     /// The user's name in the tenant.
-    #[schemars(length(min = 1, max = 1024))]
+    #[schemars(length(min = 1, max = 1024), extend("x-kubernetes-validations" = rules![
+        "!self.startsWith('management:')" => "cannot begin with management:, which is for the asker's own name"
+    ]))]
     pub user: String,
     /// The user's groups.
     #[serde(default)]

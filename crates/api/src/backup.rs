@@ -45,6 +45,11 @@ pub struct BackupSpec {
     /// Hands the file to `berth backup`, which sets this.
     #[serde(default)]
     pub download: bool,
+    /// The Secrets of the tenant's spec.certificates, whose keys the file holds. A download, or a Backup with another
+    /// target or encryption than the tenant's, must list them, and you must be allowed to get them.
+    #[serde(default)]
+    #[schemars(length(max = 3))]
+    pub allowed_secrets: Vec<ObjectName>,
 }
 
 impl Backup {

@@ -19,6 +19,7 @@ use crate::{Target, file_stream, harmless, port_forward, unique};
 /// Creates a Backup. `spec` need not name the tenant.
 pub async fn start(target: &Target, tenant: &str, mut spec: Value) -> Result<Key> {
     spec["cluster"] = tenant.into();
+    spec["allowedSecrets"] = json!(target.tenant(tenant).await?.spec.certificates.brought().collect::<Vec<_>>());
     let key = target.key(kind::BACKUP, &Name::new(tenant).workload(&unique()?));
     target.cluster.create(&Object::verbatim(key.clone(), without_empty_fields(json!({ "spec": spec })))).await?;
     Ok(key)

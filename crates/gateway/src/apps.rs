@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use berth_api::gateway::{APP_ROUTE_ANNOTATION, AppRoute};
@@ -13,13 +13,14 @@ use kube::runtime::watcher::Event;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::router::SharedTable;
 use crate::table::{Key, Listing};
 
-const MOST_FOR_ONE_PORT: usize = 4096;
+const MOST_FOR_ONE_TENANT: usize = 4096;
 const FIRST_BYTE_DEADLINE: Duration = Duration::from_mins(1);
 const WORKER_PATIENCE: Duration = Duration::from_secs(2);
 /// For an app whose tenant is awake, and has been for a while.
@@ -35,7 +36,7 @@ pub struct Apps {
     ports: Mutex<(Listing, HashMap<Key, Port>)>,
 }
 
-type Port = (AppRoute, JoinSet<Infallible>);
+type Port = (App, JoinSet<Infallible>);
 
 impl Apps {
     pub fn new(table: SharedTable, registry: &mut Registry) -> Self {
@@ -53,13 +54,16 @@ impl Apps {
         for (key, service) in listing.changes(event, ports.keys()) {
             let route = service
                 .and_then(|it| serde_json::from_str::<AppRoute>(it.annotations().get(APP_ROUTE_ANNOTATION)?).ok());
-            if ports.get(&key).map(|(known, _)| known) != route.as_ref() {
-                ports.remove(&key);
-                ports.extend(route.map(|route| {
-                    let app = App { route: route.clone(), table: self.table.clone(), bytes: self.bytes.clone() };
-                    (key, (route, JoinSet::from_iter([app.serve()])))
-                }));
+            if ports.get(&key).map(|(known, _)| &known.route) == route.as_ref() {
+                continue;
             }
+            ports.remove(&key);
+            let Some(route) = route else { continue };
+            let mut apps = ports.values().map(|(app, _)| app);
+            let sibling = apps.find(|app| app.route.tenant == route.tenant && app.route.namespace == route.namespace);
+            let places = sibling.map_or_else(|| Semaphore::new(MOST_FOR_ONE_TENANT).into(), |app| app.places.clone());
+            let app = App { route, table: self.table.clone(), bytes: self.bytes.clone(), places };
+            ports.insert(key, (app.clone(), JoinSet::from_iter([app.serve()])));
         }
     }
 }
@@ -69,6 +73,8 @@ struct App {
     route: AppRoute,
     table: SharedTable,
     bytes: Counter,
+    /// For the connections to all apps of its tenant.
+    places: Arc<Semaphore>,
 }
 
 impl App {
@@ -86,13 +92,13 @@ impl App {
             let (client, _) = socket::accept(&listener).await;
             while connections.try_join_next().is_some() {}
             turn = turn.wrapping_add(1);
-            if connections.len() < MOST_FOR_ONE_PORT {
-                connections.spawn(self.clone().carry(client, turn));
+            if let Ok(place) = self.places.clone().try_acquire_owned() {
+                connections.spawn(self.clone().carry(client, turn, place));
             }
         }
     }
 
-    async fn carry(self, client: TcpStream, turn: usize) -> Option<()> {
+    async fn carry(self, client: TcpStream, turn: usize, _place: OwnedSemaphorePermit) -> Option<()> {
         // A check of the port alone wakes nobody.
         timeout(FIRST_BYTE_DEADLINE, client.peek(&mut [0])).await.ok()?.ok().filter(|count| *count > 0)?;
         let worker = timeout(LONGEST_HOLD, self.dial(turn)).await.ok()??;

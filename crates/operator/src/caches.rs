@@ -14,6 +14,8 @@ use crate::Operator;
 use crate::runtime::triggers::Extent;
 
 const TIME_TO_LIST: Duration = Duration::from_mins(10);
+/// A cluster may define such a kind in another version only.
+const TIME_TO_LIST_OPTIONAL: Duration = Duration::from_secs(30);
 
 const MADE_BY_BERTH: [Kind; 12] = [
     kind::ADMISSION_BINDING,
@@ -55,8 +57,15 @@ pub async fn fill(cache: &Arc<Cache>) -> anyhow::Result<()> {
     let sources = (MADE_BY_BERTH.into_iter().map(|kind| (kind, made_by_berth())))
         .chain(MADE_BY_ANYONE.into_iter().map(|kind| (kind, Config::default())))
         .chain([(kind::EVENT, Config::default().fields("type=Warning")), (kind::ENDPOINT_SLICE, named("kubernetes"))]);
+    // Otherwise a host of an HTTPRoute would look free at first.
+    let keep_if_defined = async |(kind, config): (Kind, Config)| {
+        if cache.is_defined(&kind).await {
+            timeout(TIME_TO_LIST_OPTIONAL, cache.keep(kind, config)).await.ok();
+        }
+    };
     let lists = async {
         tokio::join!(
+            join_all(optional().map(keep_if_defined)),
             join_all(sources.map(|(kind, config)| cache.keep(kind, config))),
             join_all([kind::CONFIG_MAP, kind::SECRET].map(|kind| cache.keep_named(kind))),
         )
@@ -74,14 +83,19 @@ pub async fn fill_for_cluster_api(cache: &Arc<Cache>) {
     join_all(OF_CLUSTER_API.map(|kind| cache.keep(kind, Config::default()))).await;
 }
 
-/// The same for the other kinds that not every cluster has. Does not return.
-pub async fn keep_once_defined(operator: Arc<Operator>) {
+/// The other kinds that not every cluster has.
+fn optional() -> impl Iterator<Item = (Kind, Config)> {
     let own = [kind::CLUSTER_PROFILE, kind::POD_MONITOR, kind::VOLUME_SNAPSHOT].map(|kind| (kind, made_by_berth()));
+    own.into_iter().chain([(kind::HTTP_ROUTE, Config::default())])
+}
+
+/// Does not return.
+pub async fn keep_once_defined(operator: Arc<Operator>) {
     let keep = async |(kind, config): (Kind, Config)| {
         operator.cache.await_definition(&kind).await;
         operator.cache.keep(kind.clone(), config).await;
         operator.triggers.changed(&[Tag::of(&Selection::all(kind.clone()))], &kind, &Extent::Whole);
     };
-    join_all(own.into_iter().chain([(kind::HTTP_ROUTE, Config::default())]).map(keep)).await;
+    join_all(optional().filter(|(kind, _)| !operator.cache.keeps(kind)).map(keep)).await;
     std::future::pending::<()>().await;
 }

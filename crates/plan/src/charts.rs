@@ -10,10 +10,11 @@ use berth_api::pod::{Container, ObjectName, PodSettings};
 use berth_api::roles::port;
 use berth_api::tenant::Chart;
 use berth_api::{Reason, TenantCluster};
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
-use crate::objects::{HasFiles, Key, Kind, Object, Set, Typed, kind, merged, text};
+use crate::diagnosis::last_end;
+use crate::objects::{HasFiles, Key, Kind, Object, PodExt, Set, Typed, kind, merged, text};
 use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
 use crate::render::secret::{self, Files};
 use crate::render::{flags, pod};
@@ -23,6 +24,9 @@ use crate::verdict::Cause;
 
 pub const HELM: &str = "helm";
 const DIGEST_LABEL: &str = "berth.dev/chart";
+/// Helm copies labels to the next revision, also to one that somebody makes by hand.
+const REVISION_LABEL: &str = "berth.dev/revision";
+const INDEX: &str = "index";
 const ADMIN_DIRECTORY: &str = "/run/berth";
 /// What Helm calls an HTTP repository here.
 const REPOSITORY: &str = "source";
@@ -56,14 +60,35 @@ impl Release {
     }
 
     pub fn is_at(&self, run: &Run) -> bool {
-        let latest = self.0.iter().max_by_key(|revision| label(revision, "version").parse::<u64>().ok());
-        latest.is_some_and(|it| label(it, "status") == "deployed" && label(it, DIGEST_LABEL) == run.digest)
+        self.0.iter().max_by_key(|revision| number(revision)).is_some_and(|it| {
+            ["status", DIGEST_LABEL, REVISION_LABEL].map(|name| label(it, name))
+                == ["deployed", &run.digest, label(it, "version")]
+        })
+    }
+
+    /// Once those that are [`Self::unfinished`] are gone.
+    pub fn next_revision(&self) -> u64 {
+        self.0.iter().filter(|revision| !is_pending(revision)).map(number).max().unwrap_or(0).saturating_add(1)
     }
 
     /// Those that a Helm which was killed has left. No other would go on while they exist.
     pub fn unfinished(&self) -> impl Iterator<Item = &Value> {
-        self.0.iter().filter(|revision| label(revision, "status").starts_with("pending-"))
+        self.0.iter().filter(|revision| is_pending(revision))
     }
+}
+
+fn is_pending(revision: &Value) -> bool {
+    label(revision, "status").starts_with("pending-")
+}
+
+fn number(revision: &Value) -> u64 {
+    label(revision, "version").parse().unwrap_or(0)
+}
+
+/// Helm says why it got no index on an indented line before its last, which names only the repository.
+pub fn index_failure(pod: &Pod) -> Option<String> {
+    let said = last_end(pod.container_statuses().find(|status| status.name == INDEX)?)?.message.as_ref()?;
+    said.lines().find_map(|line| line.strip_prefix('\t')).map(|why| format!("{why:.300}"))
 }
 
 fn label<'a>(revision: &'a Value, name: &str) -> &'a str {
@@ -120,7 +145,7 @@ impl<'a> Run<'a> {
     }
 
     /// Where the tenant's control plane may run, and confined as that is.
-    pub fn pod(&self, tenant: &Tenant) -> Object {
+    pub fn pod(&self, tenant: &Tenant, revision: u64) -> Object {
         let helm = |name: &str, arguments: &[String]| {
             let container = json!({
                 "name": name,
@@ -151,8 +176,8 @@ impl<'a> Run<'a> {
             "terminationGracePeriodSeconds": 5,
             "securityContext": pod::unprivileged(),
             // With --repo, a password would have to be an argument.
-            "initContainers": [(!is_oci(self.chart)).then(|| helm("index", &["repo".into(), "update".into()]))],
-            "containers": [helm(HELM, &self.arguments())],
+            "initContainers": [(!is_oci(self.chart)).then(|| helm(INDEX, &["repo".into(), "update".into()]))],
+            "containers": [helm(HELM, &self.arguments(revision))],
             "volumes": [
                 of_secret("files", &self.name),
                 of_secret("admin", &kubeconfig_key(&tenant.home).name),
@@ -169,7 +194,7 @@ impl<'a> Run<'a> {
         )
     }
 
-    fn arguments(&self) -> Vec<String> {
+    fn arguments(&self, revision: u64) -> Vec<String> {
         let chart = self.chart;
         let place = if is_oci(chart) { chart.repository.trim_end_matches('/') } else { REPOSITORY };
         let reference = format!("{place}/{}", chart.chart.as_deref().unwrap_or(&chart.name));
@@ -179,7 +204,7 @@ impl<'a> Run<'a> {
             "version" => &*chart.version,
             "namespace" => &*chart.namespace,
             "create-namespace" => true,
-            "labels" => format!("{DIGEST_LABEL}={}", self.digest),
+            "labels" => format!("{REVISION_LABEL}={revision},{DIGEST_LABEL}={}", self.digest),
             // Otherwise values that were all removed would stay.
             "reset-values" => true,
             "force-conflicts" => true,

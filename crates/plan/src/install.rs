@@ -84,6 +84,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(deletion_protection());
     objects.extend(crate::secret_access::objects());
     objects.extend(crate::access::guard::objects());
+    objects.extend(crate::policy::exemptions::objects());
     objects.extend(crate::access::roles::objects());
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects.extend(providers::bootstrap_rights());

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use crate::objects::Object;
 use crate::render::admission::{self, refusal};
-use crate::spec_path::{cel, part_of, values};
+use crate::spec_path::{cel, optional, part_of, values};
 
 const NAME: &str = "berth-secret-access";
 /// The API server allows a policy fewer than thirty checks.
 const MOST_NAMED: usize = 24;
 
+pub const HOST_PATH: &str = "storage.etcd.volume.hostPath";
 /// Paths below a spec. `[]` marks a list.
 const OF_A_TENANT: [&str; 26] = [
     "addons.charts[].repositorySecret",
@@ -97,6 +98,11 @@ pub fn objects() -> [Object; 2] {
         )
     });
     let others = [
+        refusal(
+            // Its etcd could be any image, and writes there as root.
+            &format!("!{}.hasValue() || {}", optional("variables.tenant", HOST_PATH), may("create", "pods", None)),
+            &format!("'{HOST_PATH} is a directory of a node, so it takes the right to create pods'"),
+        ),
         refusal(
             // The spec in a backup can name any.
             &format!(

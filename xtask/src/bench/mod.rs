@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: each figure beside a baseline from the same run, with a release build in a sandbox of its own.
 
+mod addons;
 mod backup;
 mod bare_pod;
 mod create;
@@ -9,6 +10,7 @@ mod gateway;
 mod host;
 mod idle;
 pub mod load;
+mod network_policies;
 mod processes;
 mod sleepers;
 mod tunnel;
@@ -33,6 +35,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("create", create::run),
     ("crowd", create::crowd),
     ("idle", idle::run),
+    ("addons", addons::run),
+    ("policies", network_policies::run),
     ("wake", wait::wake),
     ("claim", wait::claim),
     ("backup", backup::run),

@@ -26,6 +26,13 @@ pub struct Certificates {
     pub lifetime: Option<Span>,
 }
 
+impl Certificates {
+    /// The Secrets with the user's own keys.
+    pub fn brought(&self) -> impl Iterator<Item = &ObjectName> {
+        [&self.ca, &self.front_proxy_ca, &self.service_account_key].into_iter().flatten()
+    }
+}
+
 /// What can be replaced on request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rotatable {

@@ -48,7 +48,7 @@ pub struct TenantClusterStatus {
     /// When Berth deletes it.
     #[schemars(with = "Option<String>")]
     pub expires_at: Option<jiff::Timestamp>,
-    /// Since when a policy's expireAfter has held for it.
+    /// From when a policy's expireAfter counts.
     #[schemars(with = "Option<String>")]
     pub expiry_counts_from: Option<jiff::Timestamp>,
     /// Where its Ingresses and HTTPRoutes are published.

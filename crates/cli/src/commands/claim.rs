@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_client::claim::{Claim, Claimed};
+use berth_pki::Certificate;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::output;
@@ -45,6 +46,10 @@ impl Options {
         output::print(&tenant)?;
         eprintln!("Tenant {tenant} is yours until {until}.");
         if let Some((mut draft, path)) = draft.zip(self.save_kubeconfig) {
+            let end = Certificate::parse(&access.pair.public)?.not_after;
+            if until.duration_since(end).as_mins() > 0 {
+                eprintln!("Its kubeconfig works only until {end}, by the namespace's policy.");
+            }
             draft.write_all(access.to_kubeconfig().as_bytes())?;
             draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
         }

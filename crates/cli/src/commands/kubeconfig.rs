@@ -38,7 +38,7 @@ pub struct Options {
     /// A group of that user; can be repeated
     #[arg(long, requires = "user", value_parser = NonEmptyStringValueParser::new())]
     group: Vec<String>,
-    /// How long its certificate works. It cannot be revoked [default: 24h, or 1h with --user]
+    /// How long its certificate works. It cannot be revoked [default: 24h; 1h with --user; else 8760h with --argocd]
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     ttl: Option<Duration>,
 }
@@ -50,7 +50,9 @@ impl Options {
         let renews = self.merge && self.user.is_none() && self.ttl.is_none();
         let identity =
             self.user.map(|user| Identity { user, groups: self.group.iter().map(|it| it.as_str().into()).collect() });
-        let ttl = self.ttl.or(identity.as_ref().map(|_| Duration::from_hours(1)));
+        // Nothing would tell Argo CD's admin that a day is over.
+        let hours = identity.as_ref().map(|_| 1).or(self.argocd.then_some(8760));
+        let ttl = self.ttl.or(hours.map(Duration::from_hours));
         let wish = if renews { credential::wish(self.role) } else { Wish { role: self.role, ttl, identity } };
         let access = access::request(&target, &self.name, &wish).await?;
         if !renews {

@@ -140,9 +140,18 @@ impl Cache {
 
     /// Returns once the cluster has the CustomResourceDefinition of the kind.
     pub async fn await_definition(&self, kind: &Kind) {
-        let definitions = berth_plan::objects::kind::CRD;
-        let events = watch::events::<Metadata>(&self.client, &definitions, watch::named(&kind.definition()));
-        events.any(async |event| matches!(event, Ok(Event::Apply(_) | Event::InitApply(_)))).await;
+        self.definition(kind).any(async |event| matches!(event, Ok(Event::Apply(_) | Event::InitApply(_)))).await;
+    }
+
+    /// Whether it has that now.
+    pub async fn is_defined(&self, kind: &Kind) -> bool {
+        let listing =
+            self.definition(kind).take_while(|event| std::future::ready(!matches!(event, Ok(Event::InitDone))));
+        listing.any(async |event| matches!(event, Ok(Event::InitApply(_)))).await
+    }
+
+    fn definition(&self, kind: &Kind) -> impl futures::Stream<Item = kube::runtime::watcher::Result<Event<Metadata>>> {
+        watch::events::<Metadata>(&self.client, &berth_plan::objects::kind::CRD, watch::named(&kind.definition()))
     }
 
     /// `None` for a kind that is not kept.

@@ -94,6 +94,19 @@ pub fn target<'a>(backup: &'a Backup, tenant: &'a TenantClusterSpec) -> Result<O
     (!backup.spec.download).then(|| target.ok_or_else(|| missing("target", ""))).transpose()
 }
 
+/// Whoever chooses where the file goes, or who can read it, gets the keys in it.
+pub fn check_rights(backup: &Backup, tenant: &TenantClusterSpec) -> Verdict {
+    let (spec, usual) = (&backup.spec, tenant.backup.clone().unwrap_or_default());
+    let is_as_usual = !spec.download
+        && (spec.target.is_none() || spec.target == usual.target)
+        && (spec.encryption.is_none() || spec.encryption == usual.encryption);
+    let unlisted = tenant.certificates.brought().find(|name| !is_as_usual && !spec.allowed_secrets.contains(name));
+    unlisted.map_or(Ok(()), |name| {
+        let why = format!("the file would hold the key of the Secret {}: list it in spec.allowedSecrets", &**name);
+        Err(Cause::new(Reason::BackupFailed, why))
+    })
+}
+
 fn missing(field: &str, advice: &str) -> Cause {
     Cause::new(Reason::BackupFailed, format!("set {field} here or in the tenant's spec.backup{advice}"))
 }

@@ -15,6 +15,7 @@ use super::schedule::has_lost_its_file;
 use super::snapshots;
 use crate::backup_job::VolumeSources;
 use crate::objects::{Inventory, Key, PodExt, Typed, kind};
+use crate::policy::lifecycle;
 use crate::pool::health::waiting_for;
 use crate::pool::volume_servers::{Need, VolumeServers, backup_wants_them};
 use crate::reconcile::{Api, Event, Members, Next, Pass, Plan};
@@ -90,8 +91,10 @@ impl Original {
 
 impl Observed<'_> {
     pub fn secret_key(&self) -> Option<Key> {
-        let target = super::target(self.resource, &self.original.as_ref()?.resource.spec).ok()??;
-        Some(self.resource.key_beside(kind::SECRET, target.secret.as_ref()?))
+        let Original { resource, policy, .. } = self.original.as_ref().filter(|_| !self.resource.spec.download)?;
+        let target =
+            self.resource.spec.target.clone().or(lifecycle::backup(resource, policy.as_ref()).and_then(|it| it.target));
+        Some(self.resource.key_beside(kind::SECRET, &target?.secret?))
     }
 }
 
@@ -163,6 +166,7 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan<BackupStatu
     let backup = observed.resource;
     let original = observed.original.as_ref().ok_or_else(|| crate::tenant::missing(backup, &backup.spec.cluster))?;
     let objects = original.with_tenant(observed.settings, |tenant, manifest| {
+        super::check_rights(backup, tenant.spec)?;
         if let Some(target) = super::target(backup, tenant.spec)? {
             super::check_target(target, observed.secret.as_ref())?;
         }

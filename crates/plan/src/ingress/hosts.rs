@@ -18,7 +18,7 @@ pub struct Grant<'a> {
     pub rules: &'a IngressGrant,
     pub home: Home,
     domains: Vec<String>,
-    has_unique_hosts: bool,
+    pub has_unique_hosts: bool,
 }
 
 impl<'a> Grant<'a> {

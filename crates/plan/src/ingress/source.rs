@@ -1,6 +1,7 @@
 //! All that is read of a tenant's Ingress or HTTPRoute. Both become rules in the shape of an HTTPRoute's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use berth_api::Reason;
 use berth_api::names::BERTH;
@@ -15,8 +16,23 @@ use crate::verdict::Cause;
 const MOST_HOSTS: usize = 16;
 const MOST_RULES: usize = 64;
 const LONGEST_TEXT: usize = 1024;
+/// As JSON. The tenant defines the kind HTTPRoute, so no schema bounds it.
+const LARGEST_SPEC: usize = 32 << 10;
 /// An annotation with one of these in its name guards an app, which would be open to all without it.
-const GUARDS: [&str; 6] = ["auth", "allowlist", "allow-list", "whitelist", "denylist", "middlewares"];
+const GUARDS: [&str; 12] = [
+    "allow-list",
+    "allowlist",
+    "auth",
+    "blacklist",
+    "cidrs",
+    "deny-list",
+    "denylist",
+    "middlewares",
+    "plugins",
+    "snippet",
+    "source-range",
+    "whitelist",
+];
 /// The fields within an HTTPRoute's matches, filters and timeouts that are copied.
 const FIELDS: [&str; 25] = [
     "add",
@@ -62,7 +78,7 @@ pub struct Source {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Route {
     pub host: Option<String>,
-    pub rules: Vec<Rule>,
+    pub rules: Arc<[Rule]>,
     pub has_tls: bool,
     pub secret: Option<Key>,
 }
@@ -91,17 +107,24 @@ impl Source {
         let class = spec["ingressClassName"].as_str().or(annotation(found, "kubernetes.io/ingress.class"));
         let parents =
             items(&spec["parentRefs"]).iter().filter(|it| it["kind"] == "Gateway" && is_berth(text(&it["name"])));
-        let (parents, is_ingress) = (parents.take(MOST_HOSTS).cloned().collect::<Vec<_>>(), *kind == kind::INGRESS);
+        let (mut parents, is_ingress) = (parents.take(MOST_HOSTS).cloned().collect::<Vec<_>>(), *kind == kind::INGRESS);
+        let is_berths = if is_ingress { is_berth(class.unwrap_or(BERTH)) } else { !parents.is_empty() };
+        let is_small = |part: &Value| part.to_string().len() <= LARGEST_SPEC;
         let routes = match () {
-            () if is_ingress && is_berth(class.unwrap_or(BERTH)) => of_ingress(&key, found),
-            () if !parents.is_empty() => of_http_route(&key, spec),
-            () => Ok(Vec::new()),
+            () if !is_berths => Ok(Vec::new()),
+            () if !is_small(spec) => {
+                parents.clear();
+                Err(refusal(format!("its spec is larger than {} KiB", LARGEST_SPEC >> 10)))
+            }
+            () if is_ingress => of_ingress(&key, found),
+            () => of_http_route(&key, spec),
         };
+        let status = ["loadBalancer", "parents"].into_iter().map(|field| (field, &found["status"][field]));
         let kept = ["uid", "generation", "resourceVersion", "creationTimestamp"];
         Self {
             key,
             metadata: kept.into_iter().map(|field| (field, metadata[field].clone())).collect(),
-            status: found["status"].clone(),
+            status: status.filter(|(_, part)| is_small(part)).map(|(field, part)| (field, part.clone())).collect(),
             parents,
             has_no_class: is_ingress && class.is_none(),
             routes: routes.and_then(within_limits),
@@ -113,7 +136,7 @@ impl Source {
     }
 
     pub fn backends(&self) -> BTreeSet<&Backend> {
-        let rules = self.routes.iter().flatten().flat_map(|route| &route.rules);
+        let rules = self.routes.iter().flatten().flat_map(|route| route.rules.iter());
         rules.flat_map(|rule| &rule.backends).map(|(backend, _)| backend).collect()
     }
 }
@@ -164,7 +187,7 @@ fn of_ingress(key: &Key, found: &Value) -> Result<Vec<Route>, Cause> {
         let covers = |names: &[String]| names.is_empty() || host.iter().chain(&wildcard).any(|it| names.contains(it));
         let tls = listed(spec.tls.as_ref()).iter().find(|tls| covers(listed(tls.hosts.as_ref())));
         let secret = tls.and_then(|tls| tls.secret_name.as_ref()).map(|name| Key::new(kind::SECRET, namespace, name));
-        Route { host, rules, has_tls: tls.is_some(), secret }
+        Route { host, rules: rules.into(), has_tls: tls.is_some(), secret }
     };
     let routes: Vec<_> = by_host.into_iter().filter(|(_, rules)| !rules.is_empty()).map(route).collect();
     if routes.is_empty() { Err(refusal("it has no path and no default backend")) } else { Ok(routes) }
@@ -172,7 +195,7 @@ fn of_ingress(key: &Key, found: &Value) -> Result<Vec<Route>, Cause> {
 
 fn is_guard(annotation: &str) -> bool {
     let name = annotation.rsplit('/').next().unwrap_or_default();
-    GUARDS.iter().any(|word| name.replace("author", "").contains(word))
+    !["author", "authors"].contains(&name) && GUARDS.iter().any(|word| name.contains(word))
 }
 
 fn of_http_route(key: &Key, spec: &Value) -> Result<Vec<Route>, Cause> {
@@ -197,7 +220,7 @@ fn of_http_route(key: &Key, spec: &Value) -> Result<Vec<Route>, Cause> {
         let fields = checked(fields.map(|(name, field)| (name.clone(), field.clone())).collect())?;
         Ok(Rule { fields, backends: items(&rule["backendRefs"]).iter().map(backend).collect::<Result<_, _>>()? })
     };
-    let rules = items(&spec["rules"]).iter().map(rule).collect::<Result<Vec<_>, Cause>>()?;
+    let rules = items(&spec["rules"]).iter().map(rule).collect::<Result<Arc<[_]>, Cause>>()?;
     let mut hosts: BTreeSet<_> =
         items(&spec["hostnames"]).iter().take(MOST_HOSTS + 1).map(|it| Some(text(it).to_owned())).collect();
     if hosts.is_empty() {

@@ -10,6 +10,7 @@ use crate::render::event;
 use crate::verdict::Cause;
 
 const CONTROLLER: &str = "berth.dev/ingress";
+const MOST_WARNINGS: usize = 4;
 
 /// What has come of one [`Source`].
 #[derive(Default)]
@@ -25,7 +26,9 @@ pub struct Outcome {
 pub fn write(source: &Source, outcome: &Outcome, was_published: bool, now: Timestamp) -> Option<Action> {
     let status = if source.key.kind == kind::INGRESS {
         let hosts: Vec<_> = outcome.published.iter().map(|(host, _)| json!({ "hostname": host })).collect();
-        let is_due = (was_published || !hosts.is_empty()) && items(&source.status["loadBalancer"]["ingress"]) != hosts;
+        // One with no class may be served by a controller of the tenant's, whose status must stay.
+        let is_own = was_published || !hosts.is_empty() || (source.is_berths() && !source.has_no_class);
+        let is_due = is_own && items(&source.status["loadBalancer"]["ingress"]) != hosts;
         is_due.then(|| json!({ "loadBalancer": { "ingress": hosts } }))?
     } else {
         json!({ "parents": parents(source, outcome, now)? })
@@ -34,9 +37,12 @@ pub fn write(source: &Source, outcome: &Outcome, was_published: bool, now: Times
     Some(Api::Tenant.action(source.key.clone(), Verb::PatchStatus(patch)))
 }
 
-pub fn events(source: &Source, outcome: &Outcome, now: Timestamp) -> Vec<Action> {
-    let published = outcome.published.iter().map(|(_, url)| Event::normal("Published", format!("published at {url}")));
-    let faults = outcome.faults.iter().map(|cause| Event::warning(cause.reason.as_str(), &cause.message));
+/// `has_changed` is whether its status is being written.
+pub fn events(source: &Source, outcome: &Outcome, has_changed: bool, now: Timestamp) -> Vec<Action> {
+    let published = outcome.published.iter().filter(|_| has_changed).map(|(_, url)| {
+        Event::normal("Published", format!("published at {url}, through node ports of the Services berth-app*"))
+    });
+    let faults = outcome.faults.iter().take(MOST_WARNINGS).map(|it| Event::warning(it.reason.as_str(), &it.message));
     published.chain(faults).map(|it| event::about(&source.key, text(&source.metadata["uid"]), &it, now)).collect()
 }
 

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::effective::alternatives;
+use super::exemptions::is_operator;
 use super::fields::{SOURCES_OF_A_TENANT, SOURCES_OF_WORKERS, switches};
 use crate::objects::{Object, Typed};
 use crate::render::admission::{self, refusal};
@@ -114,10 +115,9 @@ fn tenant_checks(policy: &TenantPolicy) -> Vec<Check> {
     };
     let switches =
         switches(allowed).into_iter().filter(|(_, is_off)| *is_off).map(|(it, _)| forbidden(it, "size(v) == 0"));
-    // Either would outlast an expiry that is imposed.
-    let lasting =
-        ["deletion.protected", "paused"].into_iter().filter(|_| policy.spec.overrides.lifecycle.expire_after.is_some());
-    let lasting = lasting.map(|field| forbidden(field, "!v"));
+    // Either would outlast an expiry that is imposed. The operator passes on the pause of a Cluster.
+    let lasting = [forbidden("deletion.protected", "!v"), forbidden("paused", &format!("!v || {}", is_operator()))];
+    let lasting = lasting.into_iter().filter(|_| policy.spec.overrides.lifecycle.expire_after.is_some());
     lists
         .into_iter()
         .flatten()

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use berth_api::policy::Allowed;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::objects::{items, merged};
 use crate::spec_path::values;
 
 /// Those that name an image, a registry or a repository of charts.
@@ -65,15 +66,30 @@ pub fn in_use(spec: &Value) -> BTreeMap<String, Value> {
 
 /// Gives the field of `path` the value that was [`in_use`]. Returns the field if that has changed it.
 pub fn put_back(spec: &mut Value, path: &'static str, used: &BTreeMap<String, Value>) -> Option<&'static str> {
-    let field = Some(field_of(path)).filter(|field| set_at(spec, field) != used.get(*field))?;
+    let field = field_of(path);
+    let (asked, used) = (set_at(spec, field), used.get(field));
+    let held = match asked {
+        Some(Value::Array(asked)) => Some(held_items(asked, used.map(items).unwrap_or_default(), path)),
+        _ => used.cloned(),
+    };
+    let field = Some(field).filter(|_| asked != held.as_ref())?;
     let (holder, name) = field.rsplit_once('.')?;
     let holder = spec.pointer_mut(&format!("/{}", holder.replace('.', "/")))?.as_object_mut()?;
     holder.remove(name);
-    holder.extend(used.get(field).map(|value| (name.to_owned(), value.clone())));
+    holder.extend(held.map(|value| (name.to_owned(), value)));
     Some(field)
 }
 
-/// A list is held back whole.
+/// An item that the spec has dropped stays out: it may name a Secret that the spec's writer may not get.
+fn held_items(asked: &[Value], used: &[Value], path: &str) -> Value {
+    let held = |item: &Value| {
+        let Some((_, source)) = path.split_once("[].") else { return used.contains(item).then(|| item.clone()) };
+        let before = used.iter().find(|it| it["name"] == item["name"] && it["namespace"] == item["namespace"])?;
+        Some(merged(item.clone(), json!({ source: before[source] })))
+    };
+    asked.iter().filter_map(held).collect()
+}
+
 fn field_of(path: &str) -> &str {
     path.split_once("[]").map_or(path, |(list, _)| list)
 }

@@ -7,7 +7,7 @@ use berth_api::span::Span;
 use berth_api::tenant::{Exposure, SleepTimes};
 use berth_api::tenant_pool::{EXPIRY_ANNOTATION, SPARE_LABEL};
 use berth_api::{Reason, TenantCluster, TenantPolicy};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use crate::calendar::after;
@@ -59,9 +59,10 @@ pub fn expiry(tenant: &TenantCluster, policy: Option<&TenantPolicy>, now: Timest
     let own = tenant.annotation(EXPIRY_ANNOTATION).map(str::parse::<Timestamp>);
     let rules = policy.filter(|_| !is_spare(tenant) && !tenant.spec.deletion.protected).map(|policy| &policy.spec);
     let imposed = rules.and_then(|it| it.overrides.lifecycle.expire_after.as_ref());
-    let life = imposed
-        .or(rules.filter(|_| own.is_none()).and_then(|it| it.defaults.expire_after.as_ref()))
-        .map(Span::duration);
+    // A Cluster's machines would outlive it.
+    let takes_default = own.is_none() && !is_owned_by(tenant, "BerthControlPlane");
+    let default = rules.filter(|_| takes_default).and_then(|it| it.defaults.expire_after.as_ref());
+    let life = imposed.or(default).map(Span::duration);
     let own = match own.transpose() {
         Err(_) if imposed.is_none() => {
             let why = format!("{EXPIRY_ANNOTATION} must be a time such as 2030-01-31T12:00:00Z");
@@ -69,11 +70,22 @@ pub fn expiry(tenant: &TenantCluster, policy: Option<&TenantPolicy>, now: Timest
         }
         own => own.unwrap_or_default(),
     };
-    let counts_from = life.map(|_| tenant.status.as_ref().and_then(|status| status.expiry_counts_from).unwrap_or(now));
+    let counts_from = life.map(|life| counts_from(tenant, life, now));
     let by_policy = counts_from.zip(life).map(|(start, life)| after(start, life));
     Ok(Expiry { at: own.into_iter().chain(by_policy).min(), counts_from })
 }
 
+/// A span that was shortened counts anew, but ends no later than it would have.
+fn counts_from(tenant: &TenantCluster, life: SignedDuration, now: Timestamp) -> Timestamp {
+    let known = tenant.status.as_ref().and_then(|status| status.expiry_counts_from.zip(status.expires_at));
+    known.map_or(now, |(start, end)| end.checked_sub(life).map_or(start, |latest| latest.min(now).max(start)))
+}
+
+/// Only the operator can set the label: see [`super::exemptions`].
 fn is_spare(tenant: &TenantCluster) -> bool {
-    tenant.label(SPARE_LABEL).is_some() && tenant.owner_references().iter().any(|owner| owner.kind == "TenantPool")
+    tenant.label(SPARE_LABEL).is_some() && is_owned_by(tenant, "TenantPool")
+}
+
+fn is_owned_by(tenant: &TenantCluster, kind: &str) -> bool {
+    tenant.owner_references().iter().any(|owner| owner.kind == kind)
 }

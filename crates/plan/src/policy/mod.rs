@@ -2,6 +2,7 @@
 
 mod admission;
 pub mod effective;
+pub mod exemptions;
 mod fields;
 pub mod lifecycle;
 pub mod namespaces;

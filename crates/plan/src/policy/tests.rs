@@ -155,6 +155,22 @@ fn a_foreign_image_or_an_extra_container_is_held_back() {
 }
 
 #[test]
+fn holding_back_brings_back_no_secret_that_the_spec_has_dropped() {
+    let rules = policy("p", json!({ "allowed": { "extraContainers": false } }));
+    let [secret, shared] = [json!({ "mountPath": "/a", "secret": "s" }), json!({ "mountPath": "/b", "emptyDir": {} })];
+    let with = |volumes: &[&Value]| -> TenantCluster {
+        made("t", 1, &json!({ "controlPlane": { "extraVolumes": volumes } }), &Value::Null)
+    };
+    let (before, edited) = (with(&[&secret, &shared]), with(&[&shared]));
+    let stored = Admitted::object(&before, None);
+    let admitted = Admitted::find(&Home::of(&before), &Inventory([(stored.key, stored.body)].into()));
+    for asked in [before, edited] {
+        let held = effective::tenant(&asked, Some(&rules), admitted.as_ref(), &[]);
+        assert_eq!(held.resource.spec.control_plane, asked.spec.control_plane);
+    }
+}
+
+#[test]
 fn every_field_that_names_an_image_is_judged() {
     fn sources(path: &str, schema: &Value, found: &mut Vec<String>) {
         schema.get("items").inspect(|items| sources(&format!("{path}[]"), items, found));
@@ -187,7 +203,16 @@ fn an_expiry_counts_from_when_it_first_holds_and_only_an_imposed_one_beats_the_t
     let plain = |part, own| end(part, own, json!({}), Value::Null);
     assert_eq!([plain("defaults", None), plain("defaults", Some(20))], [Some(day(12)), Some(day(20))]);
     assert_eq!([plain("overrides", Some(11)), plain("overrides", Some(20))], [Some(day(11)), Some(day(12))]);
-    assert_eq!(end("overrides", None, json!({}), json!({ "expiryCountsFrom": day(1) })), Some(day(3)));
+    // It has counted since day 1, by the same span or by a longer one.
+    for (known, due) in [(3, 3), (11, 11), (28, 12)] {
+        let status = json!({ "expiryCountsFrom": day(1), "expiresAt": day(known) });
+        assert_eq!(end("overrides", None, json!({}), status), Some(day(due)));
+    }
+    let mut of_a_cluster: TenantCluster = made("t", 1, &json!({}), &Value::Null);
+    let owner = json!({ "apiVersion": "berth.dev/v1alpha1", "kind": "BerthControlPlane", "name": "t", "uid": "1" });
+    of_a_cluster.owner_references_mut().push(serde_json::from_value(owner).unwrap());
+    let rules = policy("p", json!({ "defaults": { "expireAfter": "48h" } }));
+    assert_eq!(lifecycle::expiry(&of_a_cluster, Some(&rules), day(10)).unwrap().at, None);
     assert_eq!(end("overrides", None, json!({ "deletion": { "protected": true } }), Value::Null), None);
 }
 

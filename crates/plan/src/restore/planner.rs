@@ -20,9 +20,10 @@ use crate::backup_job::{self, BACKUP_JOB};
 use crate::objects::{Inventory, PodExt, Typed, kind};
 use crate::objects::{merged, name};
 use crate::reconcile::{Api, Members, Next, Pass, Verb};
+use crate::secret_access::{self, HOST_PATH};
 use crate::tenant::transfer::Progress;
 use crate::verdict::{self, Cause, Verdict};
-use crate::{Error, Result, secret_access, tenant};
+use crate::{Error, Result, spec_path, tenant};
 
 type Plan = crate::reconcile::Plan<RestoreStatus>;
 
@@ -311,7 +312,8 @@ fn ask(observed: &Observed, summary: &Summary, around: &Surroundings, plan: &mut
         plan.status.notes.push(format!("and {} more", rest.len()));
     }
     match plan.run(action) {
-        Err(error) if error.has_code(422) => return Err(Failure::Final(error.to_string())),
+        // The second is how a policy refuses.
+        Err(error) if error.has_code(422) || error.has_code(403) => return Err(Failure::Final(error.to_string())),
         asked => asked?,
     }
     plan.conditions.set(CHECKED, Ok(()));
@@ -328,6 +330,9 @@ fn check_rights(restore: &Restore, new: &NewTenant) -> Result<(), String> {
     };
     if let Some(name) = named.iter().find(|name| !is_allowed(name)) {
         return Err(format!("the backup's spec names the Secret {name}: add it to spec.allowedSecrets"));
+    }
+    if spec.allowed_secrets.is_some() && spec_path::values(tenant, HOST_PATH).iter().any(|it| !it.is_null()) {
+        return Err(format!("the backup's spec has {HOST_PATH}: set spec.storage, or leave out spec.allowedSecrets"));
     }
     match tenant.pointer("/backup/target/serviceAccount").and_then(serde_json::Value::as_str) {
         Some(account) if spec.from.service_account.as_deref() != Some(account) => {

@@ -26,18 +26,20 @@ fn no_secret_is_in_the_pod_and_only_what_is_installed_changes_the_release() {
         Run::new(&tenant.home, &chart, &BTreeMap::from([(tenant.home.key(kind::SECRET, "s"), found)])).unwrap()
     };
     let first = run("key: sesame", "sesame");
-    let pod = first.pod(&tenant).body;
+    let pod = first.pod(&tenant, 10).body;
     assert!(!pod.to_string().contains("sesame"));
     let digest = items(&pod["spec"]["containers"][0]["args"])
         .iter()
-        .find_map(|it| text(it).strip_prefix("--labels=berth.dev/chart="));
+        .find_map(|it| text(it).strip_prefix("--labels=berth.dev/revision=10,berth.dev/chart="));
     let revision = |version: &str, status: &str| -> Value {
-        json!({ "metadata": { "labels": { "version": version, "status": status, "berth.dev/chart": digest } } })
+        json!({ "metadata": { "labels": { "version": version, "status": status, "berth.dev/chart": digest, "berth.dev/revision": "10" } } })
     };
     let release = Release(vec![revision("10", "deployed"), revision("9", "failed")]);
     let (new_login, new_values) = (run("key: sesame", "other"), run("key: other", "sesame"));
     assert_eq!([&first, &new_login, &new_values].map(|run| release.is_at(run)), [true, true, false]);
     assert!(first.name != new_login.name && !release.is_foreign());
-    assert!(!Release(vec![revision("1", "deployed"), revision("2", "pending-upgrade")]).is_at(&first));
+    let killed = Release(vec![revision("10", "deployed"), revision("11", "pending-upgrade")]);
+    assert_eq!((killed.is_at(&first), killed.next_revision()), (false, 11));
+    assert!(!Release(vec![revision("11", "deployed")]).is_at(&first), "it was upgraded by hand");
     assert!(Release(vec![json!({})]).is_foreign());
 }

@@ -58,7 +58,7 @@ impl World {
     fn settle(&mut self) -> (Vec<String>, String) {
         let (settings, pass) = (Settings::default(), Pass::default());
         loop {
-            let holder = |host: &&str| ((*host).to_owned(), vec![Key::new(kind::INGRESS, "elsewhere", "theirs")]);
+            let holder = |host: &&str| ((*host).to_owned(), Key::new(kind::INGRESS, "elsewhere", "theirs"));
             let mut observed = Observed {
                 resource: &self.tenant,
                 settings: &settings,
@@ -121,9 +121,9 @@ fn route(rule: Value) -> Value {
 #[test]
 fn only_what_is_on_the_allow_list_is_published() {
     let mut world = World::new(json!({ "className": "edge", "gateway": { "name": "edge", "namespace": "edge" } }));
-    let snippet =
-        json!({ "metadata": { "annotations": { "nginx.ingress.kubernetes.io/server-snippet": "return 200;" } } });
-    world.put(kind::INGRESS, merged(ingress(Some("shop.team.apps.test"), "/"), snippet));
+    let mirror =
+        json!({ "metadata": { "annotations": { "nginx.ingress.kubernetes.io/mirror-target": "http://a.test" } } });
+    world.put(kind::INGRESS, merged(ingress(Some("shop.team.apps.test"), "/"), mirror));
     let filter =
         json!({ "type": "RequestHeaderModifier", "requestHeaderModifier": { "set": [{ "name": "a", "value": "b" }] } });
     world.put(kind::HTTP_ROUTE, route(json!({ "name": "main", "filters": [filter] })));
@@ -167,6 +167,7 @@ fn what_is_refused_names_the_cause_and_leaves_nothing() {
             route(json!({ "backendRefs": [{ "kind": "Service", "namespace": "other" }] })),
             "the route's namespace",
         ),
+        (kind::HTTP_ROUTE, route(json!({ "name": "a".repeat(40_000) })), "larger than 32 KiB"),
         (kind::HTTP_ROUTE, matching(json!({ "method": "GET" })), "has no Gateway for it"),
     ] {
         let mut world = World::new(json!({}));
@@ -195,9 +196,12 @@ fn another_class_is_left_alone_and_a_fork_or_a_missing_host_gets_a_name_of_its_o
 fn a_certificate_is_copied_only_if_all_its_names_are_the_tenants() {
     let (now, host) = (Timestamp::now(), "shop.team.apps.test");
     let authority = Authority::generate("ca", now).unwrap();
-    for (names, is_copied) in
-        [(vec![host], true), (vec![host, "theirs.team.apps.test"], false), (vec!["*.team.apps.test"], false)]
-    {
+    for (names, is_copied) in [
+        (vec![host], true),
+        (vec![host, "theirs.team.apps.test"], false),
+        (vec![host, "api.team.apps.test"], false),
+        (vec!["*.team.apps.test"], false),
+    ] {
         let pair = authority
             .issue(&Leaf::server("shop", names.iter().map(|&it| it.into())), SignedDuration::from_hours(1), now)
             .unwrap();
@@ -210,8 +214,9 @@ fn a_certificate_is_copied_only_if_all_its_names_are_the_tenants() {
             kind::INGRESS,
             merged(ingress(Some(host), "/"), json!({ "spec": { "tls": [{ "hosts": [host], "secretName": "web" }] } })),
         );
-        let (urls, message) = world.settle();
-        assert_eq!((urls, message.is_empty()), (vec![format!("https://{host}")], is_copied), "{message}");
+        // It asks for the host api, and is refused.
+        world.put(kind::HTTP_ROUTE, route(json!({ "matches": [{ "method": "GET" }] })));
+        assert_eq!(world.settle().0, [format!("https://{host}")]);
         let keys: Vec<_> =
             world.published.of_kind(&kind::SECRET).map(|it| it["data"].as_object().unwrap().len()).collect();
         assert_eq!(keys, if is_copied { vec![2] } else { vec![] });
@@ -226,5 +231,7 @@ fn a_sleeper_stays_published_until_its_grant_ends() {
     world.is_asleep = true;
     assert_eq!((world.settle().0, world.shown()), (urls, before));
     world.policy = None;
-    assert!(world.settle().0.is_empty() && world.published.0.is_empty());
+    world.tenant.spec.paused = true;
+    let (urls, message) = world.settle();
+    assert!(urls.is_empty() && world.published.0.is_empty() && message.contains("grants a domain"), "{message}");
 }

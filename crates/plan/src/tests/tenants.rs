@@ -134,3 +134,25 @@ fn etcds_quota_waits_for_its_claim_to_grow() {
         assert!(members.contains(&format!("--quota-backend-bytes={quota}\"")), "{members}");
     }
 }
+
+#[test]
+fn a_backup_of_ones_own_choosing_must_list_the_keys_that_were_brought() {
+    let usual = json!({ "target": { "url": "s3://a", "secret": "s" }, "encryption": { "disabled": true } });
+    let tenant = super::api::typed(&json!({ "certificates": { "ca": "corp" }, "backup": usual }));
+    let is_allowed = |spec: serde_json::Value| {
+        let spec = crate::objects::merged(spec, json!({ "cluster": "demo" }));
+        crate::backup::check_rights(&super::api::typed(&json!({ "metadata": {}, "spec": spec })), &tenant).is_ok()
+    };
+    assert!(
+        is_allowed(json!({}))
+            && is_allowed(usual)
+            && is_allowed(json!({ "download": true, "allowedSecrets": ["corp"] }))
+    );
+    for own in [
+        json!({ "download": true }),
+        json!({ "target": { "url": "s3://b" } }),
+        json!({ "encryption": { "recipients": ["age1a"] } }),
+    ] {
+        assert!(!is_allowed(own));
+    }
+}

@@ -73,6 +73,11 @@ fn publish(space: &Space) -> Result<()> {
         );
         Ok(())
     })?;
+    // Before the steps that make the gateway dial anew.
+    tenant.kubectl.apply(&json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": "only-the-port" },
+        "spec": { "podSelector": {}, "ingress": [{ "ports": [{ "port": 8080 }] }] },
+    }))?;
     step("a host has one owner", || {
         space.apply("WorkerPool", "other", &json!({ "cluster": "other", "replicas": 0 }))?;
         let other = space.create("other", &json!({}), 0)?;

@@ -28,11 +28,11 @@ fn pages(kubectl: &Kubectl, client: &str) -> Result<usize> {
 #[test]
 fn soak_policies_hold_on_a_machine_from_a_pods_first_packet_and_through_a_boot() -> Result<()> {
     Space::test("policies", |space| {
-        let tenant = space.create("demo", &json!({ "kubelet": { "config": { "maxPods": 42 } } }), 1)?;
-        tenant.serve_web("web", 1)?;
+        let tenant = space.create("demo", &json!({ "kubelet": { "config": { "maxPods": 42 } } }), 0)?;
         let (kubectl, machine) = (&tenant.kubectl, Machine::add(space.lab, "guarded", "")?);
         machine.shell(&space.berth("join-command demo").run()?)?;
         assert_eq!(kubectl.wait_until("node guarded", &["Ready"])?["status"]["capacity"]["pods"], "42");
+        tenant.serve_web("web", 1)?;
         let address = kubectl.run("get service web --output=jsonpath={.spec.clusterIP}")?;
         let role = |name: &str| json!({ "matchLabels": { "role": name } });
         kubectl.apply(&policy("no-way-out", &json!({ "podSelector": role("caged"), "policyTypes": ["Egress"] })))?;

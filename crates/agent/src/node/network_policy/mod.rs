@@ -83,12 +83,18 @@ pub async fn keep(client: Client, mut ranges: watch::Receiver<Vec<IpNet>>, is_en
             }
         }
     };
+    // Most tenants have no policy, and their nodes need not hear of every pod.
+    let follow_what_they_select = async {
+        policies.subscribe().wait_for(|known| known.as_ref().is_some_and(|all| !all.is_empty())).await.map(drop).ok();
+        let labels = |namespace: Namespace| Some(Arc::new(namespace.metadata.labels.unwrap_or_default()));
+        tokio::join!(
+            follow(client.clone(), &pods, |pod| PodFacts::of(pod).map(Arc::new)),
+            follow(client.clone(), &namespaces, labels),
+        );
+    };
     tokio::join!(
         follow(client.clone(), &policies, |policy: NetworkPolicy| policy.spec.map(Arc::new)),
-        follow(client.clone(), &pods, |pod| PodFacts::of(pod).map(Arc::new)),
-        follow(client, &namespaces, |namespace: Namespace| Some(Arc::new(
-            namespace.metadata.labels.unwrap_or_default()
-        ))),
+        follow_what_they_select,
         enforce,
     );
 }

@@ -17,6 +17,7 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::nftables::InetHookNumber;
@@ -29,6 +30,11 @@ const TABLE: &str = "berth-policy";
 /// How the plugin ptp names the node's end of a pod's link.
 const POD_INTERFACES: &str = "veth";
 const ICMP_V6: u8 = 58;
+/// No address, and the link-local ones. The kernel forwards neither.
+const ON_LINK: [(Ipv6Addr, Ipv6Addr); 2] = [
+    (Ipv6Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
+    (Ipv6Addr::from_bits(0xfe80 << 112), Ipv6Addr::from_bits((0xfec0 << 112) - 1)),
+];
 
 /// Unless it is current.
 pub fn write(rules: &Rules) -> Result<()> {
@@ -38,10 +44,14 @@ pub fn write(rules: &Rules) -> Result<()> {
     if Table::has_rules(TABLE, &sources) {
         return Ok(());
     }
+    let on_link: Ranges = ON_LINK.map(|(first, last)| (first.into(), last.into())).into_iter().collect();
     let mut writer = Writer { table: Table::new(TABLE), sets: HashMap::new() };
     writer.table.chain(&sources, Some(InetHookNumber::PreRouting));
     // Neighbour discovery has sources that no route leads to.
-    writer.table.rule(&sources, [nft::of_protocol(ICMP_V6), Verdict::Accept.step()]);
+    let on_link = writer.among(Family::V6, Address::Source, &on_link);
+    writer
+        .table
+        .rule(&sources, [nft::of_family(Family::V6), nft::of_protocol(ICMP_V6), on_link, Verdict::Accept.step()]);
     writer.table.rule(&sources, [nft::with_forged_source(POD_INTERFACES), Verdict::Drop.step()]);
     writer.direction("egress", Address::Source, &rules.egress, &rules.own_ranges);
     writer.direction("ingress", Address::Destination, &rules.ingress, &rules.own_ranges);

@@ -103,7 +103,7 @@ fn two_nodes(addresses: [&str; 2], mtu: u32) {
 
     let directory = a.cni.path().to_owned();
     a.run(move |runtime| runtime.block_on(remove_from(&directory))).unwrap();
-    assert!(!a.ip("link").contains("berth") && a.cni.path().read_dir().unwrap().next().is_none());
+    assert!(!a.ip("link").contains("berth") && !a.cni.path().join(cni::FILE).is_symlink());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_api::{TenantCluster, WorkerPool};
 use berth_kube::{Query, Result};
 use berth_plan::ingress::{self, ROUTE_KINDS};
-use berth_plan::objects::{Filter, Selection, Typed, kind};
+use berth_plan::objects::{Filter, Selection, Typed, annotation, kind, name, text};
 use berth_plan::tenant::Home;
 use berth_plan::tenant::planners::ingress::{self as planner, Inside, Observed};
 use berth_plan::tenant::planners::should_serve;
@@ -73,8 +73,14 @@ async fn inside(observed: &Observed<'_>, context: &Context<'_>) -> Result<Inside
         return Ok(inside);
     }
     context.read.follow(&connections::inside(&tenant, kind::SERVICE));
-    if cluster.keys(&kind::INGRESS_CLASS).await?.iter().any(|class| class.name != berth_api::names::BERTH) {
-        inside.leave_to_own_controller();
+    let mut has_own_default = false;
+    let note = |class: Value| {
+        has_own_default |= name(&class) != berth_api::names::BERTH
+            && annotation(&class, "ingressclass.kubernetes.io/is-default-class") == Some("true");
+    };
+    cluster.each(&kind::INGRESS_CLASS, Query::default(), note).await?;
+    if has_own_default {
+        observed.leave_those_with_no_class(&mut inside);
     }
     inside.stand_ins = cluster.inventory(&ingress::stand_in_set()).await?;
     for key in inside.named().into_iter().filter(|_| observed.grant().is_ok()) {
@@ -86,14 +92,13 @@ async fn inside(observed: &Observed<'_>, context: &Context<'_>) -> Result<Inside
 /// From the caches, which have Berth's own writes at once.
 async fn find_others(observed: &mut Observed<'_>, context: &Context<'_>) -> Result<()> {
     for host in observed.hosts() {
+        let mut found = Vec::new();
         for kind in ROUTE_KINDS.into_iter().filter(|kind| context.has_kind(kind)) {
-            let found = context
-                .read
-                .cached()
-                .by_key(Selection { kind, namespace: None, filter: Filter::Host(host.clone()) })
-                .await?;
-            observed.holders.entry(host.clone()).or_default().extend(found.into_iter().map(|(key, _)| key));
+            let selection = Selection { kind, namespace: None, filter: Filter::Host(host.clone()) };
+            found.extend(context.read.cached().by_key(selection).await?);
         }
+        let by_age = found.into_iter().map(|(key, it)| (text(&it["metadata"]["creationTimestamp"]).to_owned(), key));
+        observed.holders.extend(by_age.min().map(|(_, oldest)| (host, oldest)));
     }
     // Not followed, since another tenant's new port changes nothing here.
     let services = Selection { namespace: Some(context.settings.namespace.clone()), ..Selection::all(kind::SERVICE) };

@@ -139,7 +139,8 @@ impl Runner<'_, '_> {
                     self.retry_at = self.retry_at.min(retry_at);
                     self.members.leave(keys);
                 }
-                Err(Cause::new(Reason::ChartFailed, fault.map_or("Helm was stopped".into(), |it| it.message)))
+                let why = charts::index_failure(&pod).or(fault.map(|it| it.message));
+                Err(Cause::new(Reason::ChartFailed, why.unwrap_or("Helm was stopped".into())))
             }
             None if !self.is_busy => {
                 self.start(chart, &run, release, plan).map_err(|error| error.cause())?;
@@ -154,7 +155,8 @@ impl Runner<'_, '_> {
             |revision| Api::Tenant.delete_at(&Key::new(kind::SECRET, &chart.namespace, name(revision)), revision);
         plan.actions.run_all(release.unfinished().map(remove))?;
         self.members.apply(&mut plan.actions, [run.secret(&self.tenant.home)])?;
-        plan.run(Api::Management.create(charts::set(self.observed.basics.resource).stamp(run.pod(self.tenant))))?;
+        let pod = run.pod(self.tenant, release.next_revision());
+        plan.run(Api::Management.create(charts::set(self.observed.basics.resource).stamp(pod)))?;
         self.is_busy = true;
         Ok(())
     }

@@ -9,13 +9,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Secret, Service};
 use serde_json::{Value, json};
 
-use super::{Plan, common_inputs, is_managed, resting};
+use super::{Plan, common_inputs, resting};
 use crate::ingress::hosts::{self, Grant};
 use crate::ingress::objects::{self, Renderer};
 use crate::ingress::source::{Backend, Route};
 use crate::ingress::status::{self, Outcome};
 use crate::ingress::{self, Source};
-use crate::objects::{Inventory, Key, Kind, Object, items, kind, text};
+use crate::objects::{Inventory, Key, Kind, Object, Typed, items, kind, text};
 use crate::reconcile::{Api, Members, Next, Pass};
 use crate::tenant::Home;
 use crate::verdict::{Cause, Verdict};
@@ -36,8 +36,8 @@ pub struct Observed<'a> {
     /// While the tenant's API answers.
     pub inside: Option<Result<Inside>>,
     pub has_virtual_pool: bool,
-    /// The management cluster's Ingresses and HTTPRoutes for each of [`Observed::hosts`].
-    pub holders: BTreeMap<String, Vec<Key>>,
+    /// The management cluster's oldest Ingress or HTTPRoute for each of [`Observed::hosts`] that has one.
+    pub holders: BTreeMap<String, Key>,
     /// The gateway's ports that any tenant has.
     pub ports: BTreeSet<u16>,
 }
@@ -58,11 +58,6 @@ pub fn inputs(resource: &TenantCluster) -> Value {
 }
 
 impl Inside {
-    /// An Ingress with no class is for the tenant's own controller, if it has one.
-    pub fn leave_to_own_controller(&mut self) {
-        self.sources.iter_mut().filter(|source| source.has_no_class).for_each(|source| source.routes = Ok(Vec::new()));
-    }
-
     /// Refuses the newest sources that do not fit. Returns the Services and Secrets that the rest name.
     pub fn named(&mut self) -> BTreeSet<Key> {
         let (mut backends, mut hosts, mut named) = (BTreeSet::<Backend>::new(), 0, BTreeSet::new());
@@ -98,6 +93,11 @@ impl Observed<'_> {
         }
     }
 
+    /// For a tenant that has a default IngressClass of its own. What has a URL already keeps it.
+    pub fn leave_those_with_no_class(&self, inside: &mut Inside) {
+        inside.sources.retain(|source| !source.has_no_class || self.has_published(&source.key));
+    }
+
     pub fn grant(&self) -> Result<Grant<'_>, Cause> {
         let grant = Grant::of(self.resource, self.policy.as_ref())?;
         let no_workers = || Cause::new(Reason::NoNodes, "only a tenant with a pool of virtual workers can publish");
@@ -121,7 +121,7 @@ impl Observed<'_> {
     /// Whoever has a host keeps it.
     fn may_have(&self, host: &str) -> bool {
         let is_own = |key: &Key| self.inventory.has(key) && key.namespace.as_ref() == Some(&self.settings.namespace);
-        self.holders.get(host).is_none_or(|holders| holders.is_empty() || holders.iter().any(is_own))
+        self.holders.get(host).is_none_or(is_own)
     }
 
     fn has_published(&self, source: &Key) -> bool {
@@ -132,7 +132,7 @@ impl Observed<'_> {
 pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let resource = observed.resource;
     Plan::for_concern(resource, observed.pass, now, |plan| {
-        if !is_managed(resource) {
+        if resource.is_deleted() {
             return Ok(Next::DORMANT);
         }
         let mut outside = Members::new(Api::Management, ingress::set(&Home::of(resource)), &observed.inventory);
@@ -153,7 +153,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
     })
 }
 
-/// A tenant cannot keep a host by sleeping or by not answering.
+/// A tenant cannot keep a host by sleeping, by being paused or by not answering.
 fn withdraw_what_is_not_granted(observed: &Observed, outside: &Members, plan: &mut Plan) -> Result<()> {
     let grant = observed.grant().ok().filter(|_| observed.resource.spec.addons.ingress.enabled.0);
     let is_granted =
@@ -161,6 +161,10 @@ fn withdraw_what_is_not_granted(observed: &Observed, outside: &Members, plan: &m
     let kept: Vec<_> =
         observed.inventory.0.iter().filter(|(_, it)| ingress::url_of(it).is_some() && is_granted(it)).collect();
     plan.status.urls = sorted(kept.iter().filter_map(|(_, found)| ingress::url_of(found)));
+    if kept.len() < observed.inventory.0.values().filter_map(ingress::url_of).count() {
+        let withdrawn = Cause::new(Reason::NameNotGranted, "a host is no longer granted, and was withdrawn");
+        plan.conditions.set(ROUTES_PUBLISHED, observed.grant().and(Err(withdrawn)));
+    }
     let is_kept = |key: &Key| kept.iter().any(|(route, _)| key.kind == kind::SERVICE || route.name == key.name);
     outside.prune(&mut plan.actions, is_kept)
 }
@@ -169,8 +173,20 @@ fn sorted<'a>(urls: impl Iterator<Item = &'a str>) -> Vec<String> {
     urls.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
 }
 
+/// A certificate may name only these. A host that is merely free could go to another tenant later.
+fn hosts_to_publish(observed: &Observed, inside: &Inside) -> Vec<String> {
+    let Ok(grant) = observed.grant() else { return Vec::new() };
+    let renderer = Renderer { grant: &grant, settings: observed.settings };
+    let routes = inside.sources.iter().flat_map(|source| source.routes.iter().flatten().map(|it| (&source.key, it)));
+    let host = |(source, route): (&Key, &Route)| {
+        let host = grant.host(source, route.host.as_deref()).ok()?;
+        (observed.may_have(&host) && renderer.route(source, route, &host, None).is_ok()).then_some(host)
+    };
+    routes.filter_map(host).collect()
+}
+
 fn serve(observed: &Observed, inside: &Inside, outside: &mut Members, plan: &mut Plan) -> Result<Verdict> {
-    let own_hosts = observed.hosts().into_iter().filter(|host| observed.may_have(host)).collect();
+    let own_hosts = hosts_to_publish(observed, inside);
     let (objects, stand_ins) = Default::default();
     let mut wanted = Wanted { observed, inside, own_hosts, ports: observed.ports.clone(), objects, stand_ins };
     let mut outcomes: Vec<_> = inside.sources.iter().map(|source| wanted.add(source)).collect();
@@ -190,9 +206,14 @@ fn serve(observed: &Observed, inside: &Inside, outside: &mut Members, plan: &mut
     stand_ins.plan_again_if_changed(&mut plan.actions);
     // Before the published objects go, since those are the only record of whose status Berth wrote.
     let (all, now) = (|| inside.sources.iter().zip(&outcomes), plan.now);
-    let statuses = all().filter_map(|(source, it)| status::write(source, it, observed.has_published(&source.key), now));
-    let reported = plan.actions.run_each(statuses).into_iter().try_for_each(unless_overtaken);
-    plan.actions.run_each(all().flat_map(|(source, outcome)| status::events(source, outcome, now)));
+    let statuses: Vec<_> =
+        all().map(|(source, it)| status::write(source, it, observed.has_published(&source.key), now)).collect();
+    let events: Vec<_> = all()
+        .zip(&statuses)
+        .flat_map(|((source, it), write)| status::events(source, it, write.is_some(), now))
+        .collect();
+    let reported = plan.actions.run_each(statuses.into_iter().flatten()).into_iter().try_for_each(unless_overtaken);
+    plan.actions.run_each(events);
     plan.status.urls = sorted(outcomes.iter().flat_map(|it| &it.published).map(|(_, url)| url.as_str()));
     outside.prune_all(&mut plan.actions).and(stand_ins.prune_all(&mut plan.actions)).and(reported)?;
     let named = all()
@@ -227,13 +248,14 @@ impl Wanted<'_> {
                 }
             }
         }
-        outcome.faults.dedup();
+        let mut said = BTreeSet::new();
+        outcome.faults.retain(|fault| said.insert(fault.message.clone()));
         outcome
     }
 
     fn add_route(&mut self, renderer: &Renderer, source: &Key, route: &Route, outcome: &mut Outcome) -> Verdict {
         let host = renderer.grant.host(source, route.host.as_deref())?;
-        if !self.own_hosts.contains(&host) {
+        if !self.observed.may_have(&host) {
             let why =
                 format!("the host {host} belongs to another: choose a new one, or set addons.ingress.uniqueHosts");
             return Err(Cause::new(Reason::NameTaken, why));
@@ -242,10 +264,11 @@ impl Wanted<'_> {
         let pair = route.secret.as_ref().filter(|_| renderer.is_ingress(source)).and_then(|key| {
             let missing = || Cause::new(Reason::SecretMissing, format!("{key} does not exist"));
             let secret = self.inside.named.get::<Secret>(key).ok_or_else(missing);
-            secret
-                .and_then(|it| hosts::certificate(&it, &host, &self.own_hosts))
-                .map_err(|it| outcome.faults.push(it))
-                .ok()
+            let pair = secret.and_then(|it| hosts::certificate(&it, &host, &self.own_hosts));
+            // A fork's Secret is for its original's host.
+            let fault = pair.as_ref().err().filter(|_| !renderer.grant.has_unique_hosts);
+            outcome.faults.extend(fault.cloned());
+            pair.ok()
         });
         let mut objects = renderer.route(source, route, &host, pair)?;
         let (url, rejection) =
