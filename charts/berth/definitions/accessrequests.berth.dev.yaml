@@ -68,6 +68,9 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - message: cannot begin with management:, which is for the asker's own name
+                      rule: "!self.startsWith('management:')"
                 required:
                 - user
                 type: object
@@ -79,7 +82,10 @@ spec:
                 - message: must be a certificate signing request in PEM form, not in base64
                   rule: self.contains('-----BEGIN CERTIFICATE REQUEST-----')
               role:
-                description: Your rights in the tenant. It takes the verb connect on tenantclusters/ROLE.
+                description: >-
+                  Your rights in the tenant. It takes the verb connect on tenantclusters/ROLE. An
+                  editor can act as any ServiceAccount, so that role guards against mistakes and
+                  no more.
                 enum:
                 - viewer
                 - editor

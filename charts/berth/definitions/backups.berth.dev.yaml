@@ -45,6 +45,20 @@ spec:
           spec:
             description: Which tenant is copied, and where to.
             properties:
+              allowedSecrets:
+                description: >-
+                  The Secrets of the tenant's spec.certificates, whose keys the file holds. A
+                  download, or a Backup with another target or encryption than the tenant's, must list
+                  them, and you must be allowed to get them.
+                items:
+                  description: The name of an object.
+                  maxLength: 253
+                  type: string
+                  x-kubernetes-validations:
+                  - message: "must be an object's name: lower-case letters, digits, - and ."
+                    rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                maxItems: 3
+                type: array
               cluster:
                 description: The TenantCluster.
                 maxLength: 253

@@ -709,6 +709,10 @@ spec:
                         type: integer
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .kubeProxy.extraArgs
+                  message: "cannot have --proxy-mode=ipvs, whose traffic would get past NetworkPolicies: use nftables, or turn networkPolicy off"
+                  rule: "!has(self.kubeProxy) || !has(self.kubeProxy.extraArgs) || !('--proxy-mode=ipvs' in self.kubeProxy.extraArgs) || !self.?networkPolicy.?enabled.orValue(true) || !self.?podNetwork.?enabled.orValue(true)"
               argoCD:
                 description: >-
                   Keeps a cluster Secret for the management cluster's Argo CD, if the namespace's

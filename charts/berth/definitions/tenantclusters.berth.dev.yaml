@@ -707,6 +707,10 @@ spec:
                         type: integer
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .kubeProxy.extraArgs
+                  message: "cannot have --proxy-mode=ipvs, whose traffic would get past NetworkPolicies: use nftables, or turn networkPolicy off"
+                  rule: "!has(self.kubeProxy) || !has(self.kubeProxy.extraArgs) || !('--proxy-mode=ipvs' in self.kubeProxy.extraArgs) || !self.?networkPolicy.?enabled.orValue(true) || !self.?podNetwork.?enabled.orValue(true)"
               argoCD:
                 description: >-
                   Keeps a cluster Secret for the management cluster's Argo CD, if the namespace's
@@ -4968,7 +4972,7 @@ spec:
                 description: When Berth deletes it.
                 type: string
               expiryCountsFrom:
-                description: Since when a policy's expireAfter has held for it.
+                description: From when a policy's expireAfter counts.
                 type: string
               gateway:
                 description: What the gateway routes to the tenant.

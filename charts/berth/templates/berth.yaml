@@ -1050,6 +1050,9 @@ spec:
       authorizer.group('').resource('secrets').namespace(request.namespace).name(variables.secrets[23]).check('get').allowed()
     messageExpression: "'the spec names the Secret ' + string(variables.named[23]) + ', which you may not get'"
     reason: Forbidden
+  - expression: "!variables.tenant.?storage.?etcd.?volume.?hostPath.hasValue() || authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()"
+    messageExpression: "'storage.etcd.volume.hostPath is a directory of a node, so it takes the right to create pods'"
+    reason: Forbidden
   - expression: >-
       request.resource.resource != 'restores' || has(variables.tenant.allowedSecrets)
       ||
@@ -1157,6 +1160,49 @@ metadata:
   name: berth-access
 spec:
   policyName: berth-access
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-exemptions
+spec:
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - berth.dev
+      apiVersions:
+      - "*"
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - tenantclusters
+  validations:
+  - expression: "!object.metadata.?labels[?'berth.dev/spare-of'].hasValue() || (oldObject != null && object.metadata.?labels[?'berth.dev/spare-of'] == oldObject.metadata.?labels[?'berth.dev/spare-of']) || authorizer.group('berth.dev').resource('tenantclusters').subresource('status').namespace(request.namespace).check('patch').allowed()"
+    messageExpression: "'only Berth sets berth.dev/spare-of'"
+    reason: Forbidden
+  - expression: "!object.metadata.?annotations[?'berth.dev/drill'].hasValue() || (oldObject != null && object.metadata.?annotations[?'berth.dev/drill'] == oldObject.metadata.?annotations[?'berth.dev/drill']) || authorizer.group('berth.dev').resource('tenantclusters').subresource('status').namespace(request.namespace).check('patch').allowed()"
+    messageExpression: "'only Berth sets berth.dev/drill'"
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-exemptions
+spec:
+  policyName: berth-exemptions
   validationActions:
   - Deny
 ---

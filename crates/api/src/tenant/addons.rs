@@ -9,7 +9,8 @@ use crate::pod::{Component, ObjectName};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules![
-    "!('--proxy-mode=ipvs' in self.?kubeProxy.?extraArgs.orValue([])) || !self.?networkPolicy.?enabled.orValue(true) || !self.?podNetwork.?enabled.orValue(true)"
+    "!has(self.kubeProxy) || !has(self.kubeProxy.extraArgs) || !('--proxy-mode=ipvs' in self.kubeProxy.extraArgs) \
+     || !self.?networkPolicy.?enabled.orValue(true) || !self.?podNetwork.?enabled.orValue(true)"
         => "cannot have --proxy-mode=ipvs, whose traffic would get past NetworkPolicies: use nftables, or turn networkPolicy off", at ".kubeProxy.extraArgs";
 ]))]
 pub struct Addons {
