@@ -78,7 +78,8 @@ fn a_certificate_has_its_askers_name_and_no_more_than_their_role() -> Result<()>
                 "exit status: 1",
             );
         }
-        Ok(())
+        space.kubectl.run("delete tc demo --timeout=4m")?;
+        space.kubectl.wait_until_gone("accessrequests")
     })
 }
 

@@ -84,7 +84,7 @@ fn a_policy_puts_to_sleep_backs_up_and_deletes() -> Result<()> {
         let backup = json!({ "schedule": "0 3 * * *", "target": { "url": "s3://b", "secret": "bucket" }, "encryption": { "disabled": true } });
         space.apply("TenantCluster", "demo", &json!({}))?;
         bind(space, json!({ "defaults": { "sleep": { "afterIdle": "2h" }, "expireAfter": "24h", "backup": backup } }))?;
-        space.kubectl.wait_for_fault("tc demo", "BackedUp", "SecretMissing")?;
+        space.kubectl.wait_for_fault("tc demo", "BackedUp", "TargetUnfit")?;
         eventually(|| {
             let tenant = space.kubectl.get("tc demo")?;
             let (status, generation) = (&tenant["status"], &tenant["metadata"]["generation"]);

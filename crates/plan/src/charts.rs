@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
 use crate::diagnosis::last_end;
-use crate::objects::{HasFiles, Key, Kind, Object, PodExt, Set, Typed, kind, merged, text};
+use crate::objects::{Key, Kind, Object, PodExt, Set, Typed, kind, merged, text};
 use crate::render::kubeconfig::{Kubeconfig, Proof, Trust};
 use crate::render::secret::{self, Files};
 use crate::render::{flags, pod};
@@ -114,10 +114,8 @@ impl<'a> Run<'a> {
         let mut files = Files::from([("values.yaml".into(), chart.values.clone().unwrap_or_default())]);
         let mut salt = None;
         if let Some(found) = chart.values_secret.as_ref().map(find).transpose()? {
-            files.insert(
-                SECRET_VALUES.into(),
-                found.file("values.yaml").ok_or_else(|| unfit(found, "the key values.yaml"))?,
-            );
+            let values = text_in(found, "values.yaml").ok_or_else(|| unfit(found, "text in the key values.yaml"))?;
+            files.insert(SECRET_VALUES.into(), values);
             // So that the digest does not let anybody try out guesses of the values.
             salt.clone_from(&found.metadata.uid);
         }
@@ -222,6 +220,12 @@ fn is_oci(chart: &Chart) -> bool {
     chart.repository.starts_with("oci://")
 }
 
+/// UTF-8, or what a byte order mark says.
+fn text_in(secret: &Secret, key: &str) -> Option<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&secret.data.as_ref()?.get(key)?.0);
+    (!is_malformed).then(|| text.into_owned())
+}
+
 fn unfit(secret: &Secret, needed: &str) -> Cause {
     Cause::new(Reason::SecretUnfit, format!("{} must have {needed}", secret.key()))
 }
@@ -229,7 +233,7 @@ fn unfit(secret: &Secret, needed: &str) -> Cause {
 fn repository_files(chart: &Chart, secret: Option<&Secret>) -> Result<Files, Cause> {
     // A file that was made with `echo` ends in a line break.
     let [user, password, ca] = ["username", "password", "ca.crt"]
-        .map(|key| Some(secret?.file(key)?.trim_end_matches(['\r', '\n']).to_owned()));
+        .map(|key| Some(text_in(secret?, key)?.trim_end_matches(['\r', '\n']).to_owned()));
     if let Some(secret) = secret.filter(|_| user.is_some() != password.is_some() || (user.is_none() && ca.is_none())) {
         return Err(unfit(secret, "the keys username and password, or ca.crt"));
     }

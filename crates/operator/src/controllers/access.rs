@@ -21,10 +21,9 @@ impl Controller for AccessRequests {
     const INPUTS: fn(&TenantCluster) -> Value = |tenant| json!(tenant.status.as_ref().map(|status| &status.endpoint));
 
     async fn plan(resource: &AccessRequest, context: &Context<'_>) -> Result<PlanOf<Self>> {
-        let mut observed = Observed { resource, pass: context.pass, issuer: None };
-        if resource.status.as_ref().is_none_or(|status| status.access.is_none())
-            && let Some(tenant) = context.tenant_of(resource, &resource.spec.cluster).await?
-        {
+        let tenant = context.tenant_of(resource, &resource.spec.cluster).await?;
+        let mut observed = Observed { resource, pass: context.pass, has_tenant: tenant.is_some(), issuer: None };
+        if let Some(tenant) = tenant.filter(|_| resource.status.as_ref().is_none_or(|status| status.access.is_none())) {
             observed.issuer = Some(issuer(&tenant, context).await?);
         }
         Ok(planner::plan(&observed, Timestamp::now()))

@@ -19,14 +19,15 @@ const KEPT_FOR: SignedDuration = SignedDuration::from_mins(10);
 pub struct Observed<'a> {
     pub resource: &'a AccessRequest,
     pub pass: &'a Pass,
+    pub has_tenant: bool,
     /// If the tenant exists, and until the request is signed.
     pub issuer: Option<Issuer>,
 }
 
-pub fn plan(Observed { resource, pass, issuer }: &Observed, now: Timestamp) -> Plan<AccessRequestStatus> {
+pub fn plan(Observed { resource, pass, has_tenant, issuer }: &Observed, now: Timestamp) -> Plan<AccessRequestStatus> {
     Plan::for_concern(*resource, pass, now, |plan| {
         let (spec, end) = (&resource.spec, resource.created_at() + KEPT_FOR);
-        if end <= now {
+        if end <= now || (plan.status.access.is_some() && !has_tenant) {
             return plan.run(Api::Management.delete(*resource)).map(|()| Next::DORMANT);
         }
         if plan.status.access.is_none() {

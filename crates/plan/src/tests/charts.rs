@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::tenant::Chart;
+use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
 use super::api::typed;
@@ -42,4 +43,12 @@ fn no_secret_is_in_the_pod_and_only_what_is_installed_changes_the_release() {
     assert_eq!((killed.is_at(&first), killed.next_revision()), (false, 11));
     assert!(!Release(vec![revision("11", "deployed")]).is_at(&first), "it was upgraded by hand");
     assert!(Release(vec![json!({})]).is_foreign());
+
+    // As PowerShell saves files.
+    let wide = |text: &str| ByteString(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect());
+    let data =
+        json!({ "values.yaml": wide("key: sesame"), "username": wide("user\r\n"), "password": wide("sesame\r\n") });
+    let found = typed(&json!({ "metadata": { "resourceVersion": "sesame" }, "data": data }));
+    let same = Run::new(&tenant.home, &chart, &BTreeMap::from([(tenant.home.key(kind::SECRET, "s"), found)])).unwrap();
+    assert_eq!(same.secret(&tenant.home).body, first.secret(&tenant.home).body);
 }
