@@ -1,6 +1,7 @@
 //! Addons as they come, configured, and turned off.
 
 use anyhow::{Result, ensure};
+use berth_api::roles::POD_ADDRESS_DIRECTORY;
 use berth_e2e::{BUSYBOX, Run, Space, Tenant, eventually};
 use serde_json::json;
 
@@ -78,11 +79,12 @@ fn run_pod(tenant: &Tenant, name: &str) -> Result<()> {
 
 /// A pod named `node`, on the node's network and with its CNI settings at `/cni`.
 fn run_on_the_node(tenant: &Tenant) -> Result<()> {
-    let mounts = json!([{ "name": "cni", "mountPath": "/cni" }]);
+    let mounts =
+        json!([{ "name": "cni", "mountPath": "/cni" }, { "name": "linked", "mountPath": POD_ADDRESS_DIRECTORY }]);
     let spec = json!({
         "hostNetwork": true,
         "containers": [{ "name": "node", "image": BUSYBOX, "command": ["sleep", "1d"], "volumeMounts": mounts }],
-        "volumes": [{ "name": "cni", "hostPath": { "path": "/etc/cni/net.d" } }],
+        "volumes": [{ "name": "cni", "hostPath": { "path": "/etc/cni/net.d" } }, { "name": "linked", "hostPath": { "path": POD_ADDRESS_DIRECTORY } }],
     });
     put(&tenant.kubectl, &json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "node" }, "spec": spec }))
 }
