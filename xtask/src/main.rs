@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's checks, tests, benchmarks and generated files.
 
 mod bench;
+mod conformance;
 mod fuzz;
 mod generate;
 mod installs;
@@ -19,6 +20,10 @@ enum Task {
     Test(test::Options),
     /// Run the end-to-end tests that are too slow for `test`
     Soak(test::Selection),
+    /// Run the soaks that take tenants through the minors of Kubernetes, which it builds from source
+    Versions,
+    /// Run upstream's conformance suite against tenants of the default minor
+    Conformance(conformance::Options),
     /// Measure Berth against its baselines
     Bench(bench::Options),
     /// Feed the parsers with libFuzzer
@@ -55,6 +60,8 @@ fn run() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Soak(selection) => test::soak(&selection),
+        Task::Versions => test::versions(),
+        Task::Conformance(options) => conformance::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Installs(options) => installs::run(&options),

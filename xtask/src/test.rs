@@ -10,7 +10,8 @@ use berth_sandbox::NAME_VARIABLE;
 use crate::programs::{self, Need, cargo, run as execute, step};
 
 /// What checks and tests run on the computer itself.
-const NEEDS: [Need; 7] = [
+const NEEDS: [Need; 8] = [
+    ("iptables-nft", "iptables"),
     ("mmdebstrap", "mmdebstrap"),
     ("shellcheck", "shellcheck"),
     ("nsenter", "util-linux"),
@@ -104,13 +105,18 @@ pub fn soak(selection: &Selection) -> Result<()> {
     end_to_end(selection, &chosen(selection, true)?)
 }
 
+pub fn versions() -> Result<()> {
+    soak(&Selection { filters: vec!["versions::".into()], keep: false, threads: NonZeroUsize::MIN })
+}
+
 fn lint() -> Result<()> {
     step("Formatting", || execute(&mut cargo(["fmt", "--all", "--check"])))?;
     step("shellcheck", || execute(Command::new("shellcheck").current_dir(programs::root()).args([".ci/run", CLIPPY])))?;
     step("gofmt and go vet", || {
         let mut shell = Command::new("sh");
-        shell.current_dir(programs::root().join("tests/tools/csi")).env("CGO_ENABLED", "0");
-        execute(shell.args(["-ec", "! gofmt -l . | grep . && go vet ."]))
+        shell.current_dir(programs::root().join("tests/tools")).env("CGO_ENABLED", "0");
+        // cert-manager takes minutes to compile, so the soak that builds it vets it.
+        execute(shell.args(["-ec", "! gofmt -l . | grep . && cd csi && go vet ."]))
     })?;
     step("actionlint", || {
         execute(Command::new(tools::ACTIONLINT.path()?).current_dir(programs::root()).arg(WORKFLOW))
@@ -153,5 +159,5 @@ fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
         eprintln!("The sandbox stays. Remove it with: {NAME_VARIABLE}={name} {} sandbox down", berth.display());
         return outcome;
     }
-    outcome.and(sandbox(&["down"]))
+    outcome.and(sandbox(&["down"])).and(berth_e2e::Lab::remove_realistic(&name))
 }

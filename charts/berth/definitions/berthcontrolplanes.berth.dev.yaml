@@ -4834,13 +4834,13 @@ spec:
                 type: boolean
               version:
                 description: >-
-                  The Kubernetes version, such as v1.34.3. While it is unset, a new tenant gets
+                  The Kubernetes version, such as v1.37.2. While it is unset, a new tenant gets
                   Berth's default and then keeps the version that it has.
                 maxLength: 16
                 type: string
                 x-kubernetes-validations:
-                - message: must be a whole Kubernetes version from v1.33 to v1.36, such as v1.34.3
-                  rule: self.matches('^v?1[.](33|34|35|36)[.](0|[1-9][0-9]{0,3})$')
+                - message: must be a whole Kubernetes version from v1.33 to v1.38, such as v1.37.2
+                  rule: self.matches('^v?1[.](33|34|35|36|37|38)[.](0|[1-9][0-9]{0,3})$')
             type: object
             x-kubernetes-validations:
             - fieldPath: .network.podCIDRs

@@ -188,6 +188,9 @@ spec:
                     default: ""
                     description: The digest of the agent that it runs.
                     type: string
+                  allowsCgroupV1:
+                    description: Whether a file in /etc/kubelet.conf.d sets failCgroupV1 to false.
+                    type: boolean
                   architecture:
                     default: ""
                     description: amd64 or arm64.
@@ -223,6 +226,19 @@ spec:
                       - sizeGiB
                       type: object
                     type: array
+                  firewallBlocksPods:
+                    description: >-
+                      Whether its firewall would keep pods from the API. It is tried only while the
+                      host is in no pool.
+                    type: boolean
+                  hasCgroupV1:
+                    description: Whether it has cgroup v1.
+                    type: boolean
+                  hasOtherCgroupDriver:
+                    description: >-
+                      Whether that containerd leaves cgroups to itself, although the kubelet would
+                      leave them to systemd.
+                    type: boolean
                   hostname:
                     default: ""
                     description: Its host name at present.
@@ -261,6 +277,11 @@ spec:
                     format: int32
                     minimum: 0
                     type: integer
+                  missingPlugins:
+                    description: The CNI plugins of Berth's pod network that containerd would not find.
+                    items:
+                      type: string
+                    type: array
                   os:
                     default: ""
                     description: The ID of /etc/os-release.
@@ -270,7 +291,7 @@ spec:
                     description: Its VERSION_ID.
                     type: string
                   runtime:
-                    description: The version of containerd, if it answers.
+                    description: The version of containerd, if it answers as a runtime for Kubernetes.
                     type: string
                   swapMiB:
                     default: 0

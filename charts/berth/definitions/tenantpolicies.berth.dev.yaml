@@ -378,8 +378,8 @@ spec:
                 properties:
                   allowEgress:
                     description: >-
-                      What workers and control planes may also reach, such as a registry at a private
-                      address.
+                      What workers, control planes and their etcd may also reach, such as a registry
+                      at a private address.
                     items:
                       description: >-
                         NetworkPolicyEgressRule describes a particular set of traffic that is allowed
@@ -494,6 +494,168 @@ spec:
                                     description: matchLabels is a map of {key,value} pairs.
                                     type: object
                                 type: object
+                            type: object
+                          type: array
+                      type: object
+                    type: array
+                  allowIngress:
+                    description: >-
+                      What may also reach virtual workers, such as the machines of a tenant that has
+                      both.
+                    items:
+                      description: >-
+                        NetworkPolicyIngressRule describes a particular set of traffic that is allowed
+                        to the pods matched by a NetworkPolicySpec's podSelector. The traffic must match
+                        both ports and from.
+                      properties:
+                        from:
+                          description: >-
+                            from is a list of sources which should be able to access the pods selected for
+                            this rule. Items in this list are combined using a logical OR operation. If this
+                            field is empty or missing, this rule matches all sources (traffic not restricted
+                            by source). If this field is present and contains at least one item, this rule
+                            allows traffic only if the traffic matches at least one item in the from list.
+                          items:
+                            description: >-
+                              NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                              combinations of fields are allowed
+                            properties:
+                              ipBlock:
+                                description: >-
+                                  ipBlock defines policy on a particular IPBlock. If this field is set then
+                                  neither of the other fields can be.
+                                properties:
+                                  cidr:
+                                    description: >-
+                                      cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                                      or "2001:db8::/64"
+                                    type: string
+                                  except:
+                                    description: >-
+                                      except is a slice of CIDRs that should not be included within an IPBlock Valid
+                                      examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                                      if they are outside the cidr range
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - cidr
+                                type: object
+                              namespaceSelector:
+                                description: >-
+                                  namespaceSelector selects namespaces using cluster-scoped labels. This field
+                                  follows standard label selector semantics; if present but empty, it selects all
+                                  namespaces.  If podSelector is also set, then the NetworkPolicyPeer as a whole
+                                  selects the pods matching podSelector in the namespaces selected by namespaceSelector.
+                                  Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                                properties:
+                                  matchExpressions:
+                                    description: matchExpressions is a list of label selector requirements.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: operator represents a key's relationship to a set of values.
+                                          type: string
+                                        values:
+                                          description: values is an array of string values.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: matchLabels is a map of {key,value} pairs.
+                                    type: object
+                                type: object
+                              podSelector:
+                                description: |-
+                                  podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                                  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                            type: object
+                          type: array
+                        ports:
+                          description: >-
+                            ports is a list of ports which should be made accessible on the pods selected
+                            for this rule. Each item in this list is combined using a logical OR. If this
+                            field is empty or missing, this rule matches all ports (traffic not restricted by
+                            port). If this field is present and contains at least one item, then this rule
+                            allows traffic only if the traffic matches at least one port in the list.
+                          items:
+                            description: NetworkPolicyPort describes a port to allow traffic on
+                            properties:
+                              endPort:
+                                description: >-
+                                  endPort indicates that the range of ports from port to endPort if set,
+                                  inclusive, should be allowed by the policy. This field cannot be defined if the port
+                                  field is not defined or if the port field is defined as a named (string) port. The
+                                  endPort must be equal or greater than port.
+                                format: int32
+                                type: integer
+                              port:
+                                description: >-
+                                  port represents the port on the given protocol. This can either be a numerical
+                                  or named port on a pod. If this field is not provided, this matches all port
+                                  names and numbers. If present, only traffic on the specified protocol AND port will
+                                  be matched.
+                                x-kubernetes-int-or-string: true
+                              protocol:
+                                description: >-
+                                  protocol represents the protocol (TCP, UDP, or SCTP) which traffic must match.
+                                  If not specified, this field defaults to TCP.
+                                type: string
                             type: object
                           type: array
                       type: object

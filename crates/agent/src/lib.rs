@@ -2,6 +2,10 @@
 //! and that of an Operation's task.
 
 #[cfg(target_os = "linux")]
+mod cgroup_version;
+#[cfg(target_os = "linux")]
+mod cri;
+#[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
 mod host;
@@ -26,7 +30,7 @@ mod worker;
 
 use berth_api::host::protocol::Invitation;
 use berth_api::operation::protocol::TaskConfig;
-use berth_api::roles::{AgentConfig, MoverConfig, WorkerConfig};
+use berth_api::roles::{AgentConfig, MoverConfig, PoliciesConfig, WorkerConfig};
 use berth_api::snapshot::VolumeServerConfig;
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
@@ -35,6 +39,14 @@ pub fn run_agent(config: AgentConfig) -> anyhow::Result<()> {
     return block_on(node::serve(config));
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("the agent for {} runs only on Linux", config.names.nodes())
+}
+
+/// Enforces the cluster's NetworkPolicies on this node until SIGTERM, where another program has made its pod network.
+pub fn run_policies(config: PoliciesConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(node::enforce_alone(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("the policies of {} are enforced only on Linux", config.api)
 }
 
 /// Moves this node to a new CA, and then waits for SIGTERM.

@@ -69,3 +69,11 @@ pub async fn run_until(command: &mut Command, deadline: Instant) -> Result<()> {
 pub fn exists(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).exists())
 }
+
+/// Returns only if the machine is still up after `patience`.
+pub async fn reboot(patience: Duration) -> Result<()> {
+    // It may be killed by the very shutdown that it asked for.
+    let asked = run(&mut command("systemctl reboot")).await;
+    tokio::time::sleep(if asked.is_ok() { patience } else { Duration::from_mins(1) }).await;
+    asked.and_then(|_| bail!("the machine did not go down"))
+}

@@ -58,7 +58,12 @@ pub const BACKUP_RESTORABLE: &str = "BackupRestorable";
 pub const CLEANED_UP: &str = "CleanedUp";
 /// Berth leaves the tenant alone.
 pub const PAUSED: &str = "Paused";
-/// A DataStore keeps its tenants apart, as far as its version tells.
+/// Upstream still supports the tenant's minor.
+pub const SUPPORTED: &str = "Supported";
+/// False while a management node of the pool's workers allows too few inotify instances, and otherwise absent.
+pub const NODE_LIMITS_SUFFICE: &str = "NodeLimitsSuffice";
+/// The management cluster enforces a tenant's NetworkPolicies. A DataStore keeps its tenants apart, as far as its
+/// version tells.
 pub const ISOLATED: &str = "Isolated";
 /// A DataStore's etcd is below its quota.
 pub const WRITABLE: &str = "Writable";
@@ -75,6 +80,8 @@ pub const SETTLED: &str = "Settled";
 
 /// What Cluster API calls a control plane that is ready.
 pub const AVAILABLE: &str = "Available";
+/// False if a Machine's bootstrap configuration asks for something that Berth's agent does not do, and otherwise absent.
+pub const BOOTSTRAP_APPLIED: &str = "BootstrapApplied";
 /// `clusterctl move` would keep a tenant's data.
 pub const MOVABLE: &str = "Movable";
 

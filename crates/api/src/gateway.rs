@@ -49,6 +49,11 @@ impl GatewayNames {
         self.with_suffix("-relay")
     }
 
+    /// The relay for `berth connect`, whose connections count as users'.
+    pub fn users_relay(&self) -> String {
+        self.with_suffix("-connect")
+    }
+
     pub fn tunnel(&self) -> String {
         self.with_suffix("-tunnel")
     }
@@ -127,7 +132,7 @@ mod tests {
     fn the_longest_names_are_legal() {
         let names = GatewayNames::new(&"n".repeat(63), &"a.".repeat(126), UNRESOLVED_DOMAIN);
         let replica = names.replica(&replica_id([10, 0, 0, 1].into()));
-        for name in [names.users(), names.nodes(), names.relay(), names.tunnel(), replica] {
+        for name in [names.users(), names.nodes(), names.relay(), names.users_relay(), names.tunnel(), replica] {
             assert!(is_dns_name(&name), "{name}");
         }
     }

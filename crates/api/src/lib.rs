@@ -19,6 +19,7 @@ pub mod data_store;
 pub mod gateway;
 pub mod host;
 pub mod join_token;
+pub mod minors;
 pub mod names;
 pub mod operation;
 pub mod pod;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Affinity, LimitRangeSpec, ResourceQuotaSpec, SecurityContext};
-use k8s_openapi::api::networking::v1::NetworkPolicyEgressRule;
+use k8s_openapi::api::networking::v1::{NetworkPolicyEgressRule, NetworkPolicyIngressRule};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -218,8 +218,10 @@ pub enum PodSecurity {
 pub struct Isolation {
     /// False removes the NetworkPolicies.
     pub enabled: Enabled,
-    /// What workers and control planes may also reach, such as a registry at a private address.
+    /// What workers, control planes and their etcd may also reach, such as a registry at a private address.
     pub allow_egress: Vec<NetworkPolicyEgressRule>,
+    /// What may also reach virtual workers, such as the machines of a tenant that has both.
+    pub allow_ingress: Vec<NetworkPolicyIngressRule>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

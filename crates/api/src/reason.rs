@@ -92,6 +92,7 @@ pub enum Reason {
     NetworkOverlap,
     NoFreeRange,
     NoNodes,
+    PoliciesNotEnforced,
     RouteRefused,
     ServiceUnfit,
 
@@ -138,11 +139,13 @@ pub enum Reason {
     KindMissing,
 
     // Workers and hosts
+    BootstrapUnsupported,
     CheckFailed,
     CleaningFailed,
     DrainBlocked,
     HostNotReady,
     JoinFailed,
+    LowLimit,
     NotApproved,
     NotConnected,
     ProvisioningFailed,
@@ -151,6 +154,7 @@ pub enum Reason {
     VolumesBound,
 
     // Upgrades and Operations
+    OutOfSupport,
     Refused,
     StepFailed,
     UpgradeFailed,

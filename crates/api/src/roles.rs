@@ -62,8 +62,8 @@ pub mod port {
     pub const METRICS: u16 = 9090;
     /// The gateway, in its pod.
     pub const GATEWAY: u16 = 8443;
-    /// The node-local address of the tenant's API.
-    pub const LOCAL_API: u16 = 7443;
+    /// The node-local address of the tenant's API. Charts' NetworkPolicies expect the API on this port.
+    pub const LOCAL_API: u16 = 6443;
     /// UDP. Not a usual VXLAN port, because the network that virtual workers run on may filter its own.
     pub const VXLAN: u16 = 8473;
 }
@@ -158,6 +158,9 @@ pub struct AgentConfig {
 pub struct LocalApiConfig {
     /// Added to the node's loopback interface, and listened on.
     pub listen: std::net::SocketAddr,
+    /// A second port, while the endpoints of `kubernetes.default` still name it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_port: Option<u16>,
     pub upstream: HostPort,
     /// Whether `upstream` is the gateway, which needs each connection wrapped in TLS for [`GatewayNames::relay`].
     pub relay: bool,
@@ -187,10 +190,30 @@ pub struct PodNetworkConfig {
     pub enforces_policies: bool,
 }
 
+/// The name by which the CNI plugins know Berth's pod network.
+pub const POD_NETWORK: &str = "berth";
 /// On a node: where its pods' addresses are recorded. A boot empties it.
 pub const POD_ADDRESS_DIRECTORY: &str = "/run/berth/ipam";
 /// On a node: where the container runtime records which pod each network namespace is for.
 pub const CNI_RESULT_DIRECTORY: &str = "/var/lib/cni/results";
+
+/// `berth serve probe`, whose NetworkPolicy lets it reach the first address and not the second.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeConfig {
+    pub allowed: std::net::SocketAddr,
+    pub forbidden: std::net::SocketAddr,
+}
+
+impl ProbeConfig {
+    /// Its exit code if it reaches both.
+    pub const NOT_ENFORCED: i32 = 3;
+}
+
+/// `berth serve policies`, which enforces NetworkPolicies on a management node of the sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoliciesConfig {
+    pub api: std::net::SocketAddr,
+}
 
 /// `berth serve mover`, a privileged DaemonSet that exists only while the tenant's CA is rotated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -217,6 +240,8 @@ pub struct WorkerConfig {
     pub cluster_dns: Vec<std::net::IpAddr>,
     pub cluster_domain: String,
     pub pause_image: String,
+    /// The name under which it gives containerd its own Berth, so that the agent needs no registry.
+    pub agent_image: String,
     pub node_labels: BTreeMap<String, String>,
     pub kubelet_flags: Vec<String>,
     pub registries: Vec<RegistryConfig>,
@@ -264,6 +289,10 @@ pub struct WorkerOrders {
 pub const ORDERS_ANNOTATION: &str = "berth.dev/orders";
 /// Names, separated by commas.
 pub const ERASED_ANNOTATION: &str = "berth.dev/erased";
+/// A virtual worker's report of its management node's `fs.inotify.max_user_instances`.
+pub const INOTIFY_ANNOTATION: &str = "berth.dev/inotify-instances";
+/// All nested kubelets and containers on a computer draw on root's one allowance.
+pub const LEAST_INOTIFY_INSTANCES: u32 = 512;
 /// A virtual worker's Node starts with it, and loses it as it gets its pool's labels and taints.
 pub const UNPREPARED_TAINT: &str = "berth.dev/unprepared";
 /// containerd's root in a virtual worker.

@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::address::HostPort;
 use crate::gateway::UNRESOLVED_DOMAIN;
+use crate::minors::Minor;
 use crate::pod::PullPolicy;
 use crate::roles::{Review, port};
+use crate::version::{DEFAULT_VERSION, Version};
 
 /// Where Berth is installed unless told otherwise.
 pub const DEFAULT_NAMESPACE: &str = "berth-system";
@@ -24,7 +26,7 @@ pub const UPSTREAM_RELEASES: &str = "https://dl.k8s.io/release";
 
 /// An image's name or a part of it: no scheme, no space, and no slash at either end.
 const IMAGE_PART: &str = r"^[^\s/]+(/[^\s/]+)*$";
-const ETCD_TAG: &str = r"^v?3\.(5\.(1[1-9]|[2-9][0-9])|([6-9]|[1-9][0-9])\.[0-9])\S*$";
+const ETCD_TAG: &str = r"^(v?3\.(5\.(1[1-9]|[2-9][0-9])|([6-9]|[1-9][0-9])\.[0-9])\S*)?$";
 const HOST_AND_PORT: &str = concat!(
     r"^([a-z0-9][-a-z0-9.]*|\[[0-9a-f:]+\]):",
     "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$"
@@ -47,11 +49,14 @@ pub struct Settings {
     pub pull_policy: PullPolicy,
     /// Secrets to pull images with, which each pod's namespace must have.
     pub pull_secrets: Vec<String>,
-    /// The tag of etcd's image for new tenants, from 3.5.11 on. Each keeps the one that it was created with.
+    /// The Kubernetes version of new tenants that name none. With none, it is the newest that has been run with Berth.
+    #[schemars(extend("pattern" = format!("^$|{}", Version::pattern())))]
+    pub kubernetes_version: String,
+    /// The tag of etcd's image for new tenants, from 3.5.11 on. With none, it follows the minor that a tenant begins with.
     #[schemars(regex(pattern = ETCD_TAG))]
     pub etcd_version: String,
-    /// The tag of CoreDNS's image.
-    #[schemars(regex(pattern = IMAGE_PART))]
+    /// The tag of CoreDNS's image. With none, it follows each tenant's minor.
+    #[schemars(regex(pattern = r"^[^\s/]*$"))]
     pub core_dns_version: String,
     /// The tag of metrics-server's image. With none, only tenants that name an image run it.
     #[schemars(regex(pattern = r"^[^\s/]*$"))]
@@ -81,6 +86,19 @@ impl Settings {
         inline.into_generator().into_root_schema_for::<Self>().to_value()
     }
 
+    pub fn default_version(&self) -> Version {
+        self.kubernetes_version.parse().unwrap_or(DEFAULT_VERSION)
+    }
+
+    /// For a new etcd of a tenant of `version`.
+    pub fn etcd_tag(&self, version: Version) -> &str {
+        if self.etcd_version.is_empty() { Minor::of(version).etcd } else { &self.etcd_version }
+    }
+
+    pub fn core_dns_tag(&self, version: Version) -> &str {
+        if self.core_dns_version.is_empty() { Minor::of(version).core_dns } else { &self.core_dns_version }
+    }
+
     /// `path` says whose metrics are asked for.
     pub fn review(&self, path: String) -> Review {
         Review { address: HostPort::from_name(format!("{OPERATOR}.{}.svc", self.namespace), port::REVIEW), path }
@@ -95,8 +113,9 @@ impl Default for Settings {
             registry: UPSTREAM_REGISTRY.into(),
             pull_policy: PullPolicy::default(),
             pull_secrets: Vec::new(),
-            etcd_version: "3.6.5-0".into(),
-            core_dns_version: "v1.12.1".into(),
+            kubernetes_version: String::new(),
+            etcd_version: String::new(),
+            core_dns_version: String::new(),
             metrics_server_version: "v0.8.1".into(),
             helm_image: String::new(),
             replicas: 2,

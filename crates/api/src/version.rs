@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use crate::minors::{self, Minor};
+
 pub const BERTH_VERSION: &str = env!("CARGO_PKG_VERSION");
-/// What a new tenant gets when its spec names no version.
-pub const DEFAULT_VERSION: Version = Version { minor: 34, patch: 3 };
-pub const SUPPORTED_MINORS: RangeInclusive<u32> = 33..=36;
-/// The kubelets for which Berth can build an image of virtual workers, from the oldest.
-pub const WORKER_VERSIONS: [Version; 2] = [Version { minor: 33, patch: 4 }, DEFAULT_VERSION];
+/// What a new tenant gets unless its spec, its policy or the installation says otherwise.
+pub const DEFAULT_VERSION: Version = minors::DEFAULT.version;
+pub const SUPPORTED_MINORS: RangeInclusive<u32> = minors::OLDEST.version.minor..=minors::NEWEST.version.minor;
 
 /// A release of Kubernetes 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
@@ -31,9 +31,12 @@ pub fn supported_range() -> String {
 }
 
 impl Version {
-    /// The kubelet of virtual workers under this control plane: the newest that is of no newer minor.
-    pub fn for_workers(self) -> Self {
-        WORKER_VERSIONS.into_iter().rfind(|it| it.minor <= self.minor).unwrap_or(WORKER_VERSIONS[0])
+    /// Also reads a minor alone, such as `1.37`, as the patch that Berth knows of it.
+    pub fn or_minor(text: &str) -> Result<Self, VersionError> {
+        text.parse().or_else(|error| match format!("{text}.0").parse() {
+            Err(VersionError::Malformed(_)) => Err(error),
+            first => first.map(|first| Minor::of(first).version),
+        })
     }
 
     /// Reads the version that a component reports, which may be any release and may have a suffix.
@@ -47,10 +50,10 @@ impl Version {
         Some(Self { minor: number(minor)?, patch: number(patch)? })
     }
 
-    /// The CEL that accepts what [`FromStr`] does.
-    pub(crate) fn rule() -> String {
+    /// The regular expression that accepts what [`FromStr`] does.
+    pub(crate) fn pattern() -> String {
         let minors: Vec<String> = SUPPORTED_MINORS.map(|minor| minor.to_string()).collect();
-        format!("self.matches('^v?1[.]({})[.](0|[1-9][0-9]{{0,3}})$')", minors.join("|"))
+        format!("^v?1[.]({})[.](0|[1-9][0-9]{{0,3}})$", minors.join("|"))
     }
 }
 
@@ -85,7 +88,7 @@ impl fmt::Display for Version {
 checked_string! {
     /// A Kubernetes version, with or without the leading v.
     VersionText, 16,
-    Version::rule() => format!("must be a whole Kubernetes version from {}, such as {DEFAULT_VERSION}", supported_range())
+    format!("self.matches('{}')", Version::pattern()) => format!("must be a whole Kubernetes version from {}, such as {DEFAULT_VERSION}", supported_range())
 }
 
 #[cfg(test)]
@@ -96,6 +99,16 @@ mod tests {
     fn the_v_is_optional() {
         assert_eq!("1.34.3".parse(), Ok(Version { minor: 34, patch: 3 }));
         assert_eq!("v1.34.3".parse::<Version>().unwrap().to_string(), "v1.34.3");
+    }
+
+    #[test]
+    fn a_minor_stands_for_its_known_patch() {
+        for text in ["1.33", "v1.33", "1.33.4"] {
+            assert_eq!(Version::or_minor(text), Ok(Version { minor: 33, patch: 4 }));
+        }
+        assert_eq!(Version::or_minor("1.37.9"), Ok(Version { minor: 37, patch: 9 }));
+        assert!(matches!(Version::or_minor("1.3"), Err(VersionError::Unsupported(_))));
+        assert_eq!(Version::or_minor("1"), Err(VersionError::Malformed("1".into())));
     }
 
     #[test]

@@ -36,6 +36,7 @@ pub async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings
     let mut settings = installed.unwrap_or_else(|| {
         let mut settings = Settings {
             registry: sandbox.registry.clone(),
+            kubernetes_version: sandbox.default_version.to_string(),
             etcd_version: sandbox.etcd_tag.clone(),
             core_dns_version: sandbox.coredns_tag.clone(),
             // No package that the sandbox is made from has it.
@@ -50,6 +51,9 @@ pub async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings
         settings
     });
     settings.image.clone_from(&sandbox.berth_image);
+    if settings.kubernetes_version.is_empty() && !sandbox.versions.iter().any(|it| it.0 == settings.default_version()) {
+        settings.kubernetes_version = sandbox.default_version.to_string();
+    }
     Ok(settings)
 }
 

@@ -3,6 +3,7 @@
 mod commands;
 mod installation;
 mod kubeconfigs;
+mod kubernetes_source;
 mod output;
 mod progress;
 mod sandbox;

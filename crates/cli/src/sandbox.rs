@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use berth_sandbox::addresses::APPS_DOMAIN;
 use berth_sandbox::{MachineName, Sandbox, Status, Task, UpOptions, Version};
 
+use crate::kubernetes_source::KubernetesSource;
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Start the sandbox, or bring it back with its tenants after a reboot
@@ -25,6 +27,10 @@ pub enum Command {
         /// Kubernetes version of a new management cluster
         #[arg(long)]
         version: Option<Version>,
+        /// Make a new management cluster like a real one: with this many nodes in zones, volumes that wait for their
+        /// pods, and NetworkPolicies enforced
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
+        nodes: Option<u8>,
     },
     /// Remove the sandbox, with all its machines and tenants
     Down {
@@ -55,7 +61,13 @@ pub enum Command {
     #[command(subcommand)]
     Machine(MachineCommand),
     /// Download all that the sandbox needs, so that it can start without a network
-    Prepare,
+    Prepare {
+        /// A further version of Kubernetes for tenants and machines, such as 1.37
+        #[arg(long, value_name = "VERSION")]
+        kubernetes: Option<Version>,
+        #[command(flatten)]
+        source: KubernetesSource,
+    },
     /// Push an image of busybox and the given files to the sandbox's registry
     Push {
         #[arg(value_name = "NAME:TAG")]
@@ -100,8 +112,9 @@ pub enum Format {
 pub fn run(command: Command) -> Result<ExitCode> {
     let sandbox = Sandbox::locate()?;
     match command {
-        Command::Up { uplink, no_uplink, ingress, version } => {
-            let access = sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), ingress, version })?;
+        Command::Up { uplink, no_uplink, ingress, version, nodes } => {
+            let access =
+                sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), ingress, version, nodes })?;
             eprintln!("The sandbox is up. Its kubeconfig is {}", access.kubeconfig.display());
             if !access.uplink {
                 eprintln!("It has no way out: to pull public images, run `berth sandbox up --uplink`.");
@@ -127,7 +140,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Machine(MachineCommand::Halt { name }) => sandbox.halt_machine(&name)?,
         Command::Machine(MachineCommand::Boot { name }) => sandbox.boot_machine(&name)?,
         Command::Machine(MachineCommand::Remove { name }) => sandbox.remove_machine(&name)?,
-        Command::Prepare => sandbox.prepare()?,
+        Command::Prepare { kubernetes, source } => sandbox.prepare(kubernetes.zip(Some(source.resolve()?)))?,
         Command::Push { name, files, entrypoint } => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             print(&runtime.block_on(sandbox.push_files(&name, &files, &entrypoint))?)?;
@@ -170,7 +183,7 @@ fn describe(status: &Status) -> String {
         let addresses: Vec<_> = machine.addresses.iter().map(ToString::to_string).collect();
         let state = if machine.running { "Running" } else { "Off" };
         let network = if machine.nat { "NAT" } else { "Lab" };
-        lines.push(row([machine.name.as_str(), state, machine.version.as_str(), network, &addresses.join(",")]));
+        lines.push(row([machine.name.as_str(), state, &machine.version.to_string(), network, &addresses.join(",")]));
     }
     lines.join("\n")
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use berth_api::host::protocol::INVITATION_VARIABLE;
-use berth_api::roles::{CONFIG_VARIABLE, EtcdSeed};
+use berth_api::roles::{CONFIG_VARIABLE, EtcdSeed, ProbeConfig};
 use serde::de::DeserializeOwned;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -32,6 +32,10 @@ pub enum Role {
     Sweeper,
     /// Sets the revision at which a new etcd begins
     Seeder,
+    /// Finds out whether the management cluster enforces NetworkPolicies
+    Probe,
+    /// Enforces NetworkPolicies on a management node of the sandbox
+    Policies,
     /// Makes this machine a Host, as the line of `berth host enroll-command` does
     Enrol,
     /// Reports on a Host, and joins and cleans it
@@ -62,6 +66,9 @@ pub fn run(role: Role) -> Result<()> {
         Role::Worker => berth_agent::run_worker(config()?),
         Role::Snapshot => berth_agent::run_snapshot(config()?),
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
+        Role::Probe if berth_operator::network_probe::is_enforced(&config()?)? => Ok(()),
+        Role::Probe => std::process::exit(ProbeConfig::NOT_ENFORCED),
+        Role::Policies => berth_agent::run_policies(config()?),
         Role::Host => berth_agent::run_host(),
         Role::Task => berth_agent::run_task(config()?),
         Role::BackupJob => berth_backup::backup_job::run(config()?),

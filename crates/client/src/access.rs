@@ -1,16 +1,21 @@
 //! The way into a tenant: a certificate that the operator signs for a key which never leaves this process's user.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use berth_api::access::{Access, Identity, Role};
 use berth_api::condition::READY;
+use berth_api::gateway::GatewayNames;
 use berth_api::names::Name;
 use berth_api::roles::port;
 use berth_api::span::Span;
 use berth_api::{AccessRequest, GROUP, TenantCluster, without_empty_fields};
 use berth_kube::{Cluster, Query};
+use berth_net::dial::{Dialer, Proxies};
+use berth_net::relay::{self, Wrapping};
+use berth_net::tls::Trust;
 use berth_pki::{KeyPair, Request};
 use berth_plan::access::guard::VERB;
 use berth_plan::objects::{Object, PodExt, Typed, kind, name};
@@ -134,12 +139,28 @@ pub async fn wake_by_dialling(target: &Target, access: &UserAccess) -> Result<()
     target.wait_until::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, tenant), &[READY]).await.map(drop)
 }
 
+/// Returns the same access through the gateway, for clients that cannot send a server name of their own. It works until
+/// this process ends, and keeps a file in `directory`.
+pub async fn relayed(access: &UserAccess, names: &GatewayNames, directory: &Path) -> Result<UserAccess> {
+    let trust = Trust { ca: directory.join("ca.crt"), name: names.tunnel() };
+    std::fs::write(&trust.ca, &access.bundle)?;
+    let gateway = Dialer::new(access.server.trim_start_matches("https://"), &Proxies::from_env())?;
+    let (listener, access) = on_loopback(access.clone()).await?;
+    tokio::spawn(relay::forward(listener, gateway, Some(Wrapping { trust, server_name: names.users_relay() })));
+    Ok(access)
+}
+
+async fn on_loopback(access: UserAccess) -> Result<(TcpListener, UserAccess)> {
+    let listener = TcpListener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).await?;
+    let server = format!("https://{}", listener.local_addr()?);
+    Ok((listener, UserAccess { server, server_name: None, ..access }))
+}
+
 /// Returns the same access through the management cluster's API. It works until this process ends.
 pub async fn forwarded(target: &Target, access: UserAccess) -> Result<UserAccess> {
     port_forward::require_right(&target.cluster, &target.namespace).await?;
     ready_pod(&target.cluster, &access.home).await?;
-    let listener = TcpListener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).await?;
-    let server = format!("https://{}", listener.local_addr()?);
+    let (listener, access) = on_loopback(access).await?;
     let (target, home) = (target.clone(), access.home.clone());
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
@@ -151,7 +172,7 @@ pub async fn forwarded(target: &Target, access: UserAccess) -> Result<UserAccess
             });
         }
     });
-    Ok(UserAccess { server, server_name: None, ..access })
+    Ok(access)
 }
 
 /// Chooses a pod for each connection, so that a long session outlasts a rollout.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use berth_api::minors::Minor;
 use berth_api::version::Version;
 use berth_kube::Cluster;
 use k8s_openapi::api::core::v1::Pod;
@@ -21,9 +22,9 @@ pub struct Forbidden(String);
 
 /// For a command to fail before it has changed anything.
 pub async fn require_right(cluster: &Cluster, namespace: &str) -> Result<()> {
-    // A WebSocket begins with a GET, so the `create` that is enough for kubectl is not enough here. From Kubernetes
-    // 1.35, neither is `get` alone.
-    let needs_both = Version::reported(&cluster.version().await?).is_some_and(|version| version.minor >= 35);
+    // A WebSocket begins with a GET, so the `create` that is enough for kubectl is not enough here.
+    let needs_both =
+        Version::reported(&cluster.version().await?).is_some_and(|version| Minor::of(version).forwards_need_create);
     for verb in ["get"].into_iter().chain(needs_both.then_some("create")) {
         let attributes =
             json!({ "namespace": namespace, "verb": verb, "resource": "pods", "subresource": "portforward" });

@@ -24,6 +24,10 @@ impl Blob {
     pub fn digest(&self) -> String {
         format!("sha256:{}", self.hash)
     }
+
+    pub fn descriptor(&self, media_type: &str) -> serde_json::Value {
+        serde_json::json!({"digest": self.digest(), "mediaType": media_type, "size": self.size})
+    }
 }
 
 /// Measures what is written to it, and keeps none of it.

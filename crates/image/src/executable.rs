@@ -9,12 +9,10 @@
 //!
 //! In such a process `/proc/self/exe` is the loader, not Berth.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Error, Files, Image, Layer, sha256};
+use crate::{Architecture, Error, Files, Image, Layer, Program, sha256};
 
 const PROGRAM: &str = "/berth/berth";
 const LIBRARIES: &str = "/berth/lib";
@@ -26,7 +24,7 @@ const RESOLVER_LIBRARIES: [&str; 3] = ["libnss_dns.so.2", "libnss_files.so.2", "
 pub struct Executable {
     layer: Layer,
     entrypoint: Vec<String>,
-    architecture: &'static str,
+    architecture: Architecture,
 }
 
 impl Executable {
@@ -39,32 +37,59 @@ impl Executable {
         }
     }
 
+    /// With the libraries that this computer would load for it.
     pub fn at(path: &Path) -> Result<Self, Error> {
-        let mut head = Vec::new();
-        File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut head)).map_err(Error::reading(path))?;
-        let Elf { architecture, loader } = Elf::parse(&head).ok_or_else(|| Error::NotLinux(path.to_owned()))?;
+        let Program { architecture, loader, .. } = Program::read(path)?;
+        let mut libraries = loader.as_ref().map_or(Ok(Vec::new()), |loader| shared_libraries(loader, path))?;
+        if let Some(libc) = libraries.iter().find(|library| library.ends_with("libc.so.6")).cloned() {
+            libraries.extend(RESOLVER_LIBRARIES.iter().map(|it| libc.with_file_name(it)).filter(|it| it.exists()));
+        }
+        Self::of_parts(path, architecture, loader.as_deref(), &libraries)
+    }
 
+    /// With its loader and its libraries from `directory`, for a program that this computer cannot run.
+    pub fn with_libraries_in(path: &Path, directory: &Path) -> Result<Self, Error> {
+        let program = Program::read(path)?;
+        let loader = program.loader.as_ref().and_then(|loader| Some(directory.join(loader.file_name()?)));
+        Self::of_parts(path, program.architecture, loader.as_deref(), &program.libraries_in(directory)?)
+    }
+
+    /// The Berth in the image that this process runs in.
+    pub fn of_this_image() -> Result<Self, Error> {
+        Self::with_libraries_in(PROGRAM.as_ref(), LIBRARIES.as_ref())
+    }
+
+    fn of_parts(
+        path: &Path,
+        architecture: Architecture,
+        loader: Option<&Path>,
+        libraries: &[PathBuf],
+    ) -> Result<Self, Error> {
         let mut files = Files::new();
         files.program(PROGRAM, path).directory("/tmp", 0o1777).text("/etc/nsswitch.conf", "hosts: files dns\n");
-        let mut entrypoint = Vec::new();
-        if let Some(loader) = loader {
-            let mut libraries = shared_libraries(&loader, None, path)?;
-            if let Some(libc) = libraries.iter().find(|library| library.ends_with("libc.so.6")).cloned() {
-                libraries.extend(RESOLVER_LIBRARIES.iter().map(|it| libc.with_file_name(it)).filter(|it| it.exists()));
-            }
-            let packed = |library: &Path| Path::new(LIBRARIES).join(library.file_name().unwrap_or_default());
-            for library in libraries.iter().chain([&loader]) {
-                files.program(packed(library), library);
-            }
-            entrypoint = vec![packed(&loader).display().to_string(), "--library-path".into(), LIBRARIES.into()];
+        let packed = |library: &Path| Path::new(LIBRARIES).join(library.file_name().unwrap_or_default());
+        for library in libraries.iter().map(PathBuf::as_path).chain(loader) {
+            files.program(packed(library), library);
         }
-        entrypoint.push(PROGRAM.into());
+        let lead_in =
+            loader.map(|loader| [packed(loader).display().to_string(), "--library-path".into(), LIBRARIES.into()]);
+        let entrypoint = lead_in.into_iter().flatten().chain([PROGRAM.into()]).collect();
         Ok(Self { layer: files.seal()?, entrypoint, architecture })
+    }
+
+    pub fn architecture(&self) -> Architecture {
+        self.architecture
     }
 
     /// `VERSION-HASH`, where the hash covers the binary, its libraries and the image's settings.
     pub fn tag(&self) -> String {
-        format!("{}-{}", env!("CARGO_PKG_VERSION"), &sha256(&self.image().configuration())[..12])
+        Self::tag_of(std::slice::from_ref(self))
+    }
+
+    /// The same for an index of several.
+    pub fn tag_of(all: &[Self]) -> String {
+        let configurations: Vec<_> = all.iter().flat_map(|it| it.image().configuration()).collect();
+        format!("{}-{}", env!("CARGO_PKG_VERSION"), &sha256(&configurations)[..12])
     }
 
     /// Berth's own image. It runs as a user other than root unless the pod says otherwise.
@@ -88,14 +113,11 @@ impl Executable {
     }
 }
 
-/// The libraries that `loader` would load for `program`, looking first in `directory`.
-pub fn shared_libraries(loader: &Path, directory: Option<&Path>, program: &Path) -> Result<Vec<PathBuf>, Error> {
+/// The libraries that `loader` would load for `program`.
+fn shared_libraries(loader: &Path, program: &Path) -> Result<Vec<PathBuf>, Error> {
     let failure = |reason| Error::Libraries { path: program.to_owned(), reason };
     let mut command = Command::new(loader);
     command.env_remove("LD_PRELOAD");
-    if let Some(directory) = directory {
-        command.arg("--library-path").arg(directory);
-    }
     let output = command.arg("--list").arg(program).output();
     let output = output.map_err(|error| failure(format!("cannot run {}: {error}", loader.display())))?;
     if !output.status.success() {
@@ -112,39 +134,6 @@ fn parse_listing(listing: &str) -> Result<Vec<PathBuf>, String> {
         .filter(|(name, _)| !name.starts_with('/'))
         .map(|(name, rest)| rest.rsplit_once(" (").map(|(path, _)| path.into()).ok_or(format!("{name} is missing")))
         .collect()
-}
-
-struct Elf {
-    architecture: &'static str,
-    /// Absent from a static program.
-    loader: Option<PathBuf>,
-}
-
-impl Elf {
-    fn parse(head: &[u8]) -> Option<Self> {
-        const INTERPRETER: usize = 3;
-        let bytes = |at: usize, length: usize| head.get(at..at.checked_add(length)?);
-        let number = |at, length| {
-            usize::try_from(bytes(at, length)?.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte))).ok()
-        };
-        if !head.starts_with(b"\x7fELF\x02\x01") {
-            return None;
-        }
-        let architecture = match number(18, 2)? {
-            62 => "amd64",
-            183 => "arm64",
-            _ => return None,
-        };
-        let (table, entry_size, entries) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
-        for index in 0..entries {
-            let entry = table.checked_add(index * entry_size)?;
-            if number(entry, 4)? == INTERPRETER {
-                let name = std::str::from_utf8(bytes(number(entry + 8, 8)?, number(entry + 32, 8)?)?).ok()?;
-                return Some(Self { architecture, loader: Some(name.trim_end_matches('\0').into()) });
-            }
-        }
-        Some(Self { architecture, loader: None })
-    }
 }
 
 #[cfg(test)]

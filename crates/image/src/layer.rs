@@ -15,7 +15,7 @@ use crate::digest::{Blob, Measure};
 enum Entry {
     Directory { mode: u32 },
     Copy { source: PathBuf, mode: u32, capabilities: u32 },
-    Text(String),
+    Text { text: String, mode: u32 },
     Symlink(PathBuf),
 }
 
@@ -46,8 +46,17 @@ impl Files {
         self.add(path, Entry::Copy { source: source.into(), mode: 0o644, capabilities: 0 })
     }
 
+    pub fn copy_with_mode(&mut self, path: impl Into<PathBuf>, source: impl Into<PathBuf>, mode: u32) -> &mut Self {
+        self.add(path, Entry::Copy { source: source.into(), mode, capabilities: 0 })
+    }
+
     pub fn text(&mut self, path: impl Into<PathBuf>, text: impl Into<String>) -> &mut Self {
-        self.add(path, Entry::Text(text.into()))
+        self.add(path, Entry::Text { text: text.into(), mode: 0o644 })
+    }
+
+    /// A text that anyone may run.
+    pub fn script(&mut self, path: impl Into<PathBuf>, text: impl Into<String>) -> &mut Self {
+        self.add(path, Entry::Text { text: text.into(), mode: 0o755 })
     }
 
     pub fn symlink(&mut self, path: impl Into<PathBuf>, target: impl Into<PathBuf>) -> &mut Self {
@@ -115,8 +124,8 @@ fn append(archive: &mut Builder<impl Write>, name: &Path, entry: &Entry) -> io::
             archive.append_data(&mut header(EntryType::Directory, *mode, 0), name, io::empty())
         }
         Entry::Symlink(target) => archive.append_link(&mut header(EntryType::Symlink, 0o777, 0), name, target),
-        Entry::Text(text) => {
-            archive.append_data(&mut header(EntryType::Regular, 0o644, text.len() as u64), name, text.as_bytes())
+        Entry::Text { text, mode } => {
+            archive.append_data(&mut header(EntryType::Regular, *mode, text.len() as u64), name, text.as_bytes())
         }
         Entry::Copy { source, mode, capabilities } => {
             // Asked before opening, since opening a pipe would wait for ever.

@@ -9,20 +9,23 @@
 //! Nothing in an image depends on the time, the owner of a file or the order in which files were added, so the same
 //! content always has the same digest.
 
+mod archive;
 mod credentials;
 mod digest;
 mod executable;
 mod image;
 mod layer;
+mod program;
 mod registry;
 
 use std::path::{Path, PathBuf};
 
 pub use credentials::Credentials;
 pub use digest::sha256;
-pub use executable::{Executable, shared_libraries};
+pub use executable::Executable;
 pub use image::Image;
 pub use layer::{Files, Layer};
+pub use program::{Architecture, Program};
 pub use registry::{PushOptions, Registry};
 
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +42,8 @@ pub enum Error {
     NotLinux(PathBuf),
     #[error("cannot find the shared libraries of {}: {reason}", path.display())]
     Libraries { path: PathBuf, reason: String },
-    #[error("cannot use the registry credentials in {}: {reason}", path.display())]
-    Credentials { path: PathBuf, reason: String },
+    #[error("cannot get the login for {host} from Docker's configuration: {reason}")]
+    Credentials { host: String, reason: String },
     #[error("{0:?} is no registry: expected HOST[:PORT][/PATH], such as registry.example.com/berth")]
     RegistryName(String),
     #[error("{reference:?} is no image name: {reason}")]

@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::manifest::{
-    IMAGE_CONFIG_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE,
+    IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE,
 };
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
@@ -36,6 +36,8 @@ pub struct Registry {
     uncompressed: bool,
     /// Where each blob was last seen, so that another repository can link to it.
     seen: HashMap<String, Reference>,
+    /// What each layer became, by its own hash, so that none is compressed twice.
+    compressed: HashMap<String, Blob>,
 }
 
 impl Registry {
@@ -62,38 +64,65 @@ impl Registry {
             .map_err(|error| Error::Push { reference: prefix.to_owned(), source: error.into() })?;
         let auth =
             options.credentials.map_or(RegistryAuth::Anonymous, |it| RegistryAuth::Basic(it.username, it.password));
-        Ok(Self { prefix: prefix.to_owned(), client, auth, uncompressed: options.uncompressed, seen: HashMap::new() })
+        Ok(Self {
+            prefix: prefix.to_owned(),
+            client,
+            auth,
+            uncompressed: options.uncompressed,
+            seen: HashMap::new(),
+            compressed: HashMap::new(),
+        })
     }
 
     /// Pushes `image` as `name`, which is `REPOSITORY:TAG`, and returns its whole reference.
     ///
     /// Layers are packed in memory on the calling thread, one at a time.
     pub async fn push(&mut self, name: &str, image: &Image) -> Result<String, Error> {
-        let whole = format!("{}/{name}", self.prefix);
-        let reference = whole
-            .parse::<Reference>()
-            .map_err(|error| Error::Reference { reference: name.to_owned(), reason: error.to_string() })?;
-        match self.send_image(&reference, image).await {
-            Ok(()) => Ok(whole),
-            Err(source) => Err(Error::Push { reference: whole, source }),
-        }
+        let reference = self.reference(name)?;
+        let sent = async {
+            let manifest = self.send_blobs(&reference, image).await?;
+            self.send_manifest(&reference, manifest, OCI_IMAGE_MEDIA_TYPE).await
+        };
+        sent.await.map(|()| reference.whole()).map_err(|source| Error::Push { reference: reference.whole(), source })
     }
 
-    async fn send_image(&mut self, reference: &Reference, image: &Image) -> Result<(), Failure> {
+    /// The same for an index of images of different architectures.
+    pub async fn push_index(&mut self, name: &str, images: &[Image]) -> Result<String, Error> {
+        let reference = self.reference(name)?;
+        let sent = async {
+            let mut entries = Vec::new();
+            for image in images {
+                let manifest = self.send_blobs(&reference, image).await?;
+                let blob = Blob::of(&manifest);
+                self.send_manifest(&reference.clone_with_digest(blob.digest()), manifest, OCI_IMAGE_MEDIA_TYPE).await?;
+                let mut entry = blob.descriptor(OCI_IMAGE_MEDIA_TYPE);
+                entry["platform"] = json!({"architecture": image.architecture.as_str(), "os": "linux"});
+                entries.push(entry);
+            }
+            let index = json!({"manifests": entries, "mediaType": OCI_IMAGE_INDEX_MEDIA_TYPE, "schemaVersion": 2});
+            self.send_manifest(&reference, index.to_string().into_bytes(), OCI_IMAGE_INDEX_MEDIA_TYPE).await
+        };
+        sent.await.map(|()| reference.whole()).map_err(|source| Error::Push { reference: reference.whole(), source })
+    }
+
+    fn reference(&self, name: &str) -> Result<Reference, Error> {
+        let reference = format!("{}/{name}", self.prefix).parse::<Reference>();
+        reference.map_err(|error| Error::Reference { reference: name.to_owned(), reason: error.to_string() })
+    }
+
+    /// Returns the manifest that names them.
+    async fn send_blobs(&mut self, reference: &Reference, image: &Image) -> Result<Vec<u8>, Failure> {
         self.client.auth(reference, &self.auth, RegistryOperation::Push).await?;
         let mut layers = Vec::new();
         for layer in &image.layers {
             layers.push(self.send_layer(reference, layer).await?);
         }
-        let configuration = self.send_bytes(reference, image.configuration()).await?;
-        let manifest = json!({
-            "config": descriptor(IMAGE_CONFIG_MEDIA_TYPE, &configuration),
-            "layers": layers,
-            "mediaType": OCI_IMAGE_MEDIA_TYPE,
-            "schemaVersion": 2,
-        });
-        self.client.push_manifest_raw(reference, manifest.to_string(), OCI_IMAGE_MEDIA_TYPE.parse()?).await?;
-        Ok(())
+        self.send_bytes(reference, image.configuration()).await?;
+        Ok(image.manifest(&layers))
+    }
+
+    async fn send_manifest(&self, reference: &Reference, manifest: Vec<u8>, media_type: &str) -> Result<(), Failure> {
+        Ok(self.client.push_manifest_raw(reference, manifest, media_type.parse()?).await.map(drop)?)
     }
 
     async fn send_layer(&mut self, reference: &Reference, layer: &Layer) -> Result<Value, Failure> {
@@ -103,11 +132,19 @@ impl Registry {
                 layer.files.pack(&mut bytes).map(|()| bytes)
             };
             self.send_blob(reference, &layer.tar, pack).await?;
-            return Ok(descriptor(IMAGE_LAYER_MEDIA_TYPE, &layer.tar));
+            return Ok(layer.tar.descriptor(IMAGE_LAYER_MEDIA_TYPE));
         }
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
-        layer.files.pack(&mut gzip)?;
-        Ok(descriptor(IMAGE_LAYER_GZIP_MEDIA_TYPE, &self.send_bytes(reference, gzip.finish()?).await?))
+        let compress = || {
+            let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
+            layer.files.pack(&mut gzip)?;
+            gzip.finish().map_err(|source| Error::Pack { path: "/".into(), source })
+        };
+        let blob = match self.compressed.get(&layer.tar.hash).cloned() {
+            Some(blob) => self.send_blob(reference, &blob, compress).await.map(|()| blob)?,
+            None => self.send_bytes(reference, compress()?).await?,
+        };
+        self.compressed.insert(layer.tar.hash.clone(), blob.clone());
+        Ok(blob.descriptor(IMAGE_LAYER_GZIP_MEDIA_TYPE))
     }
 
     async fn send_bytes(&mut self, reference: &Reference, bytes: Vec<u8>) -> Result<Blob, Failure> {
@@ -135,10 +172,6 @@ impl Registry {
         self.seen.insert(digest, reference.clone());
         Ok(())
     }
-}
-
-fn descriptor(media_type: &str, blob: &Blob) -> Value {
-    json!({"digest": blob.digest(), "mediaType": media_type, "size": blob.size})
 }
 
 fn is_loopback(authority: &str) -> bool {

@@ -21,6 +21,7 @@ use crate::{copy, socket};
 const MOST_UNFINISHED_HANDSHAKES: usize = 256;
 
 /// The TLS in which connections cross the gateway.
+#[derive(Clone)]
 pub struct Wrapping {
     pub trust: Trust,
     pub server_name: String,

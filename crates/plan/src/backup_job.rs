@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use crate::backup::snapshots::{CLASSES_ANNOTATION, Classes, PROGRESS_ANNOTATION};
 use crate::diagnosis::Evidence;
 use crate::objects::{Key, Object, PodExt, kind, merged};
+use crate::render::ids::{PodIds, as_the_image_says};
 use crate::render::images::ImageSource;
 use crate::render::pod;
 use crate::tenant::authorities::{self, Purpose};
@@ -153,12 +154,20 @@ impl BackupJob {
         let mut placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
         // The operator and the job believe these.
         placement.annotations.retain(|name, _| ![CLASSES_ANNOTATION, PROGRESS_ANNOTATION].contains(&&**name));
-        let mut body = self.body(job_spec, &tenant.settings.image, &placement, &tenant.images);
+        let mut body = self.body(job_spec, &tenant.settings.image, &placement, &tenant.images, Some(tenant.ids));
         body["metadata"]["labels"] = merged(body["metadata"]["labels"].take(), home.labels(BACKUP_JOB));
         home.object(kind::POD, name, body)
     }
 
-    pub fn body(mut self, job_spec: &JobSpec, image: &str, placement: &PodSettings, images: &ImageSource) -> Value {
+    /// It needs `ids` if it mounts a Secret.
+    pub fn body(
+        mut self,
+        job_spec: &JobSpec,
+        image: &str,
+        placement: &PodSettings,
+        images: &ImageSource,
+        ids: Option<PodIds>,
+    ) -> Value {
         self.volumes.push(json!({ "name": "sockets", "emptyDir": { "medium": "Memory", "sizeLimit": "1Mi" } }));
         self.mounts.push(pod::mount("sockets", SOCKET_DIRECTORY));
         let (secret, account) = self.bucket.map(|it| (it.secret, it.service_account)).unwrap_or_default();
@@ -180,7 +189,7 @@ impl BackupJob {
             "serviceAccountName": account,
             "activeDeadlineSeconds": LONGEST_LIFE,
             "terminationGracePeriodSeconds": 1,
-            "securityContext": pod::unprivileged(),
+            "securityContext": ids.map_or_else(as_the_image_says, PodIds::security_context),
             "initContainers": self.kines,
             "containers": [pod::container(container, &Container::default(), images)],
             "volumes": self.volumes,

@@ -172,7 +172,7 @@ impl<'a> Run<'a> {
             "restartPolicy": "Never",
             "activeDeadlineSeconds": LONGEST_RUN_SECONDS,
             "terminationGracePeriodSeconds": 5,
-            "securityContext": pod::unprivileged(),
+            "securityContext": tenant.ids.security_context(),
             // With --repo, a password would have to be an argument.
             "initContainers": [(!is_oci(self.chart)).then(|| helm(INDEX, &["repo".into(), "update".into()]))],
             "containers": [helm(HELM, &self.arguments(revision))],

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 
 use crate::cluster_api::{MOVED_ANNOTATION, providers};
 use crate::objects::{Key, Kind, Object, Set, Typed, kind, merge, merged, name};
-use crate::render::admission;
 use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
+use crate::render::{admission, ids};
 use crate::tenant::monitoring::scrape_annotations;
 use crate::tenant::services::named;
 
@@ -180,6 +180,7 @@ fn operator_rules() -> Vec<Value> {
         ),
         rule(kind::CLUSTER.group(), &["clusters", "machines"], READ),
         rule(kind::CLUSTER.group(), &["clusters"], &["patch"]),
+        rule(kind::KUBEADM_CONFIG.group(), &[&kind::KUBEADM_CONFIG.plural], &["get"]),
         rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
@@ -218,7 +219,7 @@ fn server(settings: &Settings, name: &str, role: &str, config: &Value) -> [Objec
     let spec = json!({
         "serviceAccountName": name,
         "automountServiceAccountToken": true,
-        "securityContext": pod::unprivileged(),
+        "securityContext": ids::as_the_image_says(),
         "topologySpreadConstraints": pod::spread(&labels(role)),
         "containers": [pod::container(container, &Container::default(), &images)],
     });

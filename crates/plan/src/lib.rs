@@ -30,6 +30,7 @@ pub mod inside;
 pub mod install;
 pub mod join_token;
 pub mod load_balancers;
+pub mod network_probe;
 pub mod objects;
 pub mod operation;
 pub mod policy;

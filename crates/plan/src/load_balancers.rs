@@ -194,6 +194,10 @@ impl Request {
 /// The addresses in a Service's status.
 pub fn ingress(service: &Service) -> Vec<Value> {
     let entries = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
-    let addresses = listed(entries).iter().map(|entry| json!({ "ip": entry.ip, "hostname": entry.hostname }));
+    let addresses = listed(entries).iter().map(|entry| {
+        // By default the tenant's kube-proxy answers for the address, and pods would bypass what the balancer adds.
+        let mode = entry.ip_mode.as_ref().filter(|mode| *mode == "Proxy");
+        json!({ "ip": entry.ip, "hostname": entry.hostname, "ipMode": mode })
+    });
     addresses.map(berth_api::without_empty_fields).collect()
 }

@@ -22,14 +22,20 @@ pub const FIRST_NUMBER: u8 = 10;
 
 /// DNS, the registry, and the default route of ordinary machines.
 pub const SWITCH: Ipv4Addr = ordinary_v4(1);
+/// The registry too, for a sandbox whose NetworkPolicies close private addresses. No host of the internet has it.
+pub const PUBLIC: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 /// Where connections from behind NAT seem to come from.
 pub const ROUTER: Ipv4Addr = ordinary_v4(2);
 pub const FIRST_MACHINE: Ipv4Addr = ordinary_v4(FIRST_NUMBER);
 
 pub const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd77:0:0:100::/56"];
-/// The part of [`POD_RANGES`] that Kubernetes gives to its first node.
-pub const FIRST_POD_RANGES: [&str; 2] = ["10.244.0.0/24", "fd77:0:0:100::/64"];
 pub const SERVICE_RANGES: [&str; 2] = ["10.96.0.0/16", "fd77:0:0:96::/112"];
+
+/// The part of [`POD_RANGES`] for the management node with this number. Kubernetes itself chooses that of the first.
+pub(crate) fn pod_ranges(number: u8) -> [String; 2] {
+    let index = number - FIRST_NUMBER;
+    [format!("10.244.{index}.0/24"), format!("fd77:0:0:1{index:02x}::/64")]
+}
 
 pub const fn ordinary_v4(number: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 77, 0, number)

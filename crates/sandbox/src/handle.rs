@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use berth_image::{Executable, Registry};
 use serde::{Deserialize, Serialize};
 
 use crate::addresses::{DOMAIN, FIRST_MACHINE, GATEWAY_DOMAIN, GATEWAY_PORT};
 use crate::paths::{self, Paths};
 use crate::state::State;
-use crate::{COREDNS_TAG, ETCD_TAG, MachineName, NAME_VARIABLE, Task, UpOptions, Version, files, images, names, task};
+use crate::{
+    COREDNS_TAG, ETCD_TAG, MachineName, NAME_VARIABLE, Source, Task, UpOptions, Version, files, images, names, task,
+};
 
 /// How to use a running sandbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +41,10 @@ pub struct Access {
     pub berth_image: String,
     /// Its tag. The node image is `berth-node:VERSION-TAG`.
     pub berth_tag: String,
+    /// The releases of Kubernetes that it has images and programs for.
+    pub versions: Vec<Version>,
+    /// What its tenants get that name none.
+    pub default_version: Version,
     pub etcd_tag: String,
     pub coredns_tag: String,
     pub uplink: bool,
@@ -136,6 +141,8 @@ impl Sandbox {
             releases: format!("http://{DOMAIN}:{}", crate::addresses::RELEASES_PORT),
             berth_image: format!("{DOMAIN}/{}", images::berth_name(tag)),
             berth_tag: tag.into(),
+            versions: paths::cached_versions(),
+            default_version: Version::default(),
             etcd_tag: ETCD_TAG.into(),
             coredns_tag: COREDNS_TAG.into(),
             uplink: state.uplink,
@@ -184,8 +191,14 @@ impl Sandbox {
     }
 
     /// Fills the download cache, after which nothing needs a network. Needs root only if something is missing.
-    pub fn prepare(&self) -> Result<()> {
-        if images::parts_are_cached() { Ok(()) } else { self.delegate(&Task::Prepare) }
+    ///
+    /// A sandbox that runs gets the images of a further `release` at once.
+    pub fn prepare(&self, release: Option<(Version, Source)>) -> Result<()> {
+        let release = release.filter(|(version, _)| !paths::kubernetes(*version).exists());
+        if release.is_some() || !images::parts_are_cached() {
+            self.delegate(&Task::Prepare(release))?;
+        }
+        if self.is_running() { self.ensure_up().map(drop) } else { Ok(()) }
     }
 
     /// Adds and boots a machine that is ready for `kubeadm join`.
@@ -222,26 +235,17 @@ impl Sandbox {
     ///
     /// It holds `files`, each a source and its path in the image, on top of busybox and the C library.
     pub async fn push_files(&self, name: &str, files: &[(PathBuf, PathBuf)], entrypoint: &[String]) -> Result<String> {
+        self.push(name, &images::of_files(files, entrypoint)?).await
+    }
+
+    /// The same for any image.
+    pub async fn push(&self, name: &str, image: &berth_image::Image) -> Result<String> {
         ensure!(self.is_running(), "the sandbox is not running; start it with `berth sandbox up`");
         let owned = std::fs::File::open(self.paths.kubeconfig());
         owned.context("the sandbox is another user's; `berth sandbox up` makes it yours")?;
         let mut registry = images::sandbox_registry(State::require(&self.paths)?.ports.registry)?;
-        registry.push(name, &images::of_files(files, entrypoint)?).await?;
+        registry.push(name, image).await?;
         Ok(format!("{DOMAIN}/{name}"))
-    }
-
-    /// Builds the image of virtual workers, pushes it to any registry, and returns its reference.
-    ///
-    /// The sandbox need not exist, but the parts come from its cache, which this fills if need be.
-    pub async fn push_node_image(
-        &self,
-        registry: &mut Registry,
-        berth: &Executable,
-        version: Version,
-    ) -> Result<String> {
-        self.prepare()?;
-        let image = images::node(&images::node_base(false)?, berth, version)?;
-        Ok(registry.push(&images::node_name(version, &berth.tag()), &image).await?)
     }
 
     fn delegate(&self, task: &Task) -> Result<()> {

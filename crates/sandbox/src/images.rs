@@ -1,32 +1,35 @@
 //! The images in the sandbox's registry: stand-ins for upstream's, with upstream's names and paths, and Berth's own.
 
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use berth_image::{Executable, Files, Image, Layer, PushOptions, Registry};
+use berth_api::minors::MINORS;
+use berth_image::{Architecture, Executable, Files, Image, Layer, PushOptions, Registry};
 
 use crate::addresses::DOMAIN;
-use crate::system::{self, LIBRARIES, LOADER};
+use crate::system::{self, System};
 use crate::{Version, files, paths};
 
 pub const ETCD_TAG: &str = "3.5.16-0";
 pub const COREDNS_TAG: &str = "v1.8.4";
 pub const HELM_TAG: &str = "4.2.0";
 pub const PAUSE: &str = "pause:3.10";
-/// kubeadm 1.34 asks for this one.
-const NEWER_PAUSE: &str = "pause:3.10.1";
 pub const BUSYBOX: &str = "busybox:latest";
 pub const CNI_DIRECTORY: &str = "/opt/cni/bin";
 
-const ARCHITECTURE: &str = "amd64";
-const CA_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const CONTAINERD_PROGRAMS: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
 
-/// The container runtime, and what it and the kubelet run.
-const NODE_PROGRAMS: [&str; 16] = [
-    "/usr/bin/containerd",
-    "/usr/bin/containerd-shim-runc-v2",
-    "/usr/bin/ctr",
+const ARCHITECTURE: Architecture = Architecture::Amd64;
+const CA_SOURCES: &str = "/usr/share/ca-certificates/mozilla";
+/// `kubeadm upgrade` runs it with `-v`, to see that a pod can succeed.
+const PAUSE_SCRIPT: &str = "#!/usr/bin/busybox sh\n[ \"$1\" = -v ] || exec /usr/bin/catatonit -P\n";
+
+/// Debian's packages with all that [`node_base`] takes.
+pub const NODE_PACKAGES: &str = "base-files,ca-certificates,conntrack,containernetworking-plugins,coreutils,findutils,\
+    iproute2,iptables,libc-bin,libgcc-s1,mount,netbase,nftables,runc,util-linux";
+/// What containerd and the kubelet run.
+const NODE_PROGRAMS: [&str; 13] = [
     "/usr/sbin/runc",
     "/usr/bin/du",
     "/usr/bin/find",
@@ -58,8 +61,8 @@ pub fn registry_settings() -> (String, String) {
 }
 
 pub fn parts_are_cached() -> bool {
-    let others = [paths::system(), paths::coredns(), paths::helm()];
-    Version::ALL.map(paths::kubernetes).iter().chain(&others).all(|part| part.exists())
+    let others = [paths::system(), paths::coredns(), paths::helm(), paths::containerd()];
+    Version::PACKAGED.map(paths::kubernetes).iter().chain(&others).all(|part| part.exists())
 }
 
 pub fn sandbox_registry(port: u16) -> Result<Registry> {
@@ -67,70 +70,84 @@ pub fn sandbox_registry(port: u16) -> Result<Registry> {
     Ok(Registry::new(&format!("{}:{port}", Ipv4Addr::LOCALHOST), options)?)
 }
 
-/// Every image that does not depend on Berth's executable, by name.
+/// The images that depend neither on Berth's executable nor on a version of Kubernetes, by name.
 pub fn stock() -> Result<Vec<(String, Image)>> {
-    let (base, firewall) = (base()?, firewall()?);
+    let system = System::cached();
+    let base = base(&system)?;
     let on_base = |files: &Files| anyhow::Ok(Image::new(ARCHITECTURE, [base.clone(), files.seal()?]));
-
-    let pause = |program: &str, entrypoint: &[&str]| {
-        let image = on_base(Files::new().program("/pause", system::path(program)))?;
-        anyhow::Ok(Image { user: Some("65535:65535".into()), ..image.with_entrypoint(entrypoint.iter().copied()) })
-    };
-    let coredns = paths::coredns().join("usr/bin/coredns");
-    let coredns = on_base(Files::new().capable_program("/coredns", coredns, Files::NET_BIND_SERVICE))?;
     let mut etcd = Files::new();
     for name in ["etcd", "etcdctl", "etcdutl"] {
-        etcd.program(format!("/usr/local/bin/{name}"), system::path("/usr/bin").join(name));
+        etcd.program(format!("/usr/local/bin/{name}"), system.path("/usr/bin").join(name));
     }
     let mut images = vec![
-        (PAUSE.to_owned(), pause("/usr/bin/catatonit", &["/pause", "-P"])?),
-        // Only `kubeadm upgrade` runs it, with `-v`, to see that a pod can succeed. catatonit lacks that flag.
-        (NEWER_PAUSE.to_owned(), pause("/usr/bin/true", &["/pause"])?),
         (BUSYBOX.to_owned(), Image { command: vec!["sh".into()], ..on_base(&busybox()?)? }),
         (format!("etcd:{ETCD_TAG}"), on_base(&etcd)?),
         (
             format!("alpine/helm:{HELM_TAG}"),
             on_base(Files::new().program("/usr/bin/helm", paths::helm().join("usr/bin/helm")))?,
         ),
-        (format!("coredns/coredns:{COREDNS_TAG}"), coredns.with_entrypoint(["/coredns"])),
+        (format!("coredns/coredns:{COREDNS_TAG}"), core_dns(&paths::coredns().join("usr/bin/coredns"))?),
     ];
-    for version in Version::ALL {
-        for (name, capabilities, below) in [
-            ("kube-apiserver", Files::NET_BIND_SERVICE, None),
-            ("kube-controller-manager", 0, None),
-            ("kube-scheduler", 0, None),
-            ("kube-proxy", 0, Some(firewall.clone())),
-        ] {
-            let layers = [Some(base.clone()), below, Some(kubernetes_program(version, name, capabilities)?)];
-            images.push((
-                format!("{name}:{version}"),
-                Image::new(ARCHITECTURE, layers.into_iter().flatten().collect::<Vec<_>>()),
-            ));
-        }
+    let mut pause = Files::new();
+    for program in ["/usr/bin/busybox", "/usr/bin/catatonit"] {
+        system.copy_program(&mut pause, program)?;
+    }
+    let pause = on_base(pause.script("/pause", PAUSE_SCRIPT))?.with_entrypoint(["/pause"]);
+    let pause = Image { user: Some("65535:65535".into()), ..pause };
+    let mut tags = Vec::from(MINORS.map(|minor| minor.pause));
+    tags.dedup();
+    images.extend(tags.into_iter().map(|tag| (format!("pause:{tag}"), pause.clone())));
+    Ok(images)
+}
+
+pub fn core_dns(program: &Path) -> Result<Image> {
+    let own = Files::new().capable_program("/coredns", program, Files::NET_BIND_SERVICE).seal()?;
+    Ok(Image::new(ARCHITECTURE, [base(&System::cached())?, own]).with_entrypoint(["/coredns"]))
+}
+
+/// The images of a release that is in the cache, by name.
+pub fn kubernetes(version: Version) -> Result<Vec<(String, Image)>> {
+    let (system, programs) = (System::cached(), paths::kubernetes(version).join("usr/bin"));
+    let (base, mut images) = (base(&system)?, Vec::new());
+    for (name, capabilities, below) in [
+        ("kube-apiserver", Files::NET_BIND_SERVICE, None),
+        ("kube-controller-manager", 0, None),
+        ("kube-scheduler", 0, None),
+        ("kube-proxy", 0, Some(firewall(&system)?)),
+    ] {
+        let layers = [Some(base.clone()), below, Some(kubernetes_program(&programs, name, capabilities)?)];
+        images.push((
+            format!("{name}:{version}"),
+            Image::new(ARCHITECTURE, layers.into_iter().flatten().collect::<Vec<_>>()),
+        ));
     }
     Ok(images)
 }
 
-/// The layers of the node image that are the same for every version of Kubernetes and of Berth.
-pub fn node_base(for_sandbox: bool) -> Result<Vec<Layer>> {
-    let mut files = Files::new();
+/// The layers of the node image that are the same for every version of Kubernetes and of Berth. `containerd` is the
+/// directory of [`CONTAINERD_PROGRAMS`], and `files` has whatever else the image is to hold.
+pub fn node_base(system: &System, containerd: &Path, mut files: Files) -> Result<Vec<Layer>> {
     for program in NODE_PROGRAMS {
-        system::copy_program(&mut files, program)?;
+        system.copy_program(&mut files, program)?;
+    }
+    for program in CONTAINERD_PROGRAMS {
+        system.add_program(&mut files, format!("/usr/bin/{program}"), &containerd.join(program))?;
     }
     for plugin in ["bridge", "host-local", "loopback", "portmap", "ptp"] {
-        system::copy_program(&mut files, &format!("{CNI_DIRECTORY}/{plugin}"))?;
+        system.add_program(
+            &mut files,
+            format!("{CNI_DIRECTORY}/{plugin}"),
+            &system.path("/usr/lib/cni").join(plugin),
+        )?;
     }
-    files.data("/etc/os-release", system::path("/usr/lib/os-release"));
+    files.data("/etc/os-release", system.path("/usr/lib/os-release"));
     files.directory("/etc/cni/net.d", 0o755).directory("/var/lib", 0o755).directory("/var/log", 0o755);
-    if for_sandbox {
-        let (path, content) = registry_settings();
-        files.text(path, content);
-    }
-    Ok(vec![base()?, firewall()?, files.seal()?])
+    Ok(vec![base(system)?, firewall(system)?, files.seal()?])
 }
 
-pub fn node(base: &[Layer], berth: &Executable, version: Version) -> Result<Image> {
-    Ok(berth.on_top_of([base, &[kubernetes_program(version, "kubelet", 0)?]].concat()))
+/// `programs` is the directory of the kubelet.
+pub fn node(base: &[Layer], berth: &Executable, programs: &Path) -> Result<Image> {
+    Ok(berth.on_top_of([base, &[kubernetes_program(programs, "kubelet", 0)?]].concat()))
 }
 
 /// busybox and `extra`, each a source and its path in the image.
@@ -144,23 +161,28 @@ pub fn of_files(extra: &[(PathBuf, PathBuf)], entrypoint: &[String]) -> Result<I
             _ => files.program(destination, source),
         };
     }
-    Ok(Image::new(ARCHITECTURE, [base()?, busybox()?.seal()?, files.seal()?]).with_entrypoint(entrypoint))
+    Ok(Image::new(ARCHITECTURE, [base(&System::cached())?, busybox()?.seal()?, files.seal()?])
+        .with_entrypoint(entrypoint))
 }
 
 /// What any Go or Rust program expects to find.
-fn base() -> Result<Layer> {
+fn base(system: &System) -> Result<Layer> {
     let mut files = Files::new();
     for name in ["bin", "sbin", "lib", "lib64"] {
         files.directory(format!("/usr/{name}"), 0o755).symlink(format!("/{name}"), format!("usr/{name}"));
     }
     for name in ["c.so.6", "dl.so.2", "gcc_s.so.1", "m.so.6", "pthread.so.0", "resolv.so.2", "rt.so.1"] {
-        let library = format!("{LIBRARIES}/lib{name}");
-        files.program(&library, system::path(&library));
+        let library = system.libraries().join(format!("lib{name}"));
+        files.program(&library, system.path(&library));
     }
+    // Debian joins them only as it installs them.
+    let sources = system.path(CA_SOURCES);
+    let roots = files::list(&sources)?.into_iter().map(|name| Ok(files::read(sources.join(name))? + "\n"));
+    let (link, loader) = system.loader();
     files
-        .program(LOADER, system::path(LOADER))
-        .symlink("/usr/lib64/ld-linux-x86-64.so.2", LOADER)
-        .data(CA_ROOTS, system::path(CA_ROOTS))
+        .program(&loader, system.path(&loader))
+        .symlink(link, loader)
+        .text("/etc/ssl/certs/ca-certificates.crt", roots.collect::<Result<String>>()?)
         .text("/etc/passwd", "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")
         .text("/etc/group", "root:x:0:\nnogroup:x:65534:\n")
         .text("/etc/nsswitch.conf", "hosts: files dns\n")
@@ -172,22 +194,21 @@ fn base() -> Result<Layer> {
 }
 
 /// iptables over nftables, and its kin.
-fn firewall() -> Result<Layer> {
+fn firewall(system: &System) -> Result<Layer> {
     let mut files = Files::new();
     for program in ["/usr/sbin/xtables-nft-multi", "/usr/sbin/conntrack", "/usr/sbin/nft"] {
-        system::copy_program(&mut files, program)?;
+        system.copy_program(&mut files, program)?;
     }
     for family in ["iptables", "ip6tables"] {
         for suffix in ["", "-save", "-restore"] {
             files.symlink(format!("/usr/sbin/{family}{suffix}"), "xtables-nft-multi");
         }
     }
-    let extensions = format!("{LIBRARIES}/xtables");
-    for name in files::list(&system::path(&extensions))? {
-        let extension = format!("{extensions}/{name}");
-        files.data(&extension, system::path(&extension));
+    let extensions = system.libraries().join("xtables");
+    for name in files::list(&system.path(&extensions))? {
+        files.data(extensions.join(&name), system.path(&extensions).join(name));
     }
-    files.data("/etc/protocols", system::path("/etc/protocols"));
+    files.data("/etc/protocols", system.path("/etc/protocols"));
     Ok(files.seal()?)
 }
 
@@ -199,11 +220,11 @@ fn busybox() -> Result<Files> {
     for name in String::from_utf8_lossy(&listing.stdout).lines() {
         files.symlink(format!("/usr/bin/{name}"), "busybox");
     }
-    system::copy_program(&mut files, PROGRAM)?;
+    System::cached().copy_program(&mut files, PROGRAM)?;
     Ok(files)
 }
 
-fn kubernetes_program(version: Version, name: &str, capabilities: u32) -> Result<Layer> {
-    let source = paths::kubernetes(version).join("usr/bin").join(name);
+fn kubernetes_program(directory: &Path, name: &str, capabilities: u32) -> Result<Layer> {
+    let source = directory.join(name);
     Ok(Files::new().capable_program(format!("/usr/local/bin/{name}"), source, capabilities).seal()?)
 }

@@ -4,7 +4,7 @@
 //!  the computer            the switch (a network namespace with no way out)
 //!  127.0.0.1:API ───┐      10.77.0.1   DNS and the registry
 //!  127.0.0.1:GATEWAY├─►    10.77.0.10  machine `management`: a kubeadm cluster
-//!  127.0.0.1:REGISTRY      10.77.0.N   more machines
+//!  127.0.0.1:REGISTRY      10.77.0.N   more nodes of that cluster, and more machines
 //!     (the daemon)         10.77.0.2   NAT router ──► 192.168.77.N  machines added with `--nat`
 //! ```
 //!
@@ -28,12 +28,13 @@ mod system;
 mod task;
 
 pub use handle::{Access, MachineStatus, Sandbox, Status};
-pub use images::{COREDNS_TAG, ETCD_TAG, HELM_TAG};
+pub use images::{COREDNS_TAG, ETCD_TAG, HELM_TAG, core_dns as core_dns_image};
 #[cfg(target_os = "linux")]
-pub use linux::conda;
+pub use linux::{KUBERNETES_PROGRAMS, NodeImages, conda, extract_debian};
 pub use names::{MachineName, Version};
 pub use paths::{coredns as cached_coredns, system as cached_system};
-pub use task::{Task, UpOptions};
+pub use system::command as cached_program;
+pub use task::{Source, Task, UpOptions};
 
 /// Names a second, independent sandbox.
 pub const NAME_VARIABLE: &str = "BERTH_SANDBOX";

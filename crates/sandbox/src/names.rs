@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) fn check_label(what: &str, name: &str) -> Result<()> {
@@ -24,6 +24,11 @@ impl MachineName {
     /// The machine that runs the management cluster.
     pub fn first() -> Self {
         Self("management".into())
+    }
+
+    /// A further node of the management cluster, counted from 2.
+    pub(crate) fn of_node(ordinal: u8) -> Self {
+        Self(format!("management-{ordinal}"))
     }
 
     pub fn as_str(&self) -> &str {
@@ -55,24 +60,21 @@ impl fmt::Display for MachineName {
     }
 }
 
-/// A Kubernetes release for which the sandbox has pinned packages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Version {
-    #[default]
-    #[serde(rename = "v1.34.3")]
-    V1_34,
-    #[serde(rename = "v1.33.4")]
-    V1_33,
-}
+/// A release of Kubernetes, which the sandbox's files and flags hold as text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Version(pub berth_api::version::Version);
 
 impl Version {
-    pub const ALL: [Self; 2] = [Self::V1_34, Self::V1_33];
+    pub const V1_33: Self = Self(berth_api::version::Version { minor: 33, patch: 4 });
+    pub const V1_34: Self = Self(berth_api::version::Version { minor: 34, patch: 3 });
+    /// Those that every sandbox has, from pinned packages.
+    pub const PACKAGED: [Self; 2] = [Self::V1_33, Self::V1_34];
+}
 
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::V1_34 => "v1.34.3",
-            Self::V1_33 => "v1.33.4",
-        }
+impl Default for Version {
+    fn default() -> Self {
+        Self::V1_34
     }
 }
 
@@ -81,20 +83,27 @@ impl FromStr for Version {
 
     /// With or without the `v`, and with or without the patch.
     fn from_str(text: &str) -> Result<Self> {
-        let wanted = format!("v{}", text.strip_prefix('v').unwrap_or(text));
-        for version in Self::ALL {
-            let whole = version.as_str();
-            if whole == wanted || whole.rsplit_once('.').is_some_and(|(minor, _)| minor == wanted) {
-                return Ok(version);
-            }
-        }
-        bail!("Berth has no packages of Kubernetes {text:?}: it has {}", Self::ALL.map(Self::as_str).join(" and "))
+        Ok(Self(berth_api::version::Version::or_minor(text)?))
+    }
+}
+
+impl TryFrom<String> for Version {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Version> for String {
+    fn from(version: Version) -> Self {
+        version.to_string()
     }
 }
 
 impl fmt::Display for Version {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.as_str())
+        self.0.fmt(formatter)
     }
 }
 
@@ -103,13 +112,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn versions_are_read_as_people_write_them() {
-        for text in ["1.33", "v1.33", "1.33.4", "v1.33.4"] {
-            assert_eq!(text.parse::<Version>().unwrap(), Version::V1_33);
-        }
-        for text in ["", "1", "1.3", "1.33.5", "vv1.33"] {
-            assert!(text.parse::<Version>().unwrap_err().to_string().contains("v1.34.3 and v1.33.4"));
-        }
+    fn the_minor_of_a_packaged_version_stands_for_that() {
+        assert_eq!(["1.33", "1.34"].map(|text| text.parse::<Version>().unwrap()), Version::PACKAGED);
     }
 
     #[test]

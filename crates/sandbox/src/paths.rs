@@ -23,6 +23,19 @@ pub fn kubernetes(version: Version) -> PathBuf {
     cached(&format!("kubernetes-{version}"))
 }
 
+/// The releases that are in the cache, from the oldest.
+pub fn cached_versions() -> Vec<Version> {
+    let entries = crate::files::list(Path::new(CACHE)).unwrap_or_default();
+    let mut versions: Vec<_> = entries.iter().filter_map(|it| it.strip_prefix("kubernetes-")?.parse().ok()).collect();
+    versions.sort();
+    versions
+}
+
+/// A layer for machines: containerd 2, in `usr/bin`.
+pub fn containerd() -> PathBuf {
+    cached("containerd-2")
+}
+
 /// The Debian system that machines are laid over.
 pub fn system() -> PathBuf {
     cached(SYSTEM)

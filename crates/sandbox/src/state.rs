@@ -22,6 +22,9 @@ pub struct State {
     pub uplink: bool,
     /// Whether the management cluster was ever complete. Until then its machine holds nothing worth keeping.
     pub founded: bool,
+    /// How many management nodes were asked for. With any count, volumes wait for their pods and policies are enforced.
+    #[serde(default)]
+    pub nodes: Option<u8>,
     pub machines: BTreeMap<MachineName, Machine>,
     /// The oldest first.
     pub builds: Vec<Build>,
@@ -32,6 +35,9 @@ pub struct State {
 pub struct Build {
     pub fingerprint: String,
     pub tag: String,
+    /// The releases of Kubernetes that it has images for.
+    #[serde(default)]
+    pub versions: Vec<Version>,
 }
 
 /// On the computer's loopback address.
@@ -95,10 +101,24 @@ impl State {
         })
     }
 
-    /// The tag of the images that were pushed for `program`.
+    /// The tag of the images that were pushed for `program`, unless the cache has a release that they lack.
     pub fn tag_of(&self, program: &Path) -> Result<Option<&str>> {
         let fingerprint = fingerprint(program)?;
-        Ok(self.builds.iter().find(|build| build.fingerprint == fingerprint).map(|build| build.tag.as_str()))
+        let cached = crate::paths::cached_versions();
+        Ok(self
+            .builds
+            .iter()
+            .find(|build| build.fingerprint == fingerprint && build.versions == cached)
+            .map(|build| build.tag.as_str()))
+    }
+
+    /// The nodes of the management cluster, from the first.
+    pub fn management_nodes(&self) -> impl Iterator<Item = MachineName> + use<> {
+        [MachineName::first()].into_iter().chain((2..=self.nodes.unwrap_or(1)).map(MachineName::of_node))
+    }
+
+    pub fn is_management_node(&self, name: &MachineName) -> bool {
+        self.management_nodes().any(|node| node == *name)
     }
 
     pub fn free_number(&self) -> Result<u8> {

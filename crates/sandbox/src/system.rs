@@ -1,43 +1,65 @@
-//! The cached Debian system, as a source of programs: to run on the computer, or to copy into images.
+//! A Debian system as a source of programs: to copy into images, or to run on the computer.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use berth_image::Files;
+use anyhow::Result;
+use berth_image::{Architecture, Files, Program};
 
 use crate::paths;
 
-pub const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
-pub const LOADER: &str = "/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2";
-
-/// Where the system's absolute `path` is on the computer.
-pub fn path(path: &str) -> PathBuf {
-    paths::system().join(path.trim_start_matches('/'))
+pub struct System {
+    pub root: PathBuf,
+    pub architecture: Architecture,
 }
 
-/// Runs one of the system's programs with the system's libraries, so the computer needs neither.
-pub fn command(program: &str) -> Command {
-    let mut command = Command::new(path(LOADER));
-    command.env_clear().arg("--library-path").arg(path(LIBRARIES)).arg(path(program));
-    command
-}
-
-/// Adds the system's `program` at the same path, with its libraries.
-pub fn copy_program(files: &mut Files, program: &str) -> Result<()> {
-    let source = path(program);
-    copy_libraries(files, &source)?;
-    files.program(program, source);
-    Ok(())
-}
-
-fn copy_libraries(files: &mut Files, program: &Path) -> Result<()> {
-    let directory = path(LIBRARIES);
-    for library in berth_image::shared_libraries(&path(LOADER), Some(&directory), program)? {
-        let name = library.strip_prefix(&directory).with_context(|| {
-            format!("{} needs {}, which the sandbox's system lacks", program.display(), library.display())
-        })?;
-        files.program(Path::new(LIBRARIES).join(name), &library);
+impl System {
+    /// That of the sandbox's machines.
+    pub fn cached() -> Self {
+        Self { root: paths::system(), architecture: Architecture::Amd64 }
     }
-    Ok(())
+
+    /// Where the system's absolute `path` is on the computer.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+    }
+
+    /// Their directory in the system.
+    pub fn libraries(&self) -> &'static Path {
+        Path::new(match self.architecture {
+            Architecture::Amd64 => "/usr/lib/x86_64-linux-gnu",
+            Architecture::Arm64 => "/usr/lib/aarch64-linux-gnu",
+        })
+    }
+
+    /// The link by which programs find their loader, and its file.
+    pub fn loader(&self) -> (PathBuf, PathBuf) {
+        let (directory, name) = match self.architecture {
+            Architecture::Amd64 => ("/usr/lib64", "ld-linux-x86-64.so.2"),
+            Architecture::Arm64 => ("/usr/lib", "ld-linux-aarch64.so.1"),
+        };
+        (Path::new(directory).join(name), self.libraries().join(name))
+    }
+
+    /// Adds `source` at `path`, with the system's libraries that it needs.
+    pub fn add_program(&self, files: &mut Files, path: impl Into<PathBuf>, source: &Path) -> Result<()> {
+        for library in Program::read(source)?.libraries_in(&self.path(self.libraries()))? {
+            files.program(self.libraries().join(library.file_name().unwrap_or_default()), library);
+        }
+        files.program(path, source);
+        Ok(())
+    }
+
+    /// Adds the system's own `program` at the same path.
+    pub fn copy_program(&self, files: &mut Files, program: &str) -> Result<()> {
+        self.add_program(files, program, &self.path(program))
+    }
+}
+
+/// Runs one of the cached system's programs with the system's libraries, so the computer needs neither.
+pub fn command(program: &str) -> Command {
+    let system = System::cached();
+    let mut command = Command::new(system.path(system.loader().1));
+    command.env_clear().arg("--library-path").arg(system.path(system.libraries())).arg(system.path(program));
+    command
 }

@@ -1,7 +1,7 @@
 //! The work that needs root, and how a process that may lack it gets it done.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -34,13 +34,29 @@ pub struct UpOptions {
     pub ingress: bool,
     /// Of the management cluster, when it is first made.
     pub version: Option<Version>,
+    /// Of the management cluster, likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u8>,
+}
+
+/// Where the programs of a release of Kubernetes come from.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub enum Source {
+    /// The pinned packages where there are any, and else upstream's release files.
+    #[default]
+    Usual,
+    /// A URL below which they are laid out as upstream's.
+    Releases(String),
+    /// Directories that hold the programs, one for each architecture.
+    Folders(Vec<PathBuf>),
 }
 
 /// The argument of the hidden command `berth sandbox task`, which passes it to [`crate::Sandbox::perform`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Task {
-    Prepare,
+    /// With a further release of Kubernetes.
+    Prepare(Option<(Version, Source)>),
     Up(UpOptions),
     Down {
         purge: bool,
@@ -69,7 +85,7 @@ impl Task {
     /// Completes "Berth needs root to ..." and "could not ...".
     pub(crate) fn purpose(&self) -> String {
         match self {
-            Self::Prepare => "unpack a Debian system and Kubernetes into the sandbox's cache".into(),
+            Self::Prepare(_) => "unpack a Debian system and Kubernetes into the sandbox's cache".into(),
             Self::Up(_) | Self::Daemon => "set up the sandbox's namespaces, cgroups and cluster".into(),
             Self::Down { .. } => "remove the sandbox".into(),
             Self::Add { name, .. } => format!("add machine {name}"),

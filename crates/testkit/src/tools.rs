@@ -9,6 +9,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
+use berth_image::Architecture;
 use berth_plan::objects::text;
 use berth_sandbox::Version;
 use berth_sandbox::conda::{self, Package};
@@ -24,6 +25,12 @@ const TURN_DEADLINE: Duration = Duration::from_hours(1);
 const FLAGS: [&str; 5] =
     ["-mod=readonly", "-trimpath", "-buildvcs=false", "-gcflags=all=-dwarf=false", "-ldflags=-s -w"];
 
+/// As a package: the module's own `main.go`.
+const OWN_SOURCE: &str = ".";
+/// As a package: the one below this that has the tool's name.
+const KUBERNETES_COMMANDS: &str = "k8s.io/kubernetes/cmd";
+const KUBERNETES_MODULES: [&str; 3] = ["kubernetes-1.35", "kubernetes-1.36", "kubernetes-1.37"];
+
 #[derive(Clone, Copy, Debug)]
 pub struct Tool {
     /// The name of the program's file.
@@ -35,6 +42,9 @@ pub struct Tool {
 pub const ETCD: Tool = Tool { name: "etcd", module: "etcd", package: "go.etcd.io/etcd/server/v3" };
 /// A patch of 3.5 from which 3.6 can be reached.
 pub const ETCD_3_5: Tool = Tool { name: "etcd", module: "etcd-3.5", package: "go.etcd.io/etcd/server/v3" };
+/// Those of the default minor.
+pub const ETCD_3_7: Tool = Tool { name: "etcd", module: "etcd-3.7", package: "go.etcd.io/etcd/server/v3" };
+pub const CORE_DNS: Tool = Tool { name: "coredns", module: "coredns", package: "github.com/coredns/coredns" };
 /// Without SQLite, which needs cgo.
 pub const KINE: Tool = Tool { name: "kine", module: "kine", package: "github.com/k3s-io/kine" };
 pub const KONNECTIVITY_SERVER: Tool =
@@ -48,8 +58,7 @@ pub const KUBEADM_BOOTSTRAP: Tool =
 pub const CLUSTERCTL: Tool =
     Tool { name: "clusterctl", module: "cluster-api", package: "sigs.k8s.io/cluster-api/cmd/clusterctl" };
 
-/// The only one whose source is Berth's own.
-pub const CSI_DRIVER: Tool = Tool { name: "driver", module: "csi", package: "berth.dev/tools/csi" };
+pub const CSI_DRIVER: Tool = Tool { name: "driver", module: "csi", package: OWN_SOURCE };
 pub const CSI_PROVISIONER: Tool = Tool {
     name: "csi-provisioner",
     module: "csi",
@@ -68,11 +77,30 @@ pub const SNAPSHOT_CONTROLLER: Tool = Tool {
 
 pub const METRICS_SERVER: Tool =
     Tool { name: "metrics-server", module: "metrics-server", package: "sigs.k8s.io/metrics-server/cmd/metrics-server" };
-/// Upstream's end-to-end suite, what runs it in parallel, and the program in its pods.
-pub const UPSTREAM_TESTS: Tool = Tool { name: "e2e.test", module: "kubernetes", package: "k8s.io/kubernetes/test/e2e" };
-pub const GINKGO: Tool = Tool { name: "ginkgo", module: "kubernetes", package: "github.com/onsi/ginkgo/v2/ginkgo" };
-pub const AGNHOST: Tool =
-    Tool { name: "agnhost", module: "kubernetes", package: "k8s.io/kubernetes/test/images/agnhost" };
+/// Its controllers, its webhook and its CA injector. Their `main` packages are in modules that are not published.
+pub const CERT_MANAGER: Tool = Tool { name: "cert-manager", module: "cert-manager", package: OWN_SOURCE };
+
+/// Upstream's end-to-end suite, what runs it in parallel, and the programs in its pods.
+pub const UPSTREAM_TESTS: Tool = of_kubernetes("e2e.test", "k8s.io/kubernetes/test/e2e");
+pub const GINKGO: Tool = of_kubernetes("ginkgo", "github.com/onsi/ginkgo/v2/ginkgo");
+pub const AGNHOST: Tool = of_kubernetes("agnhost", "k8s.io/kubernetes/test/images/agnhost");
+pub const NO_NEW_PRIVILEGES: Tool = of_kubernetes("nonewprivs", "k8s.io/kubernetes/test/images/nonewprivs");
+pub const SAMPLE_API_SERVER: Tool = of_kubernetes("sample-apiserver", "k8s.io/sample-apiserver");
+
+const fn of_kubernetes(name: &'static str, package: &'static str) -> Tool {
+    Tool { name, module: "kubernetes-1.37", package }
+}
+
+/// A directory with the programs of a minor that the sandbox has no packages of.
+pub fn kubernetes_from_source(minor: u32) -> Result<PathBuf> {
+    let module = KUBERNETES_MODULES.into_iter().find(|module| module.ends_with(&format!(".{minor}")));
+    let module = module.with_context(|| format!("no module pins Kubernetes 1.{minor}"))?;
+    let mut built = PathBuf::new();
+    for name in berth_sandbox::KUBERNETES_PROGRAMS {
+        built = Tool { name, module, package: KUBERNETES_COMMANDS }.path()?;
+    }
+    Ok(built.with_file_name(""))
+}
 
 /// The directory of a module that `tests/tools/definitions` pins for its CustomResourceDefinitions.
 pub fn definitions(module: &str) -> Result<PathBuf> {
@@ -101,6 +129,13 @@ impl Tool {
         source(self.module, module)
     }
 
+    /// For one with source of its own. Its packages are compiled by now, with the same flags.
+    pub fn vet(self) -> Result<()> {
+        let mut go = Command::new("go");
+        go.current_dir(modules().join(self.module)).envs([("CGO_ENABLED", "0"), ("GOWORK", "off")]);
+        go.arg("vet").args(&FLAGS[..4]).arg(self.package).start()?.finish_within(BUILD_DEADLINE).map(drop)
+    }
+
     fn path_in(self, modules: &Path, cache: &Path) -> Result<PathBuf> {
         let module = modules.join(self.module);
         let read = |name| {
@@ -108,7 +143,7 @@ impl Tool {
             fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))
         };
         let mut inputs = [read("go.mod")?, read("go.sum")?, FLAGS.join(" ")].join("\0");
-        if self.package == CSI_DRIVER.package {
+        if self.package == OWN_SOURCE {
             inputs += &read("main.go")?;
         }
         let directory = cache.join(format!("{}-{}", self.module, digest(&inputs, 16)));
@@ -120,7 +155,7 @@ impl Tool {
         // One lock for all tools, since each build takes every core.
         let turn = lock(&cache.join("lock"))?;
         if !program.exists() {
-            self.build(&module, &program, &turn).with_context(|| format!("cannot build {}", self.package))?;
+            self.build(&module, &program, &turn).with_context(|| format!("cannot build {}", self.name))?;
         }
         Ok(program)
     }
@@ -135,7 +170,15 @@ impl Tool {
         // GOGC is for the compiler, which is a fifth faster with more memory.
         go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off"), ("GOGC", "400")]);
         let verb: &[_] = if self.package == UPSTREAM_TESTS.package { &["test", "-c", "-vet=off"] } else { &["build"] };
-        go.args(verb).args(FLAGS).arg("-o").arg(&draft).arg(self.package);
+        go.args(verb).args(FLAGS).arg("-o").arg(&draft);
+        if self.package == KUBERNETES_COMMANDS {
+            // It would otherwise call itself v0.0.0.
+            let (version, _) = self.source("k8s.io/kubernetes")?;
+            go.arg(format!("-ldflags=-s -w -X k8s.io/component-base/version.gitVersion={version}"));
+            go.arg(format!("{}/{}", self.package, self.name));
+        } else {
+            go.arg(self.package);
+        }
         // With the lock as its input, a build that outlives this process still keeps others away from the draft.
         go.stdin(turn.try_clone()?).stdout(log.try_clone()?).stderr(log);
         let mut build = go.spawn().context("cannot run `go`; these tests need Go on the PATH")?;
@@ -153,10 +196,7 @@ impl Tool {
 pub fn debian(packages: &str) -> Result<PathBuf> {
     const SUITE: &str = "trixie";
     cached("debian", &format!("{SUITE} {packages}"), |root| {
-        let mut unpack = Command::new("mmdebstrap");
-        unpack.args(["--variant=extract", "--mode=chrootless", "--architectures=amd64"]);
-        unpack.arg(format!("--include={packages}")).arg(SUITE).arg(root);
-        unpack.run().map(drop).with_context(|| format!("cannot fetch {packages} from Debian"))
+        berth_sandbox::extract_debian(SUITE, Architecture::Amd64, packages, root)
     })
 }
 
@@ -200,9 +240,9 @@ impl Packaged {
     }
 }
 
-/// The directory of the programs of the sandbox's newest Kubernetes.
+/// The directory of the programs of the sandbox's own Kubernetes.
 pub fn kubernetes() -> Result<PathBuf> {
-    let packages = conda::kubernetes(Version::V1_34);
+    let packages = conda::kubernetes(Version::default()).context("the sandbox has no packages of its own default")?;
     let programs = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
     let pins = packages.iter().map(|package| package.sha256).collect::<String>();
     Ok(cached("conda", &pins, |root| conda::fetch("Kubernetes", &packages, &programs, root))?.join("usr/bin"))
@@ -272,6 +312,7 @@ fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> R
 mod tests {
     use std::os::unix::fs::MetadataExt;
 
+    use berth_api::minors;
     use berth_api::settings::Settings;
     use berth_plan::render::images::{HELM_VERSION, KINE_VERSION, KONNECTIVITY_VERSION};
 
@@ -308,6 +349,18 @@ mod tests {
             (METRICS_SERVER, "sigs.k8s.io/metrics-server", &Settings::default().metrics_server_version),
         ] {
             assert_eq!(tool.source(module).unwrap().0, version, "{module}");
+        }
+        let pinned = |module: &str, package: &str, version: &str| {
+            let pins = fs::read_to_string(modules().join(module).join("go.mod")).unwrap();
+            let version = version.trim_start_matches('v').trim_end_matches("-0");
+            assert!(pins.contains(&format!("{package} v{version} ")), "{module} does not pin {version}");
+        };
+        pinned(ETCD.module, ETCD.package, minors::OLDEST.etcd);
+        pinned(ETCD_3_7.module, ETCD_3_7.package, minors::DEFAULT.etcd);
+        pinned(CORE_DNS.module, CORE_DNS.package, minors::DEFAULT.core_dns);
+        pinned(UPSTREAM_TESTS.module, "k8s.io/kubernetes", &minors::DEFAULT.version.to_string());
+        for (module, minor) in KUBERNETES_MODULES.into_iter().zip(&minors::MINORS[2..]) {
+            pinned(module, "k8s.io/kubernetes", &minor.version.to_string());
         }
         assert_eq!(berth_sandbox::HELM_TAG, HELM_VERSION);
     }

@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::{Lab, Run, Space, eventually, tools};
 
 /// The tag under which [`push_etcd`] puts the pinned etcd.
-pub const NEW_ETCD: &str = "3.6.17-0";
+pub const NEW_ETCD: &str = berth_api::minors::OLDEST.etcd;
 /// Of a shared etcd, in bytes.
 pub const ETCD_QUOTA: usize = 128 << 20;
 /// With signs that must survive a URL and kine's form of one.

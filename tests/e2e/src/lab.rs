@@ -6,11 +6,14 @@ use std::process::Command;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::minors::{DEFAULT, Minor};
+use berth_image::Image;
 use berth_sandbox::{Access, NAME_VARIABLE, Sandbox, UpOptions, Version};
 
 use crate::space::KEEP_VARIABLE;
-use crate::{Kubectl, PATIENCE, Run};
+use crate::{Kubectl, PATIENCE, Run, tools};
 
+const REALISTIC: &str = "nodes";
 const CURL: &str = "sandbox exec management -- curl --fail --silent --show-error --max-time 10";
 
 pub struct Lab {
@@ -30,6 +33,10 @@ pub fn berth_executable() -> Result<PathBuf> {
     found.context("berth is not built: run the tests with `cargo xtask test`")
 }
 
+fn realistic_sandbox() -> Result<Sandbox> {
+    Ok(Sandbox::named(&format!("{}-{REALISTIC}", Sandbox::locate()?.name()))?.with_executable(berth_executable()?))
+}
+
 impl Lab {
     /// Starts the sandbox that `BERTH_SANDBOX` names, if need be.
     pub fn get() -> Result<&'static Self> {
@@ -42,6 +49,44 @@ impl Lab {
         LAB.get_or_init(|| Self::start(Sandbox::locate()?, berth()?))
             .as_ref()
             .map_err(|error| anyhow!("no sandbox: {error:#}"))
+    }
+
+    /// A second sandbox that is like a real cluster: three nodes, NetworkPolicies enforced, and the versions that a real
+    /// installation defaults to. It stays until [`Self::remove_realistic`].
+    pub fn realistic() -> Result<&'static Self> {
+        static LAB: OnceLock<Result<Lab>> = OnceLock::new();
+        let start = || {
+            let sandbox = realistic_sandbox()?;
+            sandbox.up(UpOptions { nodes: Some(3), ..UpOptions::default() })?;
+            let lab = Self::start(sandbox, berth_executable()?)?;
+            lab.add_kubernetes(DEFAULT)?;
+            lab.push(&format!("etcd:{}", DEFAULT.etcd), || {
+                Ok(vec![(tools::ETCD_3_7.path()?, "/usr/local/bin/etcd".into())])
+            })?;
+            let core_dns = berth_sandbox::core_dns_image(&tools::CORE_DNS.path()?)?;
+            lab.push_image(&format!("coredns/coredns:{}", DEFAULT.core_dns), &core_dns)?;
+            lab.berth("install --kubernetes-version= --etcd-version= --coredns-version=").run().map(|_| lab)
+        };
+        LAB.get_or_init(start).as_ref().map_err(|error| anyhow!("no sandbox with several nodes: {error:#}"))
+    }
+
+    /// `beside` is the name of the tests' first sandbox.
+    pub fn remove_realistic(beside: &str) -> Result<()> {
+        Sandbox::named(&format!("{beside}-{REALISTIC}"))?.with_executable(berth_executable()?).down(false)
+    }
+
+    /// Builds the minor from source, unless the sandbox has it.
+    pub fn add_kubernetes(&self, Minor { version, .. }: Minor) -> Result<()> {
+        let mut prepare = self.bare_berth(&format!("sandbox prepare --kubernetes {version}"));
+        if !self.access.versions.contains(&Version(version)) {
+            prepare.arg("--from").arg(tools::kubernetes_from_source(version.minor)?).run()?;
+        }
+        Ok(())
+    }
+
+    pub fn push_image(&self, name: &str, image: &Image) -> Result<String> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(Sandbox::named(&self.sandbox)?.push(name, image))
     }
 
     /// Runs `test` in a second sandbox, which is removed afterwards, for a test that changes the management cluster.
@@ -100,7 +145,7 @@ impl Lab {
 
     /// Returns the reference of its image.
     pub fn push_metrics_server(&self) -> Result<String> {
-        self.push("metrics-server:test", || Ok(vec![(crate::tools::METRICS_SERVER.path()?, "/metrics-server".into())]))
+        self.push("metrics-server:test", || Ok(vec![(tools::METRICS_SERVER.path()?, "/metrics-server".into())]))
     }
 
     /// Those of its ingress controller on this computer, for HTTP and for HTTPS.

@@ -14,6 +14,7 @@ mod machine;
 mod space;
 mod tenant;
 pub mod tls;
+pub mod upstream;
 mod visitor;
 mod writer;
 

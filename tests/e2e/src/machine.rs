@@ -1,8 +1,9 @@
 //! Machines of the sandbox, as the workers of a tenant and as places to run kubectl.
 
 use anyhow::Result;
+use serde_json::json;
 
-use crate::{Lab, Run, Tenant};
+use crate::{Lab, Run, Space, Tenant};
 
 /// Removed when it is dropped.
 pub struct Machine {
@@ -25,6 +26,10 @@ impl Machine {
         self.lab.shell(&self.name, script)
     }
 
+    pub fn address(&self) -> Result<String> {
+        self.shell("ip -4 -oneline address show eth0 | sed 's|.*inet \\([0-9.]*\\)/.*|\\1|'")
+    }
+
     pub fn write(&self, path: &str, content: &str) -> Result<()> {
         write(self.lab, &self.name, path, content)
     }
@@ -40,7 +45,23 @@ impl Drop for Machine {
     }
 }
 
+impl Space {
+    /// Gives the namespace a policy under which its virtual workers and the machine reach each other.
+    pub fn let_workers_meet(&self, machine: &Machine) -> Result<()> {
+        let peers = json!([{ "ipBlock": { "cidr": format!("{}/32", machine.address()?) } }]);
+        let isolation = json!({ "allowEgress": [{ "to": peers }], "allowIngress": [{ "from": peers }] });
+        let selector = json!({ "matchLabels": { "kubernetes.io/metadata.name": self.name() } });
+        self.apply("TenantPolicy", self.name(), &json!({ "namespaceSelector": selector, "isolation": isolation }))
+    }
+}
+
 impl Tenant<'_> {
+    /// With the printed command. Returns once its Node is ready.
+    pub fn join(&self, machine: &Machine) -> Result<()> {
+        machine.shell(&self.space.berth("join-command").arg(&self.name).run()?)?;
+        self.kubectl.wait_until(&format!("node {}", machine.name), &["Ready"]).map(drop)
+    }
+
     /// The same tenant with kubectl run on the management machine, for addresses that exist only in the sandbox.
     pub fn seen_from_the_lab(self) -> Result<Self> {
         let (lab, path) = (self.space.lab, format!("/root/{}.{}.conf", self.space.name(), self.name));

@@ -2,7 +2,6 @@
 //! certificates and no flag that they can do without.
 
 use anyhow::Result;
-use berth_api::version::DEFAULT_VERSION;
 use berth_e2e::Space;
 use berth_pki::{Authority, Leaf};
 use berth_plan::render::kubeconfig::{Kubeconfig, Proof, Trust};
@@ -62,7 +61,7 @@ pub fn prepare(space: &Space, name: &str) -> Result<Value> {
         "--authentication-skip-lookup",
     ];
     let accounts = ["--use-service-account-credentials", "--service-account-private-key-file=/files/server.key"];
-    let version = DEFAULT_VERSION.to_string();
+    let version = berth_sandbox::Version::default().to_string();
     let spec = json!({
         "automountServiceAccountToken": false,
         "terminationGracePeriodSeconds": 1,

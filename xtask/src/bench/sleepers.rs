@@ -5,7 +5,6 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_api::version::DEFAULT_VERSION;
 use berth_e2e::{Kubectl, Run, Space, Tenant, eventually, step};
 use berth_plan::objects::merged;
 use serde_json::{Value, json};
@@ -69,7 +68,7 @@ fn add_sleepers(kubectl: &Kubectl) -> Result<()> {
     send(
         kubectl,
         "apply --server-side --subresource=status",
-        all(json!({ "status": { "version": DEFAULT_VERSION.to_string() } })),
+        all(json!({ "status": { "version": berth_sandbox::Version::default().to_string() } })),
     )?;
     send(kubectl, "apply --server-side", all(spec(false)))?;
     eventually(|| {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use berth_api::host::protocol::HostState;
@@ -11,7 +12,8 @@ use nix::mount::{MntFlags, umount2};
 use super::join::{self, BINARIES, JOIN_DIRECTORY, KUBELET_DROP_IN};
 use super::state_file::StateFile;
 use crate::files;
-use crate::programs::{command, exists, run as execute, run_with};
+use crate::node::pod_network::CNI_FILE;
+use crate::programs::{command, exists, reboot, run as execute, run_with};
 
 /// Emptied and not removed, since some are mount points.
 const DIRECTORIES: [&str; 13] = [
@@ -29,18 +31,33 @@ const DIRECTORIES: [&str; 13] = [
     JOIN_DIRECTORY,
     BINARIES,
 ];
+const REBOOT_DEADLINE: Duration = Duration::from_mins(10);
 /// Of the pod networks that are likely to have run.
 const INTERFACES: [&str; 7] = ["berth", "cni", "cali", "cilium_", "flannel", "kube-ipvs", "vxlan.calico"];
 
 pub async fn run(binding: &str, state_file: &StateFile) -> Result<()> {
     // A machine that never began to join has nothing of the tenant's, and may have things of its own.
     if state_file.read().holds.is_some() {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+        if state_file.read().tainted_boot.is_none() && has_another_pod_network() {
+            state_file.write(HostState { tainted_boot: Some(boot.clone()), ..state_file.read() })?;
+        }
         state_file.step("stopping the tenant's pods", stop_pods()).await?;
         state_file.step("erasing the tenant's files and images", erase()).await?;
         state_file.step("resetting the network", reset_network()).await?;
+        if state_file.read().tainted_boot == Some(boot) {
+            state_file
+                .step("rebooting, to clear the tenant's pod network from the kernel", reboot(REBOOT_DEADLINE))
+                .await?;
+        }
         execute(&mut command("systemctl start containerd")).await?;
     }
     state_file.write(HostState { cleaned: Some(binding.to_owned()), ..HostState::default() })
+}
+
+/// Such a network can leave programs and maps in the kernel, which would translate the next tenant's Services.
+fn has_another_pod_network() -> bool {
+    fs::read_dir("/etc/cni/net.d").into_iter().flatten().flatten().any(|file| file.file_name() != CNI_FILE)
 }
 
 async fn stop_pods() -> Result<()> {
@@ -94,6 +111,7 @@ async fn reset_network() -> Result<()> {
         }
     }
     crate::node::pod_network::senders::remove()?;
+    crate::node::pod_network::forwarding::allow(&[])?;
     crate::node::network_policy::remove()?;
     // These fail where the address or the table is not there.
     for address in [format!("{LOCAL_API_V4}/32"), format!("{LOCAL_API_V6}/128")] {

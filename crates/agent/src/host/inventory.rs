@@ -2,29 +2,41 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use berth_api::host::{Disk, Interface, Inventory};
 
-use super::join::{CONTAINERD_SOCKET, KUBELET_KUBECONFIG};
-use crate::programs::{command, run};
+use super::firewall;
+use super::join::KUBELET_KUBECONFIG;
+use super::runtime::{self, Runtime};
+use crate::{cgroup_version, cri};
 
 const MOST_LISTED: usize = 64;
 /// Pods bring these and take them away, which is no news about the machine.
 const PASSING: [&str; 10] = ["lo", "veth", "berth", "cni", "cali", "cilium", "lxc", "flannel", "kube-", "tunl"];
 
+/// A firewall's rules change seldom, and each trial makes an interface come and go.
+const TRIAL_INTERVAL: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub struct InventoryReader {
-    /// Asked for again only after containerd was away.
-    runtime: Option<String>,
+    /// Of a host in a pool, asked for again only after containerd was away.
+    runtime: Runtime,
+    /// When the firewall was last tried, and whether it blocked.
+    firewall: Option<(Instant, bool)>,
 }
 
 impl InventoryReader {
     pub async fn survey(&mut self, agent: &str, is_bound: bool) -> Inventory {
-        if tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.is_err() {
-            self.runtime = None;
-        } else if self.runtime.is_none() {
-            let line = run(&mut command("containerd --version")).await.unwrap_or_default();
-            self.runtime = Some(format!("containerd {}", line.split(' ').nth(2).unwrap_or_default()));
+        if !is_bound || self.runtime.version.is_none() || tokio::net::UnixStream::connect(cri::SOCKET).await.is_err() {
+            self.runtime = runtime::inspect().await.unwrap_or_default();
+        }
+        let in_other_cluster = !is_bound && Path::new(KUBELET_KUBECONFIG).exists();
+        let is_vacant = !is_bound && !in_other_cluster;
+        if self.firewall.is_none_or(|(tried, _)| tried.elapsed() > TRIAL_INTERVAL) && is_vacant {
+            let outcome = tokio::task::spawn_blocking(firewall::blocks_pods).await.map_err(Into::into).flatten();
+            let blocks = outcome.inspect_err(|error| tracing::warn!("cannot try the firewall: {error:#}"));
+            self.firewall = Some((Instant::now(), blocks.unwrap_or_default()));
         }
         let (release, memory, processors) = (read("/etc/os-release"), read("/proc/meminfo"), read("/proc/cpuinfo"));
         let mebibytes = |name| field(&memory, name, ':').trim_end_matches(" kB").parse().map_or(0, |it: u64| it >> 10);
@@ -38,8 +50,13 @@ impl InventoryReader {
             cpu_model: field(&processors, "model name", ':'),
             memory: saturated(mebibytes("MemTotal")),
             swap: saturated(mebibytes("SwapTotal")),
-            runtime: self.runtime.clone(),
-            in_other_cluster: !is_bound && Path::new(KUBELET_KUBECONFIG).exists(),
+            runtime: self.runtime.version.clone(),
+            has_other_cgroup_driver: self.runtime.has_other_cgroup_driver,
+            missing_plugins: self.runtime.missing_plugins.clone(),
+            has_cgroup_v1: cgroup_version::is_v1(),
+            allows_cgroup_v1: cgroup_version::drop_ins_allow_v1(cgroup_version::DROP_INS) == Some(true),
+            firewall_blocks_pods: is_vacant && self.firewall.is_some_and(|(_, blocks)| blocks),
+            in_other_cluster,
             disks: entries("/sys/block").filter_map(disk).take(MOST_LISTED).collect(),
             interfaces: entries("/sys/class/net").filter_map(interface).take(MOST_LISTED).collect(),
             agent: agent.to_owned(),

@@ -15,10 +15,10 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::state_file::StateFile;
+use crate::cri::SOCKET as CONTAINERD_SOCKET;
 use crate::programs::{command, run as execute};
 use crate::{files, releases};
 
-pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 pub const BINARIES: &str = "/opt/berth/kubernetes";
 /// Holds the token while kubeadm runs.
@@ -75,7 +75,7 @@ async fn install_service() -> Result<()> {
     if execute(&mut command("systemctl cat kubelet.service")).await.is_err() {
         files::replace("/etc/systemd/system/kubelet.service", KUBELET_UNIT)?;
     }
-    fs::create_dir_all("/etc/kubelet.conf.d")?;
+    fs::create_dir_all(crate::cgroup_version::DROP_INS)?;
     files::replace(KUBELET_DROP_IN, KUBELET_SERVICE)?;
     execute(&mut command("systemctl daemon-reload")).await?;
     execute(&mut command("systemctl enable kubelet")).await.map(drop)
@@ -108,6 +108,7 @@ async fn kubeadm_join(join: &Join) -> Result<()> {
             "name": join.name,
             "criSocket": format!("unix://{CONTAINERD_SOCKET}"),
             "taints": [{ "key": UNPREPARED_TAINT, "effect": "NoSchedule" }],
+            "ignorePreflightErrors": join.overlooks_cgroup_v1.then_some(["SystemVerification"]),
             "kubeletExtraArgs": [{ "name": "node-labels", "value": join.label }],
         },
     });

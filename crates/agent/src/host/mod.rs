@@ -3,9 +3,11 @@
 //! Every task can be begun again from its start, so an agent that is killed simply gets its orders anew.
 
 mod clean;
+mod firewall;
 mod identity;
 mod inventory;
 mod join;
+mod runtime;
 mod state_file;
 mod update;
 

@@ -8,7 +8,7 @@ pub mod network_policy;
 mod nftables;
 pub mod pod_network;
 #[cfg(test)]
-mod test_machine;
+pub mod test_machine;
 mod watch;
 
 use std::convert::Infallible;
@@ -16,12 +16,13 @@ use std::future::pending;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use berth_api::roles::{AgentConfig, NODE_NAME_VARIABLE, port};
+use berth_api::roles::{AgentConfig, NODE_NAME_VARIABLE, PoliciesConfig, port};
 use berth_net::dial::{Dialer, Proxies};
 use berth_net::health::Health;
 use berth_net::relay::{self, Wrapping};
 use berth_net::tls::Trust;
 use berth_net::{socket, tunnel};
+use k8s_openapi::api::core::v1::Node;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::oneshot;
@@ -33,6 +34,7 @@ use crate::repeated_errors::RepeatedErrors;
 /// How often the node is checked for changes that others made.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const CLUSTER_CA: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
 
 pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
@@ -60,6 +62,10 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     let upstream = Dialer::new(&config.local_api.upstream.to_string(), &proxies)?;
     let wrapping = config.local_api.relay.then(|| Wrapping { trust, server_name: config.names.relay() });
     let (listening, local_api) = oneshot::channel();
+    if let Some(port) = config.local_api.earlier_port {
+        let address = (config.local_api.listen.ip(), port).into();
+        tokio::spawn(serve_local_api(address, upstream.clone(), wrapping.clone(), oneshot::channel().0));
+    }
     tokio::spawn(serve_local_api(config.local_api.listen, upstream, wrapping, listening));
 
     let network = async {
@@ -77,6 +83,20 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     tokio::select! {
         result = network => result,
         result = health.clone().serve((Ipv4Addr::LOCALHOST, port::AGENT_HEALTH).into()) => Ok(result?),
+        () = berth_net::terminated() => Ok(()),
+    }
+}
+
+/// See [`crate::run_policies`].
+pub async fn enforce_alone(config: PoliciesConfig) -> anyhow::Result<()> {
+    let client = pod_network::client(config.api, CLUSTER_CA.as_ref())?;
+    let (nodes, name) = (kube::Api::<Node>::all(client.clone()), crate::variable(NODE_NAME_VARIABLE)?);
+    let node = insist("read this Node", || async { Ok(nodes.get(&name).await?) }).await;
+    let ranges = node.spec.and_then(|spec| spec.pod_cidrs).unwrap_or_default();
+    let ranges = tokio::sync::watch::Sender::new(ranges.iter().map(|it| it.parse()).collect::<Result<_, _>>()?);
+    let is_enforced = tokio::sync::watch::Sender::new(false);
+    tokio::select! {
+        () = network_policy::keep(client, ranges.subscribe(), &is_enforced) => Ok(()),
         () = berth_net::terminated() => Ok(()),
     }
 }

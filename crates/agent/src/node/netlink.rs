@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use rtnetlink::Handle;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteMetric};
 use tokio::task::JoinHandle;
 
 /// The same in every network namespace.
@@ -32,15 +33,29 @@ impl Netlink {
         }
     }
 
-    /// The MTU of the interface that has `address`, if one has.
+    /// The smallest MTU of the interface that has `address`, if one has, and of the routes over it. Cilium lowers only
+    /// a pod's routes.
     pub async fn mtu_at(&self, address: IpAddr) -> anyhow::Result<Option<u32>> {
         let addresses = self.addresses().await?;
         let Some(held) = addresses.iter().find(|held| address_of(held) == Some(address)) else { return Ok(None) };
         let link = self.handle.link().get().match_index(held.header.index).execute().try_next().await?;
-        Ok(link.into_iter().flat_map(|link| link.attributes).find_map(|attribute| match attribute {
+        let of_link = link.into_iter().flat_map(|link| link.attributes).filter_map(|attribute| match attribute {
             LinkAttribute::Mtu(mtu) => Some(mtu),
             _ => None,
-        }))
+        });
+        let mut query = RouteMessage::default();
+        query.header.address_family = held.header.family;
+        let routes: Vec<_> = self.handle.route().get(query).execute().try_collect().await?;
+        let over_it = routes.into_iter().filter(|it| it.attributes.contains(&RouteAttribute::Oif(held.header.index)));
+        let metrics = over_it.flat_map(|route| route.attributes).flat_map(|attribute| match attribute {
+            RouteAttribute::Metrics(metrics) => metrics,
+            _ => Vec::new(),
+        });
+        let of_routes = metrics.filter_map(|metric| match metric {
+            RouteMetric::Mtu(mtu @ 1..) => Some(mtu),
+            _ => None,
+        });
+        Ok(of_link.chain(of_routes).min())
     }
 
     pub async fn addresses(&self) -> anyhow::Result<Vec<AddressMessage>> {

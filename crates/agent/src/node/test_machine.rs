@@ -39,10 +39,14 @@ impl Machine {
     }
 
     pub fn ip(&self, arguments: &str) -> String {
-        let mut command = Command::new("ip");
+        self.program("ip", arguments)
+    }
+
+    pub fn program(&self, name: &str, arguments: &str) -> String {
+        let mut command = Command::new(name);
         command.args(arguments.split(' '));
-        let output = self.run(move |_| command.output().expect("this test needs `ip`, from iproute2"));
-        assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        let output = self.run(move |_| command.output()).unwrap_or_else(|_| panic!("this test needs `{name}`"));
+        assert!(output.status.success(), "{name} {arguments}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
 

@@ -4,6 +4,7 @@
 //! reported. So an agent that comes back, after a kill or a reboot, knows what it may do again.
 
 mod certificates;
+mod fitness;
 mod metrics;
 mod steps;
 

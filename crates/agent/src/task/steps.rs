@@ -11,8 +11,8 @@ use berth_net::web::Place;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::certificates;
-use crate::programs::{command, exists, run, run_until};
+use super::{certificates, fitness};
+use crate::programs::{command, exists, reboot, run, run_until};
 use crate::releases;
 
 const POLL: Duration = Duration::from_millis(300);
@@ -31,12 +31,7 @@ pub async fn take(config: &TaskConfig, step: &Step, deadline: Instant) -> Result
             Action::RenewCertificates => certificates::renew(kubeadm(None).await?, deadline).await,
             Action::RestartComponents => certificates::restart_components(deadline).await,
             Action::CheckCertificates => certificates::check_served(deadline).await,
-            Action::Reboot => {
-                // It may be killed by the very shutdown that it asked for.
-                let asked = run(&mut command("systemctl reboot")).await;
-                sleep(if asked.is_ok() { deadline - Instant::now() } else { Duration::from_mins(1) }).await;
-                asked.and_then(|_| bail!("the node did not go down"))
-            }
+            Action::Reboot => reboot(deadline - Instant::now()).await,
             Action::Run => {
                 let (program, arguments) = step.command.split_first().context("the step has no command")?;
                 run_until(Command::new(program).args(arguments), deadline).await
@@ -70,13 +65,19 @@ async fn preflight(config: &TaskConfig, deadline: Instant) -> Result<()> {
     if any(Action::needs_a_version) {
         ensure!(Path::new("/var/lib/kubelet/kubeadm-flags.env").exists(), "the node was not set up by kubeadm");
         ensure!(exists("curl"), "the node has no curl");
+        fitness::check(config).await?;
         for (name, path) in Release::places().await? {
             releases::checksum(config.programs.as_deref().unwrap_or_default(), name).await?;
             for directory in [path.with_file_name(""), scratch()] {
                 let disk = nix::sys::statvfs::statvfs(&directory)?;
                 let is_writable = !disk.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY);
                 let has_room = disk.blocks_available() * disk.fragment_size() >= LEAST_SPACE;
-                ensure!(is_writable && has_room, "{} cannot take {} MiB", directory.display(), LEAST_SPACE >> 20);
+                ensure!(
+                    is_writable,
+                    "{} is read-only, so the node's own way of updating must be used",
+                    directory.display()
+                );
+                ensure!(has_room, "{} cannot take {} MiB", directory.display(), LEAST_SPACE >> 20);
             }
         }
     }
@@ -145,6 +146,9 @@ async fn upgrade(config: &TaskConfig, step: &Step, deadline: Instant) -> Result<
         kubeadm.args(["upgrade", "apply", "--yes"]).args(&config.version);
     } else {
         kubeadm.args(["upgrade", "node"]);
+    }
+    if fitness::check(config).await?.overlooks_cgroup_v1 {
+        kubeadm.arg("--ignore-preflight-errors=SystemVerification");
     }
     run_until(kubeadm.args(&step.flags), deadline).await
 }

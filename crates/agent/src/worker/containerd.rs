@@ -10,11 +10,11 @@ use url::Url;
 
 use super::daemon::Daemon;
 use super::settings::CNI_DIRECTORY;
+use crate::cri::SOCKET;
 use crate::files;
 
 /// Holds passwords. Like all of `/run`, it is in the container's own file system and on no volume.
 pub const CONFIG: &str = "/run/berth/containerd.toml";
-pub const SOCKET: &str = "/run/containerd/containerd.sock";
 const HOSTS: &str = "/etc/containerd/certs.d";
 const CAP_SYS_RESOURCE: u32 = 24;
 
@@ -58,20 +58,26 @@ impl Setup {
 
     fn settings(&self, config: &WorkerConfig, logins: &Map<String, Value>) -> Value {
         let runc = json!({"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": false}});
-        let snapshotter = if self.has_overlays { "overlayfs" } else { "native" };
-        json!({
-            "version": 2,
-            "grpc": {"address": SOCKET},
-            "plugins": {"io.containerd.grpc.v1.cri": {
-                "sandbox_image": config.pause_image,
-                "restrict_oom_score_adj": !self.may_lower_oom_scores,
-                // Profiles are loaded into the kernel that the worker shares.
-                "disable_apparmor": true,
-                "registry": {"config_path": HOSTS, "configs": logins},
-                "cni": {"bin_dir": "/opt/cni/bin", "conf_dir": CNI_DIRECTORY},
-                "containerd": {"snapshotter": snapshotter, "default_runtime_name": "runc", "runtimes": {"runc": runc}},
-            }},
-        })
+        let images = json!({
+            "pinned_images": {"sandbox": config.pause_image},
+            "snapshotter": self.snapshotter(),
+            // The other way of pulling knows neither these logins nor any snapshotter but the default.
+            "use_local_image_pull": true,
+            "registry": {"config_path": HOSTS, "configs": logins},
+        });
+        let runtime = json!({
+            "restrict_oom_score_adj": !self.may_lower_oom_scores,
+            // Profiles are loaded into the kernel that the worker shares.
+            "disable_apparmor": true,
+            "cni": {"bin_dirs": ["/opt/cni/bin"], "conf_dir": CNI_DIRECTORY},
+            "containerd": {"default_runtime_name": "runc", "runtimes": {"runc": runc}},
+        });
+        let plugins = json!({"io.containerd.cri.v1.images": images, "io.containerd.cri.v1.runtime": runtime});
+        json!({"version": 3, "grpc": {"address": SOCKET}, "plugins": plugins})
+    }
+
+    pub fn snapshotter(&self) -> &'static str {
+        if self.has_overlays { "overlayfs" } else { "native" }
     }
 }
 
@@ -129,7 +135,7 @@ fn has_capability(process_status: &str, capability: u32) -> bool {
     effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask >> capability & 1 == 1)
 }
 
-/// Objects become tables. TOML reads keys, strings, numbers and booleans as JSON writes them.
+/// Objects become tables. TOML reads keys, strings, numbers, booleans and lists of them as JSON writes them.
 fn toml(path: &[String], table: &Value) -> String {
     let mut lines = if path.is_empty() { Vec::new() } else { vec![format!("[{}]\n", path.join("."))] };
     let entries = table.as_object().into_iter().flatten().map(|(key, value)| (json!(key).to_string(), value));

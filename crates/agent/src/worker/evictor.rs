@@ -10,9 +10,9 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::cri::{Container, Runtime};
 use super::membership;
 use super::pods::MOST_PODS;
+use crate::cri::{Container, Runtime};
 
 const API_DEADLINE: Duration = Duration::from_secs(10);
 

@@ -1,9 +1,9 @@
 //! The init of a virtual worker: makes a container fit to be a node, then keeps containerd and a kubelet running.
 
+mod agent_image;
 mod capacity;
 mod cgroups;
 mod containerd;
-mod cri;
 mod daemon;
 mod disk;
 mod evictor;
@@ -102,7 +102,7 @@ impl Daemons {
         let Self { containerd, kubelet, setup } = self;
         let (mut exits, mut secrets_due) = (signal(SignalKind::child())?, interval(SECRETS_INTERVAL));
         secrets_due.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut errors = RepeatedErrors::default();
+        let (mut errors, mut agent_image) = (RepeatedErrors::default(), Some(&config.agent_image));
         loop {
             daemon::reap([containerd, kubelet]);
             if let Some(failure) = containerd.failure_to_start().or(kubelet.failure_to_start()) {
@@ -111,6 +111,12 @@ impl Daemons {
                 std::process::exit(1);
             }
             containerd.keep_running()?;
+            let has_runtime = kubelet.is_running() || tokio::net::UnixStream::connect(crate::cri::SOCKET).await.is_ok();
+            if let Some(name) = agent_image.take_if(|_| has_runtime)
+                && let Err(error) = agent_image::import(name, setup.snapshotter()).await
+            {
+                tracing::warn!("cannot import the agent's image, so it must be pulled: {error:#}");
+            }
             let now = *join_state.borrow_and_update();
             match now {
                 JoinState::Outside => kubelet.stop(containerd).await,
@@ -120,7 +126,7 @@ impl Daemons {
                 }
                 JoinState::Joining | JoinState::Joined => {
                     // A kubelet that finds no runtime exits.
-                    if !kubelet.is_running() && tokio::net::UnixStream::connect(containerd::SOCKET).await.is_ok() {
+                    if has_runtime {
                         kubelet.keep_running()?;
                     }
                 }

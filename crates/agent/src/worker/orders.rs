@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_api::roles::{ERASED_ANNOTATION, ORDERS_ANNOTATION, WorkerConfig, WorkerOrders};
+use berth_api::roles::{ERASED_ANNOTATION, INOTIFY_ANNOTATION, ORDERS_ANNOTATION, WorkerConfig, WorkerOrders};
 use berth_api::volume::{WORKER_VOLUME_DIRECTORY, split_directory};
 use berth_volume::quota;
 use futures::{StreamExt, TryStreamExt};
@@ -73,8 +73,10 @@ async fn obey(nodes: &Api<Node>, node: &Node, told: &Told) -> anyhow::Result<()>
     told.mebibytes.send_replace(orders.mebibytes.clone());
     let erased = orders.erase.join(",");
     tokio::task::spawn_blocking(move || carry_out(Path::new(WORKER_VOLUME_DIRECTORY), &orders)).await??;
-    if node.annotations().get(ERASED_ANNOTATION).map_or("", String::as_str) != erased {
-        let patch = json!({"metadata": {"annotations": {ERASED_ANNOTATION: erased}}});
+    let inotify = fs::read_to_string("/proc/sys/fs/inotify/max_user_instances").unwrap_or_default();
+    let reports = BTreeMap::from([(ERASED_ANNOTATION, &*erased), (INOTIFY_ANNOTATION, inotify.trim())]);
+    if reports.iter().any(|(name, value)| node.annotations().get(*name).map_or("", String::as_str) != *value) {
+        let patch = json!({"metadata": {"annotations": reports}});
         nodes.patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
     }
     Ok(())

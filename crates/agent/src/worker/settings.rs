@@ -8,8 +8,8 @@ use berth_api::roles::{UNPREPARED_TAINT, WorkerConfig};
 use serde_json::{Value, json};
 
 use super::capacity::Capacity;
-use super::{containerd, disk};
-use crate::files;
+use super::disk;
+use crate::{cri, files};
 
 pub const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 pub const KUBELET_HEALTH_PORT: u16 = 10248;
@@ -70,7 +70,7 @@ fn kubelet(config: &WorkerConfig, reserved: &Value) -> Value {
         "clusterDNS": config.cluster_dns,
         "clusterDomain": config.cluster_domain,
         "resolvConf": RESOLV_CONF,
-        "containerRuntimeEndpoint": format!("unix://{}", containerd::SOCKET),
+        "containerRuntimeEndpoint": format!("unix://{}", cri::SOCKET),
         "cgroupDriver": "cgroupfs",
         "serializeImagePulls": false,
         "registerWithTaints": [{"key": UNPREPARED_TAINT, "effect": "NoSchedule"}],

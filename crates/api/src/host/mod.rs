@@ -111,6 +111,7 @@ pub enum Phase {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Inventory {
     /// Its host name at present.
     pub hostname: String,
@@ -132,8 +133,18 @@ pub struct Inventory {
     /// Swap in use or ready for it, in MiB.
     #[serde(rename = "swapMiB")]
     pub swap: u32,
-    /// The version of containerd, if it answers.
+    /// The version of containerd, if it answers as a runtime for Kubernetes.
     pub runtime: Option<String>,
+    /// Whether that containerd leaves cgroups to itself, although the kubelet would leave them to systemd.
+    pub has_other_cgroup_driver: bool,
+    /// The CNI plugins of Berth's pod network that containerd would not find.
+    pub missing_plugins: Vec<String>,
+    /// Whether it has cgroup v1.
+    pub has_cgroup_v1: bool,
+    /// Whether a file in /etc/kubelet.conf.d sets failCgroupV1 to false.
+    pub allows_cgroup_v1: bool,
+    /// Whether its firewall would keep pods from the API. It is tried only while the host is in no pool.
+    pub firewall_blocks_pods: bool,
     /// Whether it is a node of a cluster that Berth did not join it to.
     pub in_other_cluster: bool,
     /// Its disks.
@@ -142,6 +153,13 @@ pub struct Inventory {
     pub interfaces: Vec<Interface>,
     /// The digest of the agent that it runs.
     pub agent: String,
+}
+
+impl Inventory {
+    /// The major of its containerd.
+    pub fn containerd(&self) -> Option<u32> {
+        crate::minors::containerd_major(self.runtime.as_ref()?.strip_prefix("containerd ")?)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

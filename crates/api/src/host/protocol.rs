@@ -80,6 +80,8 @@ pub struct HostState {
     pub joined: bool,
     /// The binding for which it was last cleaned.
     pub cleaned: Option<String>,
+    /// The id of the boot in which another pod network has run, which only a reboot takes out of the kernel.
+    pub tainted_boot: Option<String>,
     pub step: Option<String>,
     /// The output of the last step that failed, until the work is done.
     pub failure: Option<String>,
@@ -124,4 +126,7 @@ pub struct Join {
     pub token: String,
     /// `KEY=VALUE`.
     pub label: String,
+    /// Whether kubeadm must be told to overlook cgroup v1.
+    #[serde(default)]
+    pub overlooks_cgroup_v1: bool,
 }

@@ -63,6 +63,12 @@ pub struct Kubelet {
     pub config: Option<Map<String, Value>>,
 }
 
+impl Kubelet {
+    pub fn allows_cgroup_v1(&self) -> bool {
+        self.config.as_ref().is_some_and(|config| config.get("failCgroupV1") == Some(&Value::Bool(false)))
+    }
+}
+
 /// A rule sees only the fields that the schema declares.
 fn kubelet_configuration(_: &mut SchemaGenerator) -> Schema {
     const WHY: &str = "cannot be set, since nodes join, and are verified, by Berth's value";

@@ -35,7 +35,7 @@ use crate::backup::BackupPolicy;
 use crate::condition::{self, CONTROL_PLANE_READY, Conditioned};
 use crate::pod::{Component, Container, Images, Metadata, PodSettings};
 use crate::schema::{field_or, is_set, not_removed, stay_set_or_unset, unchanged};
-use crate::version::{DEFAULT_VERSION, VersionText};
+use crate::version::VersionText;
 
 /// What the tenant should be. An empty spec is a working cluster.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -92,7 +92,7 @@ use crate::version::{DEFAULT_VERSION, VersionText};
 ]))]
 #[schemars(transform = flags::beside_addons)]
 pub struct TenantClusterSpec {
-    /// The Kubernetes version, such as v1.34.3. While it is unset, a new tenant gets Berth's default and then keeps
+    /// The Kubernetes version, such as v1.37.2. While it is unset, a new tenant gets Berth's default and then keeps
     /// the version that it has.
     pub version: Option<VersionText>,
     /// Upgrades the machines that joined by themselves, one at a time, once the control plane has a new version.
@@ -276,10 +276,9 @@ pub struct Konnectivity {
 }
 
 impl TenantCluster {
-    /// The version that it should run: the one that it names, else the one that it has, else the default.
-    pub fn version(&self) -> VersionText {
-        let kept = || self.record()?.version.clone().map(VersionText);
-        self.spec.version.clone().or_else(kept).unwrap_or_else(|| VersionText(DEFAULT_VERSION.to_string()))
+    /// The version that it should run: the one that it names, else the one that it has.
+    pub fn version(&self) -> Option<VersionText> {
+        self.spec.version.clone().or_else(|| self.record()?.version.clone().map(VersionText))
     }
 
     pub fn record(&self) -> Option<&Record> {

@@ -35,6 +35,8 @@ pub struct TenantClusterStatus {
     pub gateway: Option<GatewayRoute>,
     /// The tunnel's agents.
     pub tunnel: Option<TunnelStatus>,
+    /// The image of Berth's agent on the tenant's nodes. Virtual workers bring it along under this name.
+    pub agent_image: Option<String>,
     /// When certificates expire, and which rotations are done.
     pub credentials: Option<super::CredentialsStatus>,
     /// What the namespace's policy does to the tenant.

@@ -33,7 +33,7 @@ pub struct Options {
 impl Options {
     pub async fn run(self, global: &Global) -> Result<ExitCode> {
         let target = global.target().await?;
-        target.tenant(&self.name).await?;
+        let route = target.tenant(&self.name).await?.status.and_then(|status| status.gateway);
         let mut access = access::request(&target, &self.name, &credential::wish(self.role)).await?;
         if let Err(error) = target.awake_tenant(&self.name).await {
             // A viewer may not ask for that, but a connection through the gateway does it too.
@@ -42,11 +42,18 @@ impl Options {
         }
         // The sandbox's own addresses mean something else, or nothing, on this computer's network.
         let is_shut_in = target.sandbox.as_ref().is_some_and(|it| access.server != format!("https://{}", it.gateway));
-        if self.port_forward || is_shut_in || !access::is_in_reach(&access).await {
-            access = access::forwarded(&target, access).await?;
-        }
         // In a directory of its own, because kubectl writes a lock file beside it.
         let directory = tempfile::Builder::new().prefix("berth-").tempdir()?;
+        let mut is_direct = !self.port_forward && !is_shut_in;
+        if let Some(route) = route.filter(|_| is_direct && access.server_name.is_some()) {
+            match access::relayed(&access, &route.names, directory.path()).await {
+                Ok(relayed) => access = relayed,
+                Err(_) => is_direct = false,
+            }
+        }
+        if !is_direct || !access::is_in_reach(&access).await {
+            access = access::forwarded(&target, access).await?;
+        }
         let mut kubeconfig = tempfile::NamedTempFile::new_in(&directory)?;
         let cache = directory.path().join("credential.json");
         kubeconfig.write_all(credential::kubeconfig(global, &access, self.role, &cache)?.as_bytes())?;

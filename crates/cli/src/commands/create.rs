@@ -11,7 +11,7 @@ use crate::target::{Global, Target};
 #[derive(clap::Args)]
 pub struct Options {
     name: String,
-    /// The Kubernetes version, such as v1.34.3
+    /// The Kubernetes version, such as v1.37.2
     #[arg(long)]
     version: Option<Version>,
     /// How many virtual workers it gets, in a pool of the same name
@@ -57,13 +57,12 @@ impl Options {
             let documents = tenant.resources(global.namespace.as_deref()).into_iter().map(|it| it.body).collect();
             return self.output.unwrap_or_default().print_documents(documents);
         }
-        if let Some(version) = self.version.filter(|_| global.sandbox) {
-            version
-                .to_string()
-                .parse::<berth_sandbox::Version>()
-                .context("the sandbox has no images of that version")?;
-        }
         let target = global.target().await?;
+        if let Some((version, sandbox)) = self.version.zip(target.sandbox.as_ref()) {
+            let mend = format!("run `berth sandbox prepare --kubernetes {version}` first");
+            let has_it = sandbox.versions.iter().any(|it| it.0 == version);
+            anyhow::ensure!(has_it, "the sandbox has no images of that version: {mend}");
+        }
         tenant.create(&target).await?;
         if !self.no_wait {
             let next_step =

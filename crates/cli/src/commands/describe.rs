@@ -55,18 +55,18 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
         Some(_) if tenant.is_asleep() => "Asleep".to_owned(),
         Some(ready) => format!("Not ready: {}", ready.message),
     };
-    let version = match status.version {
-        Some(running) if !running.ends_with(&*tenant.version()) => {
-            format!("{running}, changing to {}", &*tenant.version())
+    let version = match (status.version, tenant.version()) {
+        (Some(running), Some(wanted)) if !running.ends_with(&*wanted) => {
+            Some(format!("{running}, changing to {}", &*wanted))
         }
-        running => running.unwrap_or_else(|| tenant.version().0),
+        (running, wanted) => running.or(wanted.map(|it| it.0)),
     };
     let record = status.record.as_ref();
     let lines = [
         ("Name:", Some(tenant.name_any())),
         ("Namespace:", tenant.namespace()),
         ("Status:", Some(state)),
-        ("Version:", Some(version)),
+        ("Version:", version),
         ("Endpoint:", status.endpoint.map(|url| format!("{url} ({:?})", spec.endpoint.exposure))),
         ("Nodes dial:", status.nodes.map(|nodes| nodes.address)),
         ("Replicas:", Some(format!("{} of {} ready", status.ready_replicas.unwrap_or_default(), spec.replicas))),

@@ -1,14 +1,17 @@
 //! `berth image`.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::Result;
+use berth_api::minors::MINORS;
 use berth_api::settings::Settings;
-use berth_api::version::{DEFAULT_VERSION, Version};
-use berth_image::{Credentials, Executable, PushOptions, Registry};
+use berth_api::version::Version;
+use berth_image::{Credentials, Executable, PushOptions};
 use berth_plan::render::images;
-use berth_sandbox::Sandbox;
+use berth_sandbox::Source;
 
+use crate::kubernetes_source::KubernetesSource;
 use crate::output;
 use crate::target::Global;
 
@@ -16,8 +19,8 @@ use crate::target::Global;
 pub enum Command {
     /// List every image that must be mirrored for a cluster with no way out
     List {
-        /// A Kubernetes version that tenants will run; can be repeated
-        #[arg(long, default_values_t = [DEFAULT_VERSION])]
+        /// A Kubernetes version that tenants will run; can be repeated [default: that of new tenants]
+        #[arg(long, visible_alias = "kubernetes", value_parser = Version::or_minor)]
         version: Vec<Version>,
         /// Berth's own image, which adds it and the workers' image to the list
         #[arg(long, value_name = "REFERENCE")]
@@ -28,20 +31,25 @@ pub enum Command {
     },
     /// Build the images of Berth and of virtual workers from this executable, push them, and print their references
     Push {
-        /// Such as registry.example.com/team. Credentials come from Docker's configuration file
+        /// Such as registry.example.com/team. The login is that of `docker login`
         registry: String,
-        /// A Kubernetes version to build the workers' image for; can be repeated [default: all that Berth can build]
-        #[arg(long)]
-        version: Vec<berth_sandbox::Version>,
-        /// Leave out the workers' image, whose parts need root and a download the first time
-        #[arg(long, conflicts_with = "version")]
+        /// A Kubernetes version to build the workers' image for; can be repeated [default: one patch of each minor]
+        #[arg(long, visible_alias = "version", value_name = "VERSION")]
+        kubernetes: Vec<berth_sandbox::Version>,
+        #[command(flatten)]
+        source: KubernetesSource,
+        /// The same Berth built for another architecture, which the images then also hold
+        #[arg(long, value_name = "FILE")]
+        executable: Vec<PathBuf>,
+        /// Leave out the workers' images, which take mmdebstrap and downloads
+        #[arg(long, conflicts_with_all = ["kubernetes", "releases"])]
         no_node: bool,
         /// Use no TLS
         #[arg(long)]
         plain_http: bool,
     },
     /// Write the files of Berth's image to a directory, as the Dockerfile does
-    Export { directory: std::path::PathBuf },
+    Export { directory: PathBuf },
 }
 
 impl Command {
@@ -60,42 +68,50 @@ impl Command {
                         "Berth's own two images are left out: push them with `berth image push`, or add --image."
                     );
                 }
+                let versions = if version.is_empty() { vec![settings.default_version()] } else { version };
                 let all: BTreeSet<_> =
-                    version.into_iter().flat_map(|version| images::all(&settings, version)).collect();
+                    versions.into_iter().flat_map(|version| images::all(&settings, version)).collect();
                 output::print(&Vec::from_iter(all).join("\n"))
             }
             Self::Export { directory } => Ok(Executable::current()?.unpack(&directory)?),
-            Self::Push { registry, version, no_node, plain_http } => {
+            Self::Push { registry, kubernetes, source, executable, no_node, plain_http } => {
                 let options = PushOptions {
                     credentials: Credentials::from_docker_config(&registry)?,
                     plain_http,
                     uncompressed: false,
                 };
-                let (mut registry, berth) = (Registry::new(&registry, options)?, Executable::current()?);
-                output::print(&registry.push(&format!("berth:{}", berth.tag()), &berth.image()).await?)?;
-                let versions =
-                    if version.is_empty() && !no_node { berth_sandbox::Version::ALL.into() } else { version };
-                for version in versions {
-                    output::print(&Sandbox::locate()?.push_node_image(&mut registry, &berth, version).await?)?;
-                }
-                Ok(())
+                let known = MINORS.map(|minor| berth_sandbox::Version(minor.version));
+                let (versions, source) =
+                    (if kubernetes.is_empty() && !no_node { known.into() } else { kubernetes }, source.resolve()?);
+                // Its downloads block, and run a runtime of their own.
+                tokio::task::spawn_blocking(move || push(&registry, options, &executable, &versions, &source)).await?
             }
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use berth_api::version::SUPPORTED_MINORS;
-
-    use super::*;
-
-    #[test]
-    fn every_tenant_has_workers_that_can_be_built_and_are_within_skew() {
-        for minor in SUPPORTED_MINORS {
-            let kubelet = Version { minor, patch: 99 }.for_workers();
-            assert!(berth_sandbox::Version::ALL.iter().any(|it| it.as_str() == kubelet.to_string()), "{kubelet}");
-            assert!((0..=3).contains(&(minor - kubelet.minor)), "{kubelet} under 1.{minor}");
-        }
+#[cfg(target_os = "linux")]
+fn push(
+    registry: &str,
+    options: PushOptions,
+    others: &[PathBuf],
+    versions: &[berth_sandbox::Version],
+    source: &Source,
+) -> Result<()> {
+    let runtime = tokio::runtime::Handle::current();
+    let (mut registry, mut nodes) =
+        (berth_image::Registry::new(registry, options)?, berth_sandbox::NodeImages::new(others)?);
+    let own: Vec<_> = nodes.executables.iter().map(Executable::image).collect();
+    let name = format!("berth:{}", Executable::tag_of(&nodes.executables));
+    output::print(&runtime.block_on(registry.push_index(&name, &own))?)?;
+    for version in versions.iter().copied() {
+        let images = nodes.build(version, source)?;
+        output::print(&runtime.block_on(registry.push_index(&nodes.name(version), &images))?)?;
     }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn push(_: &str, _: PushOptions, _: &[PathBuf], _: &[berth_sandbox::Version], _: &Source) -> Result<()> {
+    anyhow::bail!("images are built only on Linux")
 }

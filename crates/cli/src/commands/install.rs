@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_api::address::{HostPort, is_dns_name};
 use berth_api::pod::PullPolicy;
 use berth_api::settings::{ServiceType, Settings};
+use berth_api::version::Version;
 use berth_plan::install;
 use serde::de::DeserializeOwned;
 
@@ -29,10 +30,13 @@ pub struct Options {
     /// A Secret to pull images with, which each pod's namespace must have; can be repeated
     #[arg(long, value_name = "NAME")]
     pull_secret: Option<Vec<String>>,
-    /// The tag of etcd's image for new tenants [default: 3.6.5-0]
+    /// The Kubernetes version of new tenants that name none; an empty one is the default [default: the newest that has been run]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<String>,
+    /// The tag of etcd's image for new tenants; an empty one is the default [default: that of the tenant's minor]
     #[arg(long, value_name = "TAG")]
     etcd_version: Option<String>,
-    /// The tag of CoreDNS's image [default: v1.12.1]
+    /// The tag of CoreDNS's image; an empty one is the default [default: that of the tenant's minor]
     #[arg(long, value_name = "TAG")]
     coredns_version: Option<String>,
     /// The tag of metrics-server's image; an empty one leaves it out [default: v0.8.1]
@@ -124,6 +128,13 @@ impl Options {
         set(&mut settings.registry, self.registry.as_ref().map(|it| it.trim_end_matches('/').to_owned()).as_ref());
         set(&mut settings.pull_policy, self.pull_policy.as_ref());
         set(&mut settings.pull_secrets, self.pull_secret.as_ref().map(filled).as_ref());
+        if let Some(version) = &self.kubernetes_version {
+            let whole = (!version.is_empty())
+                .then(|| Version::or_minor(version))
+                .transpose()
+                .context("--kubernetes-version")?;
+            settings.kubernetes_version = whole.map(|it| it.to_string()).unwrap_or_default();
+        }
         set(&mut settings.etcd_version, self.etcd_version.as_ref());
         set(&mut settings.core_dns_version, self.coredns_version.as_ref());
         set(&mut settings.metrics_server_version, self.metrics_server_version.as_ref());
@@ -165,19 +176,18 @@ impl Options {
 
         ensure!(!settings.image.is_empty(), "name Berth's image with --image; `berth image push REGISTRY` builds one");
         berth_plan::host::endpoint::programs(&settings, "", "")?;
-        let parts = [
-            ("--image", &settings.image),
-            ("--registry", &settings.registry),
+        let parts = [("--image", &settings.image), ("--registry", &settings.registry)];
+        let optional = [
             ("--etcd-version", &settings.etcd_version),
             ("--coredns-version", &settings.core_dns_version),
+            ("--metrics-server-version", &settings.metrics_server_version),
+            ("--helm-image", &settings.helm_image),
         ];
-        let optional =
-            [("--metrics-server-version", &settings.metrics_server_version), ("--helm-image", &settings.helm_image)];
         for (flag, part) in parts.into_iter().chain(optional.into_iter().filter(|(_, part)| !part.is_empty())) {
             let is_sound = !part.is_empty() && !part.contains("://") && !part.contains(char::is_whitespace);
             ensure!(is_sound, "{flag} must be written as in an image's name, with no scheme or space");
         }
-        let etcd = berth_plan::tenant::etcd::version::parse(&settings.etcd_version);
+        let etcd = berth_plan::tenant::etcd::version::parse(settings.etcd_tag(settings.default_version()));
         ensure!(etcd.is_some_and(|it| it >= (5, 11)), "--etcd-version must be the tag of an etcd from 3.5.11 on");
         Ok(settings)
     }

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use berth_api::access::{Identity, Role};
+use berth_api::address::HostPort;
 use berth_api::names::digest;
 use berth_client::access::{self, Wish};
 use berth_pki::Certificate;
 use berth_plan::objects::{items, text};
 use berth_plan::registration::argo_cd_secret;
 use berth_plan::render::kubeconfig::yaml;
+use berth_plan::tenant::credentials::UserAccess;
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Value, json};
 
@@ -60,7 +62,9 @@ impl Options {
         }
         if self.argocd {
             return output::print(&yaml(&argo_cd_secret(&access, None)));
-        } else if !self.merge {
+        }
+        advise_on_server_name(&access)?;
+        if !self.merge {
             return output::print(&access.to_kubeconfig());
         }
 
@@ -81,6 +85,23 @@ impl Options {
         eprintln!("Added context {context} to {}. Switch with `kubectl config use-context {context}`.", path.display());
         Ok(())
     }
+}
+
+/// The gateway routes by the name that a client sends, and some send only that of the URL.
+fn advise_on_server_name(access: &UserAccess) -> Result<()> {
+    let Some(name) = &access.server_name else { return Ok(()) };
+    let gateway: HostPort = access.server.trim_start_matches("https://").parse()?;
+    let tenant = access.home.name.as_str();
+    eprintln!("Clients that drop tls-server-name, such as `kubectl --server`, work under `berth connect {tenant}`.");
+    if let Some(ip) = gateway.ip() {
+        let kubeconfig: Value = serde_saphyr::from_str(&access.to_kubeconfig())?;
+        let (cluster, port) = (shlex::try_quote(text(&kubeconfig["clusters"][0]["name"]))?, gateway.port());
+        eprintln!("Or run this once, with KUBECONFIG set to this kubeconfig:");
+        eprintln!(
+            "  echo '{ip} {name}' | sudo tee -a /etc/hosts && kubectl config set-cluster {cluster} --server=https://{name}:{port}"
+        );
+    }
+    Ok(())
 }
 
 fn merge_into(path: &Path, addition: &Value) -> Result<()> {

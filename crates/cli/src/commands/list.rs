@@ -69,7 +69,7 @@ fn cells(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<String> {
         tenant.name_any(),
         if tenant.spec.paused { "Paused" } else { ready.map_or("New", |it| &it.reason) }.to_owned(),
         behind.map_or("-", |it| &it.reason).to_owned(),
-        status.version.unwrap_or_else(|| tenant.version().0),
+        status.version.or(tenant.version().map(|it| it.0)).unwrap_or_else(|| "-".into()),
         format!("{}/{}", status.ready_replicas.unwrap_or_default(), tenant.spec.replicas),
         format!("{ready_workers}/{}", own.map(|pool| pool.spec.replicas).sum::<i32>()),
         age(tenant.creation_timestamp().map(|time| time.0)),

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use berth_api::TenantCluster;
 use berth_api::condition::{Conditioned, READY};
-use berth_api::version::{DEFAULT_VERSION, Version};
+use berth_api::minors::MINORS;
+use berth_api::version::Version;
 use berth_client::upgrade::{wait_for_control_plane, wait_for_machines, wait_for_pool};
 use berth_client::{create, require_unmanaged};
 use berth_plan::objects::kind;
@@ -21,7 +22,7 @@ pub struct Options {
     /// The Kubernetes version to reach
     #[arg(long)]
     version: Version,
-    /// The patch to use for a minor on the way; can be repeated
+    /// The patch to use for a minor on the way; can be repeated [default: the one that `berth image push` builds]
     #[arg(long, value_name = "VERSION")]
     via: Vec<Version>,
     /// Leave alone the machines that joined by themselves, and are in no pool
@@ -41,7 +42,7 @@ impl Options {
         let reached = tenant.status.as_ref().and_then(|status| status.version.as_ref()?.parse().ok());
         let reached: Version =
             reached.with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
-        self.via.push(DEFAULT_VERSION);
+        self.via.extend(MINORS.map(|minor| minor.version));
         for version in upgrade::path(reached, self.version, &self.via) {
             let key = target.key(kind::TENANT_CLUSTER, name);
             target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;

@@ -53,7 +53,7 @@ async fn ask_pod(
 ) -> Result<()> {
     let (settings, mut job) = (target.settings().await?.context("Berth's settings are gone")?, BackupJob::default());
     job.bucket = Some(bucket);
-    let body = job.body(job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(&settings));
+    let body = job.body(job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(&settings), None);
     let pod = Object::new(kind::POD, &target.namespace, format!("berth-fetch-{}", unique()?), body);
     let made = target.cluster.create(&pod).await?;
     let fetch = async {

@@ -112,7 +112,10 @@ impl Table {
     /// The tenant whose users dial this name. Its nodes have other names, and never count.
     fn visited(&mut self, name: &str) -> Option<(Key, &mut Entry)> {
         let Claim { tenant, custom, .. } = self.claims.get(name)?.first()?;
-        let entry = self.tenants.get_mut(tenant).filter(|entry| *custom || entry.route.names.users() == name)?;
+        let entry = self
+            .tenants
+            .get_mut(tenant)
+            .filter(|entry| *custom || entry.route.names.users() == name || entry.route.names.users_relay() == name)?;
         Some((tenant.clone(), entry))
     }
 
@@ -203,6 +206,7 @@ fn claims(tenant: &Key, entry: &Entry) -> impl Iterator<Item = (String, Claim)> 
         (names.users(), Purpose::Api),
         (names.nodes(), Purpose::Api),
         (names.relay(), Purpose::Relay),
+        (names.users_relay(), Purpose::Relay),
         (names.tunnel(), Purpose::Tunnel),
     ];
     let generated = generated.into_iter().map(|(name, purpose)| (name, purpose, false));

@@ -4,6 +4,7 @@ use berth_api::{Backup, TenantCluster};
 use berth_kube::Result;
 use berth_plan::backup::planner::{self, Observed, Original};
 use berth_plan::objects::{Filter, Key, Selection, Typed, kind};
+use berth_plan::render::ids::PodIds;
 use berth_plan::tenant::Home;
 use berth_plan::{backup, pool};
 use jiff::Timestamp;
@@ -51,11 +52,11 @@ pub(super) async fn original(tenant: &Key, context: &Context<'_>) -> Result<Opti
         namespace: tenant.namespace.clone(),
         filter: Filter::Tenant(tenant.name.clone()),
     };
-    let (pools, (_, policy), inventory) = tokio::try_join!(
+    let (pools, (namespace, policy), inventory) = tokio::try_join!(
         context.read.select(pools),
         context.policy(&home.namespace),
         context.read.inventory(&home.set)
     )?;
     let volume_servers = Box::pin(super::pool::volume_servers(tenant, context)).await?;
-    Ok(Some(Original { resource, stored, pools, policy, inventory, volume_servers }))
+    Ok(Some(Original { resource, stored, pools, policy, ids: PodIds::of(&namespace), inventory, volume_servers }))
 }

@@ -5,7 +5,7 @@ use berth_api::names::COMPONENT_LABEL;
 use berth_api::{TenantCluster, WorkerPool};
 use berth_kube::{Query, Result};
 use berth_plan::cluster_api::core::Machine;
-use berth_plan::cluster_api::{control_plane, machine, owner, planners};
+use berth_plan::cluster_api::{bootstrap, control_plane, machine, owner, planners};
 use berth_plan::host;
 use berth_plan::objects::{Filter, Key, Typed, kind};
 use berth_plan::pool::{self, Pool};
@@ -39,6 +39,10 @@ impl Controller for ControlPlanes {
         let mut observed = planners::control_plane::Observed {
             resource,
             pass: context.pass,
+            exposure: control_plane::default_exposure(
+                context.settings,
+                context.policy(resource.namespace_name()).await?.1.as_ref(),
+            ),
             spec: super::stored(resource, context).await?["spec"].take(),
             inventory: read.inventory(&control_plane::set(resource)).await?,
             cluster: read.find_any(cluster.clone()).await?,
@@ -76,8 +80,21 @@ impl Controller for Machines {
         for name in machine::host_name(resource).map_or_else(joined, |name| vec![name]) {
             hosts.extend(read.find(&host::key(name)).await?);
         }
-        let observed =
-            planners::machine::Observed { resource, pass: context.pass, machine, cluster, tenant, pool, hosts, nodes };
+        let mut kubeadm_config = None;
+        if let Some(name) = machine.as_ref().and_then(|it| bootstrap::kubeadm_config(&it.spec.bootstrap)) {
+            kubeadm_config = context.operator.management.get(&resource.key_beside(kind::KUBEADM_CONFIG, name)).await?;
+        }
+        let observed = planners::machine::Observed {
+            resource,
+            pass: context.pass,
+            machine,
+            kubeadm_config,
+            cluster,
+            tenant,
+            pool,
+            hosts,
+            nodes,
+        };
         Ok(planners::machine::plan(&observed, Timestamp::now()))
     }
 }

@@ -12,6 +12,7 @@ use berth_plan::pool::planner::{self, Hosts, HostsInside, Nodes, Observed, Virtu
 use berth_plan::pool::volume_servers::{PoolPods, VolumeServers, have_volumes};
 use berth_plan::pool::volumes::{self, Volumes, Waiting};
 use berth_plan::pool::{Pool, ROLE, steps};
+use berth_plan::tenant::{Home, services};
 use berth_plan::{bootstrap_token, drain};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -50,7 +51,11 @@ impl Controller for Pools {
         let workers = if resource.spec.hosts.is_some() {
             Workers::Hosts(hosts(&pool, &key, cluster, context).await?)
         } else {
-            let mut found = virtual_workers(&pool, &key, cluster, context).await?;
+            let entrance = match access.as_ref().filter(|access| access.address.route.is_none()) {
+                Some(_) => services::endpoint_key(&Home::named(&pool.namespace, &key.name)),
+                None => gateway_service_key(context.settings),
+            };
+            let mut found = Box::pin(virtual_workers(&pool, (&key, &entrance), cluster, context)).await?;
             if tenant.as_ref().is_some_and(TenantCluster::is_asleep) {
                 (found.backups, found.restores) = tokio::try_join!(
                     context.naming(&pool.namespace, &key.name),
@@ -70,19 +75,18 @@ impl Controller for Pools {
 
 async fn virtual_workers(
     pool: &Pool<'_>,
-    tenant: &Key,
+    (tenant, entrance): (&Key, &Key),
     cluster: Option<&Cluster>,
     context: &Context<'_>,
 ) -> Result<Virtual> {
     let (read, namespace, set) = (context.read, Some(&*pool.namespace), pool.set());
-    let (volumes, gateway) =
-        (volume_set(&pool.namespace, &Name::new(&tenant.name)), gateway_service_key(context.settings));
-    let (inventory, volume_claims, pods, limit_ranges, gateway) = tokio::try_join!(
+    let volumes = volume_set(&pool.namespace, &Name::new(&tenant.name));
+    let (inventory, volume_claims, pods, limit_ranges, entrance) = tokio::try_join!(
         read.inventory(&set),
         read.inventory(&volumes),
         read.all::<Pod>(namespace, Filter::Set(set.id().into())),
         read.all(namespace, Filter::All),
-        read.find(&gateway),
+        read.find(entrance),
     )?;
     let others = inventory.0.values().chain(volume_claims.0.values()).map(|it| text(&it["metadata"]["uid"]).to_owned());
     let uids = pods.iter().filter_map(|pod| pod.metadata.uid.clone()).chain(others).collect();
@@ -101,12 +105,13 @@ async fn virtual_workers(
         pods,
         events,
         limit_ranges,
-        gateway,
+        entrance,
         management,
         backups,
         restores,
         inside,
         move_jobs,
+        image_checks: read.inventory(&pool.image_check_set()).await?,
         tenant_data,
     })
 }

@@ -6,6 +6,7 @@ use berth_kube::Result;
 use berth_net::tls::Identity;
 use berth_plan::backup::snapshots;
 use berth_plan::objects::{HasFiles, Inventory, Typed, kind};
+use berth_plan::render::ids::PodIds;
 use berth_plan::restore;
 use berth_plan::restore::planner::{self, Observed};
 use jiff::Timestamp;
@@ -27,6 +28,7 @@ impl Controller for Restores {
             resource,
             settings: context.settings,
             pass: context.pass,
+            ids: PodIds::of(&context.policy(namespace).await?.0),
             inventory: context.read.inventory(&restore::set(resource)).await?,
             events: Vec::new(),
             tenant: None,

@@ -49,6 +49,7 @@ pub struct Original {
     pub stored: Value,
     pub pools: Vec<Value>,
     pub policy: Option<TenantPolicy>,
+    pub ids: crate::render::ids::PodIds,
     pub inventory: Inventory,
     pub volume_servers: VolumeServers,
 }
@@ -81,6 +82,7 @@ impl Original {
         let admission =
             Admission::as_running(resource, self.policy.as_ref(), inventory).filter(|_| is_readable && has_data);
         let mut tenant = admission.as_ref().and_then(|it| it.tenant(settings)).ok_or_else(|| waiting_for(resource))?;
+        tenant.ids = self.ids;
         if !tenant.record.storage.backend.is_managed_etcd() {
             let link = Link::stored(&tenant.home, &tenant.record.storage, inventory);
             tenant.link = Some(link.ok_or_else(|| waiting_for(resource))?);

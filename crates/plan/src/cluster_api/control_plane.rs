@@ -8,9 +8,10 @@ use berth_api::cluster_api::{
 };
 use berth_api::condition::{Conditioned, UP_TO_DATE};
 use berth_api::names::Name;
-use berth_api::tenant::Network;
+use berth_api::settings::{ServiceType, Settings};
+use berth_api::tenant::{Exposure, Network};
 use berth_api::version::Version;
-use berth_api::{Reason, TenantCluster};
+use berth_api::{Reason, TenantCluster, TenantPolicy};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -58,6 +59,27 @@ pub fn tenant(
     Object::verbatim(key, json!({ "metadata": metadata, "spec": spec }))
 }
 
+/// kubeadm and Cluster API dial the Cluster's endpoint as it is. Without a domain the gateway's names are in no DNS, so
+/// the tenant gets a Service like the gateway's, if the policy allows.
+pub fn default_exposure(settings: &Settings, policy: Option<&TenantPolicy>) -> Exposure {
+    let own = match settings.gateway.service_type {
+        ServiceType::LoadBalancer => Exposure::LoadBalancer,
+        ServiceType::NodePort => Exposure::NodePort,
+        ServiceType::ClusterIP => Exposure::ClusterIP,
+    };
+    let is_allowed = policy.and_then(|it| it.spec.allowed.exposures.as_ref()).is_none_or(|all| all.contains(&own));
+    if settings.gateway.domain.is_none() && is_allowed { own } else { Exposure::Gateway }
+}
+
+/// Gives a spec with no endpoint the type that its tenant was `found` with, or else `default`.
+pub fn exposed(mut spec: Value, default: Exposure, found: Option<&Value>) -> Value {
+    let exposure = found.map_or(json!(default), |found| found["spec"]["endpoint"]["type"].clone());
+    if spec["endpoint"].is_null() && !exposure.is_null() && exposure != json!(Exposure::Gateway) {
+        spec["endpoint"] = json!({ "type": exposure });
+    }
+    spec
+}
+
 /// `clusterctl move` copies objects, and no volume.
 pub fn movable(resource: &BerthControlPlane, tenant: Option<&TenantCluster>) -> Verdict {
     let record = tenant.and_then(|tenant| tenant.status.as_ref()?.record.as_ref());
@@ -91,7 +113,7 @@ pub fn count(tenant: &TenantCluster, pods: &[Pod], status: &mut BerthControlPlan
         *versions.entry(version).or_default() += 1;
     }
     let (all, ready) = (pods.len().try_into().ok(), pods.iter().filter(|pod| pod.is_ready()).count().try_into().ok());
-    let coming = Version::reported(&tenant.version()).filter(|wanted| Some(*wanted) != reached);
+    let coming = tenant.version().and_then(|it| Version::reported(&it)).filter(|wanted| Some(*wanted) != reached);
     let upgraded = coming.and_then(|version| versions.get(&version).copied());
 
     (status.replicas, status.ready_replicas, status.available_replicas) = (all, ready, ready);

@@ -52,4 +52,12 @@ pub struct MachineSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Bootstrap {
     pub data_secret_name: Option<String>,
+    pub config_ref: Option<Reference>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Reference {
+    pub kind: String,
+    pub name: String,
 }

@@ -3,6 +3,7 @@
 //! `clusterctl move` pauses the Cluster, waits until no object has [`BLOCK_MOVE`], copies all without their status, and
 //! deletes the originals past their finalizers. So what Berth makes has that annotation until it is safe to move.
 
+pub mod bootstrap;
 pub mod control_plane;
 pub mod core;
 pub mod machine;

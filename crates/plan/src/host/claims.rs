@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::condition::{self, CONNECTED, Conditioned, HEALTHY, READY};
-use berth_api::host::BindingState;
+use berth_api::host::{BindingState, Inventory};
 use berth_api::pool::{HostWorkers, Repair};
 use berth_api::{Host, Reason, WorkerPool};
 use jiff::{SignedDuration, Timestamp};
@@ -160,11 +160,17 @@ impl Member {
 #[derive(Default)]
 pub struct Offer {
     pub spares: Vec<Spare>,
-    passed_over: BTreeMap<&'static str, usize>,
+    passed_over: BTreeMap<String, usize>,
 }
 
 impl Offer {
-    pub fn read(hosts: &[Host], pool: &WorkerPool, settings: &HostWorkers) -> Result<Self, Cause> {
+    /// `unfit` says why a host cannot serve the pool's tenant.
+    pub fn read(
+        hosts: &[Host],
+        pool: &WorkerPool,
+        settings: &HostWorkers,
+        unfit: impl Fn(&Inventory) -> Option<String>,
+    ) -> Result<Self, Cause> {
         let selector = Selector::try_from(settings.selector.clone());
         let selector = selector.map_err(|why| Cause::new(Reason::BadSelector, format!("hosts.selector: {why}")))?;
         let mut granted: Vec<_> = hosts.iter().filter(|it| is_granted(it, pool) && !is_member(it, pool)).collect();
@@ -186,8 +192,9 @@ impl Offer {
                 (!holds(HEALTHY), "failing a check"),
                 (host.spec.binding.is_some() || !host.is(READY), "not clean yet"),
             ];
-            match obstacles.into_iter().find(|(applies, _)| *applies) {
-                Some((_, why)) => *offer.passed_over.entry(why).or_default() += 1,
+            let obstacle = obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
+            match obstacle.or_else(|| unfit(host.status.as_ref()?.inventory.as_ref()?)) {
+                Some(why) => *offer.passed_over.entry(why).or_default() += 1,
                 None => offer.spares.push(Spare { name: host.name_any(), place: place(host, settings) }),
             }
         }

@@ -3,6 +3,10 @@
 use berth_api::Reason;
 use berth_api::host::protocol::HostState;
 use berth_api::host::{Check, Inventory, LABEL_PREFIX, Phase};
+use berth_api::minors::{Machine, Minor};
+use berth_api::roles::{LOCAL_API_V4, port};
+use berth_api::tenant::TenantClusterSpec;
+use berth_api::version::Version;
 use jiff::SignedDuration;
 use serde_json::{Map, Value};
 
@@ -14,15 +18,40 @@ const MOST_SKEW: SignedDuration = SignedDuration::from_mins(1);
 
 pub fn checks(name: &str, inventory: &Inventory, skew: SignedDuration) -> Vec<Check> {
     let Inventory { hostname, memory, swap, .. } = inventory;
+    let firewall = format!(
+        "its firewall keeps pods from the API: allow TCP to {LOCAL_API_V4} port {}, and from the other nodes UDP port {} and TCP port 10250",
+        port::LOCAL_API,
+        port::VXLAN
+    );
     let faults = [
         ("Size", *memory < LEAST_MEMORY, format!("it has {memory} MiB of memory, and a worker needs {LEAST_MEMORY}")),
         ("Swap", *swap > 0, "it has swap, with which the kubelet does not start: turn it off for good".into()),
         ("Clock", skew.abs() > MOST_SKEW, "its clock is over a minute off: set up time synchronisation".into()),
-        ("Runtime", inventory.runtime.is_none(), "containerd does not answer: install and start it".into()),
+        (
+            "Runtime",
+            inventory.runtime.is_none(),
+            "containerd does not answer: install and start it, with its CRI plugin on".into(),
+        ),
+        (
+            "CgroupDriver",
+            inventory.has_other_cgroup_driver,
+            "containerd must leave cgroups to systemd: set SystemdCgroup = true for runc".into(),
+        ),
+        ("Firewall", inventory.firewall_blocks_pods, firewall),
         ("Hostname", hostname != name, format!("it is now called {hostname}: change that back, or enrol it again")),
         ("Vacant", inventory.in_other_cluster, "it is a node of another cluster: run `kubeadm reset` on it".into()),
     ];
     faults.map(|(name, fails, why)| Check { name: name.into(), passed: !fails, reason: fails.then_some(why) }).into()
+}
+
+/// Why it cannot be a worker of this tenant, whatever other tenants could do with it.
+pub fn obstacle(inventory: &Inventory, tenant: &TenantClusterSpec, version: Version) -> Option<String> {
+    let is_allowed = inventory.allows_cgroup_v1 || tenant.kubelet.allows_cgroup_v1();
+    let machine =
+        Machine { lacks_cgroup_v2: inventory.has_cgroup_v1 && !is_allowed, containerd: inventory.containerd() };
+    let lacks_plugins = tenant.addons.pod_network.enabled.0 && !inventory.missing_plugins.is_empty();
+    let plugins = lacks_plugins.then(|| format!("without the CNI plugins {}", inventory.missing_plugins.join(" and ")));
+    Minor::of(version).obstacle(machine).or(plugins)
 }
 
 pub fn healthy(checks: &[Check]) -> Verdict {

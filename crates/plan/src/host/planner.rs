@@ -5,6 +5,7 @@ use std::time::Duration;
 use berth_api::condition::{APPROVED, CONNECTED, HEALTHY, READY, SETTLED, UP_TO_DATE};
 use berth_api::host::protocol::{HostState, Join, LONGEST_HOLD, Report, Task};
 use berth_api::host::{Binding, BindingState, HostStatus, Phase};
+use berth_api::minors::Minor;
 use berth_api::names::{Name, POOL_LABEL};
 use berth_api::settings::Settings;
 use berth_api::{Host, Reason, TenantCluster, WorkerPool};
@@ -142,5 +143,6 @@ fn join(observed: &Observed, binding: &Binding, report: &Report, plan: &mut Plan
         ca: access.signer.bundle.clone(),
         token: traces.ensure_token(name, &mut plan.actions, plan.now)?.reveal(),
         label: format!("{POOL_LABEL}={}", Name::new(&binding.pool).short()),
+        overlooks_cgroup_v1: report.inventory.has_cgroup_v1 && Minor::of(version).refuses_cgroup_v1,
     }))))
 }

@@ -156,7 +156,7 @@ impl World {
         let own = seen.iter().filter(|it| claims::is_member(&it.host, pool));
         let members: Vec<_> =
             own.filter_map(|it| Member::read(&it.host, pool, it.node().as_ref(), !it.has_pods, now)).collect();
-        let spares = Offer::read(&hosts, pool, settings).unwrap().spares;
+        let spares = Offer::read(&hosts, pool, settings, |_| None).unwrap().spares;
         for step in claims::next(self.wanted[number], &members, &spares, settings.repair.as_ref()) {
             let index: usize = step.host().parse().unwrap();
             let (it, host) = (&mut self.machines[index], &hosts[index]);

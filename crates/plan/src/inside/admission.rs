@@ -3,6 +3,7 @@
 //! A webhook runs on a node, so one that is asked about what a node needs in order to start can never answer again once
 //! all nodes are down. The API server has no setting for exemptions, so each rule gets one more match condition.
 
+use berth_api::minors::Minor;
 use berth_api::names::SET_LABEL;
 use berth_api::version::Version;
 use serde_json::{Value, json};
@@ -32,9 +33,7 @@ const GROUPS: [&str; 11] = [
 /// Policies first: nothing can refuse a change to them, and they can refuse one to webhooks.
 pub fn kinds(version: Version) -> [Kind; 4] {
     let mut mutating = kind::MUTATING_POLICY;
-    if version.minor < 36 {
-        mutating.api_version += if version.minor < 34 { "alpha1" } else { "beta1" };
-    }
+    mutating.api_version = format!("{}/{}", mutating.group(), Minor::of(version).mutating_policies).into();
     [kind::ADMISSION_POLICY, mutating, kind::MUTATING_WEBHOOKS, kind::VALIDATING_WEBHOOKS]
 }
 

@@ -9,14 +9,17 @@ use berth_api::tenant::TunnelProvider;
 use serde_json::{Value, json};
 
 use super::{CA_FILE, Inside, SYSTEM, daemon_set, host_path, on_loopback, service_account, token_volume};
-use crate::objects::{Object, kind, merged};
+use crate::objects::{Object, annotation, count, kind, merged};
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 use crate::tenant::credentials::TUNNEL_USER;
 
 pub const NAME: &str = AGENT_SERVICE_ACCOUNT;
 /// Agents keep their image for as long as their template stays the same. Raise this for a mend that must reach them all.
-const REVISION: &str = "2";
+const REVISION: &str = "3";
+const REVISION_ANNOTATION: &str = "berth.dev/revision";
+/// Of `kubernetes.default` in the data of Berth's first release.
+const EARLIER_PORT: u16 = 7443;
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/berth";
 
@@ -56,6 +59,7 @@ fn config(inside: &Inside) -> AgentConfig {
         ca: CA_FILE.into(),
         local_api: LocalApiConfig {
             listen: (tenant.local_api_ip(), port::LOCAL_API).into(),
+            earlier_port: has_earlier_port(inside).then_some(EARLIER_PORT),
             upstream: address.nodes.clone(),
             relay: address.route.is_some(),
         },
@@ -78,9 +82,11 @@ fn template(inside: &Inside, image: &str) -> Value {
     let (tenant, config) = (inside.tenant, config(inside));
     let check = |path| on_loopback(http(port::AGENT_HEALTH, path));
     let has_tunnel = config.tunnel.is_some();
+    // Under SELinux, an ordinary container may not write the node's CNI settings.
+    let as_root = json!({ "runAsUser": 0, "seLinuxOptions": { "type": "spc_t" } });
     let own = json!({
         "resources": pod::requests("20m", "16Mi"),
-        "securityContext": merged(pod::confined(&["NET_ADMIN"]), json!({ "runAsUser": 0 })),
+        "securityContext": merged(pod::confined(&["NET_ADMIN"]), as_root),
         "volumeMounts": [
             pod::mount("cni", CNI_DIRECTORY),
             pod::mount("addresses", POD_ADDRESS_DIRECTORY),
@@ -104,14 +110,38 @@ fn template(inside: &Inside, image: &str) -> Value {
     });
     merged(
         inside.template(NAME, NAME, spec),
-        json!({ "metadata": { "annotations": { "berth.dev/revision": REVISION } } }),
+        json!({ "metadata": { "annotations": { REVISION_ANNOTATION: REVISION } } }),
     )
+}
+
+/// The Berth image of the agents among `objects`.
+pub fn image(objects: &[Object]) -> Option<String> {
+    let agents = objects.iter().find(|it| it.key.kind == kind::DAEMON_SET && it.key.name == NAME)?;
+    // A name that was kept was read from the tenant.
+    pod::berth_image_of(&agents.body).filter(|name| name.len() <= 512).map(Into::into)
+}
+
+fn has_earlier_port(inside: &Inside) -> bool {
+    let slice = inside.inventory.find(&kind::ENDPOINT_SLICE, "kubernetes");
+    slice.is_some_and(|slice| slice["ports"][0]["port"] == EARLIER_PORT)
+}
+
+/// Pods are sent to a new port only once every node's agent serves it.
+pub fn local_api_port(inside: &Inside) -> u16 {
+    let are_current = inside.inventory.find(&kind::DAEMON_SET, NAME).is_some_and(|agents| {
+        let (status, wanted) = (&agents["status"], count(&agents["status"]["desiredNumberScheduled"]));
+        annotation(&agents["spec"]["template"], REVISION_ANNOTATION) == Some(REVISION)
+            && status["observedGeneration"] == agents["metadata"]["generation"]
+            && count(&status["updatedNumberScheduled"]) == wanted
+            && count(&status["numberReady"]) == wanted
+    });
+    if has_earlier_port(inside) && !are_current { EARLIER_PORT } else { port::LOCAL_API }
 }
 
 /// Points `kubernetes.default` at the address that every agent binds.
 fn local_api(inside: &Inside) -> [Object; 2] {
     let ip = inside.tenant.local_api_ip();
-    let ports = json!([{ "name": "https", "port": port::LOCAL_API, "protocol": "TCP" }]);
+    let ports = json!([{ "name": "https", "port": local_api_port(inside), "protocol": "TCP" }]);
     let endpoints = json!({
         "metadata": { "labels": { "endpointslice.kubernetes.io/skip-mirror": "true" } },
         "subsets": [{ "addresses": [{ "ip": ip }], "ports": ports }],

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{APP_LABEL, Inside, SYSTEM, movable, service_account, workload};
 use crate::objects::{Object, kind, merge};
 use crate::render::flags::with_extra;
+use crate::render::ids::PodIds;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, rule};
 use crate::tenant::credentials::FILES_ANNOTATION;
@@ -82,7 +83,7 @@ fn template(inside: &Inside) -> Value {
     let (tenant, settings) = (inside.tenant, &inside.tenant.spec.addons.core_dns.component);
     let container = json!({
         "name": NAME,
-        "image": tenant.images.core_dns(&tenant.settings.core_dns_version),
+        "image": tenant.images.core_dns(tenant.settings.core_dns_tag(inside.version)),
         "args": with_extra(flags! { "conf" => "/etc/coredns/Corefile" }, &settings.extra_args),
         "env": inside.local_api_variables(),
         "resources": pod::requests("20m", "32Mi"),
@@ -94,7 +95,7 @@ fn template(inside: &Inside) -> Value {
     });
     let spec = json!({
         "dnsPolicy": "Default",
-        "securityContext": pod::unprivileged(),
+        "securityContext": PodIds::default().security_context(),
         "containers": [pod::container(container, &settings.container, &tenant.images)],
         "volumes": [{ "name": "config", "configMap": { "name": NAME } }],
     });

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{CA_FILE, Inside, daemon_set, on_loopback, service_account, token_volume};
 use crate::objects::Object;
 use crate::render::flags::with_extra;
+use crate::render::ids::PodIds;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac;
 use crate::tenant::credentials::TUNNEL_USER;
@@ -48,7 +49,7 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     let spec = json!({
         // For the node's /etc/hosts, and so that it works before any pod network does.
         "hostNetwork": true,
-        "securityContext": pod::unprivileged(),
+        "securityContext": PodIds::default().security_context(),
         "containers": [pod::container(container, &settings.agent.container, &tenant.images)],
         "volumes": [token_volume("token", AUDIENCE)],
     });

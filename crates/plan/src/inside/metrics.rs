@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{APP_LABEL, CA_FILE, Inside, SYSTEM, agent, movable, service_account, workload};
 use crate::objects::{Key, Object, append, count, kind, merged};
 use crate::render::flags::with_extra;
+use crate::render::ids::PodIds;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, READ, rule};
 
@@ -94,7 +95,7 @@ fn template(inside: &Inside, image: &str) -> Value {
     });
     append(&mut container["env"], [pod::thrifty_heap(), pod::one_thread()]);
     let spec = json!({
-        "securityContext": pod::unprivileged(),
+        "securityContext": PodIds::default().security_context(),
         "containers": [pod::container(container, &settings.container, &tenant.images)],
     });
     inside.template(NAME, NAME, merged(movable(NAME), spec))

@@ -15,12 +15,12 @@ pub mod serving_requests;
 use berth_api::Reason;
 use berth_api::access::Role;
 use berth_api::names::Name;
-use berth_api::roles::port;
 use berth_api::tenant::{TunnelProvider, TunnelStatus};
 use berth_api::version::Version;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use serde_json::{Value, json};
 
+pub use self::agent::image as agent_image;
 pub use self::join::cluster_info_key;
 use crate::objects::{Inventory, Key, Kind, Object, Set, append, kind, merged};
 use crate::render::{pod, rbac};
@@ -119,7 +119,7 @@ impl Inside<'_> {
     fn local_api_variables(&self) -> [Value; 2] {
         [
             pod::variable("KUBERNETES_SERVICE_HOST", &self.tenant.local_api_ip().to_string()),
-            pod::variable("KUBERNETES_SERVICE_PORT", &port::LOCAL_API.to_string()),
+            pod::variable("KUBERNETES_SERVICE_PORT", &agent::local_api_port(self).to_string()),
         ]
     }
 }

@@ -59,6 +59,8 @@ pub fn secret(
         let word = if address.starts_with('[') { format!("'{address}'") } else { address.clone() };
         format!("kubeadm join {word} --token {token} --discovery-token-ca-cert-hash {hash}")
     };
+    let overlooked = tenant.kubelet.allows_cgroup_v1().then_some(" --ignore-preflight-errors=SystemVerification");
+    let command = command + overlooked.unwrap_or_default();
     let files = [(key::TOKEN, &token), (key::CA_HASH, &hash), (key::ADDRESS, address), (key::COMMAND, &command)];
     let files = files.into_iter().chain(nodes.hosts_line.iter().map(|line| (key::HOSTS_LINE, line)));
     Object::verbatim(secret_key(resource), json!({ "type": "Opaque", "data": secret::data(files) }))

@@ -86,6 +86,8 @@ pub const INGRESS: Kind = Kind::namespaced(NETWORKING, "Ingress", "ingresses");
 pub const INGRESS_CLASS: Kind = Kind::global(NETWORKING, "IngressClass", "ingressclasses");
 pub const JOIN_TOKEN: Kind = Kind::namespaced(BERTH, "JoinToken", "jointokens");
 pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
+pub const KUBEADM_CONFIG: Kind =
+    Kind::namespaced("bootstrap.cluster.x-k8s.io/v1beta2", "KubeadmConfig", "kubeadmconfigs");
 pub const LIMIT_RANGE: Kind = Kind::namespaced("v1", "LimitRange", "limitranges");
 pub const MACHINE: Kind = Kind::namespaced(CLUSTER_API, "Machine", "machines");
 pub const MUTATING_POLICY: Kind = Kind::global(ADMISSION, "MutatingAdmissionPolicy", "mutatingadmissionpolicies");

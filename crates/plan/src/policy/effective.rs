@@ -6,10 +6,12 @@
 
 use std::collections::BTreeMap;
 
+use berth_api::minors::MINORS;
 use berth_api::pod::PodSettings;
 use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
+use berth_api::settings::Settings;
 use berth_api::tenant::{Backend, Endpoint, Storage, TenantClusterSpec, Tunnel, TunnelProvider};
-use berth_api::version::VersionText;
+use berth_api::version::{DEFAULT_VERSION, Version, VersionText};
 use berth_api::{Reason, TenantCluster, TenantPolicy, WorkerPool};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::ResourceExt;
@@ -57,7 +59,7 @@ impl Admitted {
         let (home, spec) = (&Home::of(resource), &resource.spec);
         let storage = [&spec.storage].into_iter().chain(next).cloned().collect();
         let admitted = Self {
-            version: resource.version(),
+            version: resource.version().unwrap_or_else(|| VersionText(DEFAULT_VERSION.to_string())),
             endpoint: spec.endpoint.clone(),
             tunnel: spec.tunnel.clone(),
             storage,
@@ -135,16 +137,29 @@ pub fn tenant(
 }
 
 fn refusals(resource: &TenantCluster, allowed: &Allowed) -> [Option<String>; 4] {
-    let (spec, asked) = (&resource.spec, resource.version());
-    let version = asked.trim_start_matches('v');
-    let covers = |pattern: &str| format!("{version}.").starts_with(&format!("{}.", pattern.trim_start_matches('v')));
-    let versions = allowed.versions.as_ref().filter(|patterns| !patterns.iter().any(|pattern| covers(pattern)));
+    let (spec, asked) = (&resource.spec, resource.version().filter(|asked| !allows_version(allowed, asked)));
     [
-        versions.map(|patterns| not_among("version", &asked, patterns)),
+        asked.zip(allowed.versions.as_ref()).map(|(asked, patterns)| not_among("version", &asked, patterns)),
         refusal("endpoint.type", spec.endpoint.exposure, allowed.exposures.as_deref()),
         refusal("tunnel.provider", spec.tunnel.provider, allowed.tunnels.as_deref()),
         refusal("storage", storage_kind(spec), allowed.storage.as_deref()),
     ]
+}
+
+fn allows_version(allowed: &Allowed, version: &str) -> bool {
+    let dotted = |text: &str| format!("{}.", text.trim_start_matches('v'));
+    allowed.versions.as_ref().is_none_or(|patterns| patterns.iter().any(|it| dotted(version).starts_with(&dotted(it))))
+}
+
+/// For a new tenant that names none: the installation's default, or else the newest that the policy allows.
+pub fn default_version(settings: &Settings, policy: Option<&TenantPolicy>) -> Version {
+    let usual = settings.default_version();
+    let Some(allowed) = policy.map(|it| &it.spec.allowed).filter(|it| !allows_version(it, &usual.to_string())) else {
+        return usual;
+    };
+    let named = allowed.versions.iter().flatten().filter_map(|pattern| pattern.parse().ok());
+    let known = MINORS.into_iter().map(|minor| minor.version).filter(|it| allows_version(allowed, &it.to_string()));
+    named.chain(known).max().unwrap_or(usual)
 }
 
 fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {

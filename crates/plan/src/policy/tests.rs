@@ -37,7 +37,7 @@ fn priority_decides_then_the_name_and_system_namespaces_are_spared() {
 #[test]
 fn a_forbidden_edit_is_held_back_and_the_rest_goes_through() {
     let rules = policy("p", json!({ "allowed": { "exposures": ["Gateway"], "versions": ["1.34", "v1.3"] } }));
-    let before: TenantCluster = made("t", 1, &json!({}), &Value::Null);
+    let before: TenantCluster = made("t", 1, &json!({ "version": "v1.34.3" }), &Value::Null);
     let (home, stored) = (Home::of(&before), Admitted::object(&before, None));
     let admitted = Admitted::find(&home, &Inventory([(stored.key, stored.body)].into()));
     assert_eq!(effective::tenant(&before, Some(&rules), None, &[]).allowed, Some(Ok(())));
@@ -46,7 +46,7 @@ fn a_forbidden_edit_is_held_back_and_the_rest_goes_through() {
     let effective = effective::tenant(&made("t", 1, &edited, &Value::Null), Some(&rules), admitted.as_ref(), &[]);
     let spec = &effective.resource.spec;
     assert_eq!(
-        (&*effective.resource.version(), spec.endpoint.exposure, spec.replicas),
+        (&*effective.resource.version().unwrap(), spec.endpoint.exposure, spec.replicas),
         ("v1.34.3", Exposure::Gateway, 3)
     );
     assert_eq!(effective.effect.unwrap().overridden, ["spec.version", "spec.endpoint"]);
@@ -133,7 +133,7 @@ fn a_tenant_keeps_its_version_when_the_field_is_removed() {
     let stored = Admitted::object(&before, None);
     let admitted = Admitted::find(&Home::of(&before), &Inventory([(stored.key, stored.body)].into()));
     let effective = effective::tenant(&made("t", 1, &json!({}), &Value::Null), None, admitted.as_ref(), &[]);
-    assert_eq!(&*effective.resource.version(), "v1.33.4");
+    assert_eq!(&*effective.resource.version().unwrap(), "v1.33.4");
 }
 
 #[test]
@@ -237,4 +237,18 @@ fn sleep_and_backups_come_from_overrides_then_the_spec_then_defaults() {
     assert_eq!(result("defaults", settings("9h", "own", 30)), "9h s3://own 30");
     assert_eq!(result("overrides", settings("9h", "own", 30)), "1h s3://platform 30");
     assert_eq!(result("overrides", json!({ "endpoint": { "type": "NodePort" } })), "never s3://platform 3");
+}
+
+#[test]
+fn a_new_tenant_gets_the_default_version_or_the_newest_that_is_allowed() {
+    let settings = berth_api::settings::Settings { kubernetes_version: "1.36.1".into(), ..Default::default() };
+    for (allowed, expected) in [
+        (json!(null), "v1.36.1"),
+        (json!(["1.36", "1.37"]), "v1.36.1"),
+        (json!(["1.33", "v1.34"]), "v1.34.3"),
+        (json!(["1.33", "1.35.9"]), "v1.35.9"),
+    ] {
+        let rules = policy("p", json!({ "allowed": { "versions": allowed } }));
+        assert_eq!(effective::default_version(&settings, Some(&rules)).to_string(), expected);
+    }
 }

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use berth_api::condition::{self, Conditioned, READY};
+use berth_api::roles::{INOTIFY_ANNOTATION, LEAST_INOTIFY_INSTANCES};
 use berth_api::tenant::Record;
 use berth_api::{Reason, TenantCluster};
+use k8s_openapi::api::core::v1::{Node, Pod};
 
 use super::Pool;
 use super::steps::{NodeState, PodState, Worker};
 use crate::diagnosis::Evidence;
-use crate::objects::Workload;
+use crate::objects::{Typed, Workload};
 use crate::tenant::Management;
 use crate::tenant::record::overlap;
 use crate::verdict::{Cause, Verdict};
@@ -78,6 +80,19 @@ pub fn network_distinct(record: &Record, management: &Management) -> Verdict {
         }
     }
     Ok(())
+}
+
+/// As the workers report it on their Nodes.
+pub fn low_limit(nodes: &[Node], pods: &[Pod]) -> Option<Cause> {
+    nodes.iter().find_map(|node| {
+        let limit = node.annotation(INOTIFY_ANNOTATION)?.parse::<u32>().ok().filter(|it| *it < LEAST_INOTIFY_INSTANCES)?;
+        let place = pods.iter().find(|pod| pod.name() == node.name())?.spec.as_ref()?.node_name.as_ref()?;
+        let message = format!(
+            "fs.inotify.max_user_instances is {limit} on management node {place}, so with a few workers there, pods fail \
+             with \"too many open files\": raise it to {LEAST_INOTIFY_INSTANCES} or more"
+        );
+        Some(Cause::new(Reason::LowLimit, message))
+    })
 }
 
 /// An API server drops the fields of a feature that is off, and the workers would then run unconfined.

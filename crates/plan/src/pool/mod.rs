@@ -6,6 +6,7 @@
 pub mod claims;
 mod containerd;
 pub mod health;
+pub mod image_check;
 pub mod node;
 pub mod planner;
 pub(crate) mod resources;
@@ -25,8 +26,8 @@ use crate::objects::{Key, Kind, Set, kind};
 
 pub const ROLE: &str = "pool";
 pub const WORKER: &str = "worker";
-const KINDS: &[Kind] = &[kind::CLAIM, kind::SECRET, kind::STATEFUL_SET];
-const MOVE_KINDS: &[Kind] = &[kind::POD];
+const KINDS: &[Kind] = &[kind::CLAIM, kind::DISRUPTION_BUDGET, kind::SECRET, kind::STATEFUL_SET];
+const POD_KINDS: &[Kind] = &[kind::POD];
 
 /// The values of the pools' label that mark a Node as a virtual worker of one of these.
 pub fn virtual_labels(pools: &[WorkerPool]) -> Vec<String> {
@@ -55,7 +56,12 @@ impl<'a> Pool<'a> {
 
     /// The backup job that moves a worker's volumes.
     pub fn move_set(&self) -> Set {
-        Set::new("volume-move", &self.name, MOVE_KINDS).owned_by(self.resource)
+        Set::new("volume-move", &self.name, POD_KINDS).owned_by(self.resource)
+    }
+
+    /// The pod that tries a new image.
+    pub fn image_check_set(&self) -> Set {
+        Set::new("image-check", &self.name, POD_KINDS).owned_by(self.resource)
     }
 
     pub fn asked_replicas(&self) -> i32 {

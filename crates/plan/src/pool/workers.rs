@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::containerd::Pulling;
 use super::resources::{self, Resources};
 use super::{Pool, WORKER, claims};
-use crate::objects::{Inventory, Object, kind, merged};
+use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::with_extra;
 use crate::render::images::node_image;
 use crate::render::pod::{self, http, probe};
@@ -27,8 +27,10 @@ pub struct Workers<'a> {
     pub address: &'a Address,
     /// What every API server has reached. No kubelet may be newer.
     pub version: Version,
-    /// The cluster address of the gateway's Service.
-    pub gateway_ip: Option<&'a str>,
+    /// That of the tenant's status.
+    pub agent_image: Option<&'a str>,
+    /// The cluster address of the Service that nodes come in by, if that has their ports.
+    pub service_ip: Option<&'a str>,
     /// Those of the pool's namespace.
     pub limit_ranges: &'a [LimitRange],
 }
@@ -50,12 +52,20 @@ impl Workers<'_> {
         })
     }
 
-    /// What the workers of many pools depend on.
-    pub fn surroundings(&self) -> Value {
-        json!([self.gateway_ip, resources::default_limits(self.limit_ranges)])
+    /// So that a drain of management nodes, or their autoscaler, takes one worker at a time.
+    pub fn budget(&self, replicas: i32) -> Option<Object> {
+        let selector = json!({ "matchLabels": self.pool.labels() });
+        let spec = json!({ "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector });
+        let key = Key { kind: kind::DISRUPTION_BUDGET, ..self.pool.workers_key() };
+        (replicas > 1).then(|| Object::verbatim(key, json!({ "spec": spec })))
     }
 
-    fn config(&self, pause_image: String, pulling: Pulling, resources: &Resources) -> WorkerConfig {
+    /// What the workers of many pools depend on.
+    pub fn surroundings(&self) -> Value {
+        json!([self.service_ip, resources::default_limits(self.limit_ranges)])
+    }
+
+    fn config(&self, berth: &str, pause_image: String, pulling: Pulling, resources: &Resources) -> WorkerConfig {
         let settings = &self.pool.resource.spec.r#virtual;
         WorkerConfig {
             server: self.address.nodes.https_url(),
@@ -67,6 +77,7 @@ impl Workers<'_> {
             cluster_dns: vec![self.tenant.dns_service_ip()],
             cluster_domain: self.tenant.record.domain.clone(),
             pause_image,
+            agent_image: self.agent_image.unwrap_or(berth).to_owned(),
             node_labels: BTreeMap::from([(POOL_LABEL.to_owned(), self.pool.name.short())]),
             kubelet_flags: with_extra(Vec::new(), &settings.kubelet.extra_args),
             registries: pulling.registries,
@@ -103,15 +114,17 @@ impl Workers<'_> {
             "readinessProbe": probe(http(port::HEALTH, "/readyz"), 2, 3),
         });
         let resources = Resources::of(settings, self.limit_ranges);
-        let config = self.config(images.pause(), pulling, &resources);
+        let config = self.config(berth, images.pause(self.version), pulling, &resources);
         let container = merged(pod::berth_role(WORKER, &node_image(berth, self.version), &config), own);
         let mut container = pod::container(container, &settings.container, &images);
         container["resources"] = resources.container;
-        // Straight to the gateway's Service, with or without DNS for its names.
-        let aliases = self.gateway_ip.filter(|_| address.route.is_some());
+        // Straight to the Service, since its names may be in no DNS, or lead to a private address that is closed.
+        let mut names = vec![address.nodes.host(), address.tunnel.host()];
+        names.dedup();
+        let aliases = self.service_ip.filter(|_| address.nodes.ip().is_none());
         let spec = json!({
             "nodeSelector": architecture(settings),
-            "hostAliases": [aliases.map(|ip| json!({ "ip": ip, "hostnames": [address.nodes.host(), address.tunnel.host()] }))],
+            "hostAliases": [aliases.map(|ip| json!({ "ip": ip, "hostnames": names }))],
             "runtimeClassName": settings.runtime_class_name,
             "hostUsers": settings.host_users,
             "resources": resources.pod,
@@ -124,7 +137,7 @@ impl Workers<'_> {
     }
 }
 
-/// Berth's own image of workers exists for one architecture.
+/// Every push of Berth's image of workers has amd64, and only some have arm64.
 fn architecture(settings: &VirtualWorkers) -> Value {
     const LABEL: &str = "kubernetes.io/arch";
     let is_chosen = settings.container.image.is_some() || settings.pod.node_selector.contains_key(LABEL);

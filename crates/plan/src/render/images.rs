@@ -1,5 +1,6 @@
 //! Where images come from.
 
+use berth_api::minors::Minor;
 use berth_api::pod::{Images, PullPolicy};
 use berth_api::settings::{Settings, UPSTREAM_REGISTRY};
 use berth_api::version::Version;
@@ -67,8 +68,8 @@ impl ImageSource {
         self.upstream("coredns/coredns", tag)
     }
 
-    pub fn pause(&self) -> String {
-        self.upstream("pause", "3.10")
+    pub fn pause(&self, version: Version) -> String {
+        self.upstream("pause", Minor::of(version).pause)
     }
 
     /// `program` is `proxy-server` or `proxy-agent`.
@@ -89,7 +90,7 @@ impl ImageSource {
 pub fn node_image(berth: &str, version: Version) -> String {
     let named = berth.split_once('@').map_or(berth, |(named, _)| named);
     let (repository, tag) = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, "latest"));
-    format!("{repository}-node:{}-{tag}", version.for_workers())
+    format!("{repository}-node:{version}-{tag}")
 }
 
 /// Every image that a tenant of `version` can use.
@@ -99,7 +100,11 @@ pub fn all(settings: &Settings, version: Version) -> Vec<String> {
     let own = [settings.image.clone(), node_image(&settings.image, version)];
     let mut images = if settings.image.is_empty() { Vec::new() } else { own.into() };
     images.extend(kubernetes.map(|program| source.kubernetes(program, version)));
-    images.extend([source.etcd(&settings.etcd_version), source.core_dns(&settings.core_dns_version), source.pause()]);
+    images.extend([
+        source.etcd(settings.etcd_tag(version)),
+        source.core_dns(settings.core_dns_tag(version)),
+        source.pause(version),
+    ]);
     images.extend(["proxy-server", "proxy-agent"].map(|program| source.konnectivity(program, None)));
     images.extend(source.metrics_server(settings));
     images.extend([source.kine(), source.helm(settings)]);

@@ -4,6 +4,7 @@
 pub mod flags;
 pub(crate) mod admission;
 pub mod event;
+pub mod ids;
 pub mod images;
 pub mod kubeconfig;
 pub(crate) mod pod;

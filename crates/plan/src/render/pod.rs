@@ -10,8 +10,6 @@ use super::flags::literal;
 use super::images::ImageSource;
 use crate::objects::{Object, annotation, items, merge, merged};
 
-/// The user and group of every unprivileged container.
-const NOBODY: u32 = 65532;
 const IMAGE_ANNOTATION: &str = "berth.dev/image";
 const TEMPLATE_ANNOTATION: &str = "berth.dev/template";
 
@@ -94,18 +92,6 @@ pub fn confined(capabilities: &[&str]) -> Value {
     })
 }
 
-/// The pod's part of it.
-pub fn unprivileged() -> Value {
-    json!({
-        "runAsNonRoot": true,
-        "runAsUser": NOBODY,
-        "runAsGroup": NOBODY,
-        "fsGroup": NOBODY,
-        "fsGroupChangePolicy": "OnRootMismatch",
-        "seccompProfile": { "type": "RuntimeDefault" },
-    })
-}
-
 /// Prefers other zones, then other nodes, for pods with these labels.
 pub fn spread(labels: &Value) -> Value {
     let over = |key: &str| {
@@ -151,6 +137,11 @@ pub fn template(metadata: Value, spec: Value, settings: &PodSettings, images: &I
     json!({ "metadata": metadata, "spec": spec })
 }
 
+/// The Berth image that [`keeping_berth_image`] has chosen for a workload.
+pub fn berth_image_of(workload: &Value) -> Option<&str> {
+    annotation(workload, IMAGE_ANNOTATION)
+}
+
 /// Renders a workload with the Berth image that it already runs, unless its pods must be replaced anyway.
 /// So a new Berth restarts nothing by itself.
 pub fn keeping_berth_image(newest: &str, found: Option<&Value>, render: impl Fn(&str) -> Object) -> Object {
@@ -162,7 +153,7 @@ pub fn keeping_berth_image(newest: &str, found: Option<&Value>, render: impl Fn(
         workload
     };
     let unchanged = found.and_then(|found| {
-        let kept = marked(annotation(found, IMAGE_ANNOTATION)?);
+        let kept = marked(berth_image_of(found)?);
         (annotation(&kept.body, TEMPLATE_ANNOTATION) == annotation(found, TEMPLATE_ANNOTATION)).then_some(kept)
     });
     unchanged.unwrap_or_else(|| marked(newest))

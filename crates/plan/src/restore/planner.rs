@@ -38,6 +38,7 @@ pub struct Observed<'a> {
     pub resource: &'a Restore,
     pub settings: &'a Settings,
     pub pass: &'a Pass,
+    pub ids: crate::render::ids::PodIds,
     pub inventory: Inventory,
     /// Warnings about its pod.
     pub events: Vec<Event>,
@@ -241,7 +242,7 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
         })
     } else {
         let uid = observed.tenant.as_ref().and_then(|tenant| tenant.metadata.uid.clone());
-        file(observed, plan)?.and_then(|file| pod::for_bucket(restore, file, uid, settings, plan.now))
+        file(observed, plan)?.and_then(|file| pod::for_bucket(restore, file, uid, (settings, observed.ids), plan.now))
     };
     match objects {
         Ok(objects) => {

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::backup_job::{BACKUP_JOB, BackupJob, VolumeSources};
 use crate::objects::{Key, Kind, Object, Set, Typed, kind, merge};
+use crate::render::ids::PodIds;
 use crate::render::images::ImageSource;
 use crate::render::secret;
 use crate::tenant::isolation::{berth_pods, tcp};
@@ -46,7 +47,7 @@ pub(super) fn for_bucket(
     restore: &Restore,
     file: BackupTarget,
     uid: Option<String>,
-    settings: &Settings,
+    (settings, ids): (&Settings, PodIds),
     now: Timestamp,
 ) -> Result<[Object; 3], Cause> {
     let (mut job, spec) = (BackupJob::default(), &restore.spec);
@@ -56,7 +57,7 @@ pub(super) fn for_bucket(
     let from = BackupSource::Bucket { url: file.url.0.clone(), login: file.login(), wanted, key };
     let job_spec = JobSpec::Serve { from, files: job.mount(&secret_key(restore)), scratch: job.scratch() };
     job.bucket = Some(file);
-    let body = job.body(&job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(settings));
+    let body = job.body(&job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(settings), Some(ids));
     let pod = Object::new(kind::POD, restore.namespace_name(), pod_key(restore).name, body);
     objects(restore, pod, None, settings, now)
 }

@@ -60,7 +60,7 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
     let kine = storage::kine(tenant, &storage::Kine::BESIDE_THE_API, &sockets);
     let table = storage::table_mender(tenant, berth, &sockets);
     let mut spec = json!({
-        "securityContext": pod::unprivileged(),
+        "securityContext": tenant.ids.security_context(),
         "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
         "initContainers": [sidecar(tenant, address, berth), kine, table, konnectivity(tenant)],
         "containers": [

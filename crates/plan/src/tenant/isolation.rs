@@ -37,11 +37,8 @@ pub fn objects(
     let all_own = json!({ "podSelector": { "matchLabels": { TENANT_LABEL: home.name.short() } } });
     let berth = |role| berth_pods(tenant.settings, role);
     let ports = tcp(&[port::API, port::TUNNEL, port::RELAY]);
-    // Resolvers can be pods, nodes or link-local addresses.
-    let dns = json!({ "ports": [{ "protocol": "UDP", "port": 53 }, { "protocol": "TCP", "port": 53 }] });
     let outward = |rules: Vec<Value>| -> Vec<Value> {
-        let allowed = isolation.allow_egress.iter().map(|rule| json!(rule));
-        rules.into_iter().chain([dns.clone(), json!({ "to": public(management) })]).chain(allowed).collect()
+        [rules, dns(), vec![json!({ "to": public(management) })], as_json(&isolation.allow_egress)].concat()
     };
     let policy = |suffix, component, ingress: Value, egress: Vec<Value>| {
         let spec = json!({ "podSelector": own(component)["podSelector"], "policyTypes": ["Ingress", "Egress"], "ingress": ingress, "egress": egress });
@@ -69,6 +66,12 @@ pub fn objects(
         found.map(|ip| json!({ "to": [{ "ipBlock": { "cidr": IpNet::from(ip) } }], "ports": ports }))
     };
     let to_restores = json!({ "to": [{ "podSelector": { "matchLabels": restore::pod_labels(&home.name) } }], "ports": tcp(&[port::BACKUP_JOB]) });
+    let node_ports = ["TCP", "UDP", "SCTP"].map(|it| json!({ "protocol": it, "port": 30000, "endPort": 32767 }));
+    let to_workers = vec![
+        json!({ "from": [own(CONTROL_PLANE), own(WORKER)] }),
+        json!({ "from": [own(BACKUP_JOB)], "ports": tcp(&[port::VOLUMES]) }),
+        json!({ "ports": node_ports }),
+    ];
     let mut policies = vec![
         policy(
             "api",
@@ -80,7 +83,7 @@ pub fn objects(
             "etcd",
             ETCD,
             json!([{ "from": [own(CONTROL_PLANE), own(ETCD), own(BACKUP_JOB)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
-            vec![dns.clone(), json!({ "to": [own(ETCD)] })],
+            [dns(), vec![json!({ "to": [own(ETCD)] })], as_json(&isolation.allow_egress)].concat(),
         ),
         policy(
             "couriers",
@@ -97,11 +100,7 @@ pub fn objects(
         policy(
             "workers",
             WORKER,
-            json!([
-                { "from": [own(CONTROL_PLANE), own(WORKER)] },
-                { "from": [own(BACKUP_JOB)], "ports": tcp(&[port::VOLUMES]) },
-                { "ports": (["TCP", "UDP", "SCTP"].map(|protocol| json!({ "protocol": protocol, "port": 30000, "endPort": 32767 }))) },
-            ]),
+            json!([to_workers, as_json(&isolation.allow_ingress)].concat()),
             outward(vec![
                 json!({ "to": [own(WORKER)] }),
                 json!({ "to": [own(CONTROL_PLANE)], "ports": ports }),
@@ -116,6 +115,22 @@ pub fn objects(
     let has_etcd = [tenant].into_iter().chain(next).any(|it| it.link.is_none());
     policies.retain(|policy| has_etcd || policy.key.name != etcd::key(home).name);
     policies
+}
+
+/// Resolvers can be pods, nodes or link-local addresses. Many networks judge a packet by the port of the pod that it
+/// ends at, and OpenShift's resolvers listen on 5353.
+fn dns() -> Vec<Value> {
+    let on = |port: u16| ["UDP", "TCP"].map(|protocol| json!({ "protocol": protocol, "port": port }));
+    let system =
+        json!({ "key": "kubernetes.io/metadata.name", "operator": "In", "values": ["kube-system", "openshift-dns"] });
+    vec![
+        json!({ "ports": on(53) }),
+        json!({ "to": [{ "namespaceSelector": { "matchExpressions": [system] } }], "ports": on(5353) }),
+    ]
+}
+
+fn as_json(rules: &[impl serde::Serialize]) -> Vec<Value> {
+    rules.iter().map(|rule| json!(rule)).collect()
 }
 
 /// Those of `operator` or `gateway`.

@@ -48,6 +48,7 @@ use serde_json::{Value, json};
 pub use self::api_access::ApiAccess;
 pub use self::management::Management;
 use crate::objects::{Key, Kind, Object, Set, Typed, kind, merged};
+use crate::render::ids::PodIds;
 use crate::render::images::ImageSource;
 use crate::verdict::Cause;
 
@@ -69,6 +70,11 @@ pub const KINDS: &[Kind] = &[
 /// For a `resource` that names a tenant which does not exist.
 pub fn missing(resource: &impl Typed, name: &str) -> Cause {
     Cause::new(Reason::TenantMissing, format!("there is no {}", resource.key_beside(kind::TENANT_CLUSTER, name)))
+}
+
+fn version_of(resource: &TenantCluster, settings: &Settings) -> Result<Version, Cause> {
+    let version = resource.version().map_or(Ok(settings.default_version()), |version| version.parse());
+    version.map_err(|error| Cause::new(Reason::VersionRefused, error.to_string()))
 }
 
 /// What can be said of a tenant before anything is known of its state.
@@ -138,6 +144,8 @@ pub struct Tenant<'a> {
     pub version: Version,
     pub record: Record,
     pub images: ImageSource,
+    /// For its pods in the management cluster.
+    pub ids: PodIds,
     pub gateway_names: GatewayNames,
     /// How its pods reach data that is not in a managed etcd. Set once it is known to work.
     pub link: Option<storage::Link>,
@@ -164,10 +172,8 @@ impl<'a> Tenant<'a> {
         let (home, spec) = (Home::of(resource), &resource.spec);
         let no_range = || Cause::new(Reason::RecordDamaged, format!("{} names no service range", record::key(&home)));
         Ok(Self {
-            version: resource
-                .version()
-                .parse()
-                .map_err(|error| Cause::new(Reason::VersionRefused, format!("{error}")))?,
+            version: version_of(resource, settings)?,
+            ids: PodIds::default(),
             services: *record.service_cidrs.first().ok_or_else(no_range)?,
             images: ImageSource::new(settings).overridden_by(&spec.images),
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),

@@ -2,7 +2,7 @@
 
 use berth_api::names::Name;
 use berth_api::settings::Settings;
-use berth_api::tenant::{Cidr, RESTORE_ANNOTATION, Record};
+use berth_api::tenant::{Cidr, RESTORE_ANNOTATION, Record, Storage};
 use berth_api::{Reason, TenantCluster};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -118,7 +118,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         service_cidrs: fill(services, &SERVICE_RANGES, "serviceCIDRs")?,
         domain: network.domain.0.clone(),
         version: None,
-        etcd_version: resource.spec.storage.etcd.version.as_deref().unwrap_or(&settings.etcd_version).to_owned(),
+        etcd_version: first_etcd(resource, &resource.spec.storage, settings),
         storage: storage::first_record(resource),
         retains_data: false,
         awaits_data: resource.annotations().contains_key(RESTORE_ANNOTATION),
@@ -129,6 +129,12 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         last_move: None,
         last_restore: None,
     })
+}
+
+/// The tag that a new etcd in `storage` begins with.
+pub fn first_etcd(resource: &TenantCluster, storage: &Storage, settings: &Settings) -> String {
+    let version = super::version_of(resource, settings).unwrap_or_else(|_| settings.default_version());
+    storage.etcd.version.as_deref().unwrap_or(settings.etcd_tag(version)).to_owned()
 }
 
 pub fn overlap(one: &IpNet, other: &IpNet) -> bool {

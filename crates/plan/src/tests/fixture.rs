@@ -87,6 +87,7 @@ impl Fixture {
             settings: &self.settings,
             pass,
             policy: None,
+            ids: crate::render::ids::PodIds::default(),
             inventory,
             pods,
             events: Vec::new(),

@@ -103,7 +103,8 @@ impl World {
             pods: self.workers(),
             events: Vec::new(),
             limit_ranges: Vec::new(),
-            gateway: None,
+            entrance: None,
+            image_checks: members(&self.outside, &pool.image_check_set()),
             management: std::sync::Arc::default(),
             backups: self.backups.clone(),
             restores: Vec::new(),
@@ -134,7 +135,15 @@ impl World {
         let (resource, inventory) = (self.tenant.resource.clone(), self.tenant.inventory.clone());
         let own = PoolPods { pool: self.pool.clone(), stateful_set: None, pods: self.workers(), move_jobs: Vec::new() };
         let (stored, volume_servers) = (json!(resource), VolumeServers(vec![own]));
-        Original { resource, stored, pools: Vec::new(), policy: None, inventory, volume_servers }
+        Original {
+            resource,
+            stored,
+            pools: Vec::new(),
+            policy: None,
+            ids: crate::render::ids::PodIds::default(),
+            inventory,
+            volume_servers,
+        }
     }
 
     /// Does the work of the job, which ends early with `killed_after`.

@@ -38,7 +38,8 @@ fn objects_under(limit_ranges: &[Value], resource: &WorkerPool, inventory: &Inve
         tenant: &tenant,
         address: &address,
         version: tenant.version,
-        gateway_ip: None,
+        service_ip: None,
+        agent_image: None,
         limit_ranges: &limit_ranges.iter().map(typed).collect::<Vec<_>>(),
     };
     let claims = [Purpose::Images, Purpose::Volumes].map(|purpose| purpose.objects(&pool, 1)).concat();

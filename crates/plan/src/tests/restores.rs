@@ -148,6 +148,7 @@ impl World {
             pools: Vec::new(),
             backup: None,
             original: None,
+            ids: crate::render::ids::PodIds::default(),
             checked: None,
             snapshots: crate::backup::snapshots::Observed::default(),
         };

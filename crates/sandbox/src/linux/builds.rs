@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use berth_image::Executable;
+use berth_image::{Executable, Files};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
@@ -13,9 +13,10 @@ use serde_json::Value;
 
 use super::{cluster, process};
 use crate::addresses::DOMAIN;
-use crate::paths::Paths;
+use crate::paths::{self, Paths};
 use crate::state::{Build, State, fingerprint};
-use crate::{Version, files, images};
+use crate::system::System;
+use crate::{files, images};
 
 /// How many of the newest builds stay, whether or not a pod uses them.
 const KEPT: usize = 3;
@@ -23,12 +24,22 @@ const KEPT: usize = 3;
 /// Pushes what the registry lacks, of the stock images and of this executable's.
 pub fn push(state: &State, spinner: &ProgressBar) -> Result<Build> {
     let berth = Executable::current()?;
-    let build = Build { fingerprint: fingerprint(Path::new(process::SELF))?, tag: berth.tag() };
+    let build = Build {
+        fingerprint: fingerprint(Path::new(process::SELF))?,
+        tag: berth.tag(),
+        versions: paths::cached_versions(),
+    };
     let mut all = images::stock()?;
     all.push((images::berth_name(&build.tag), berth.image()));
-    let base = images::node_base(true)?;
-    for version in Version::ALL {
-        all.push((images::node_name(version, &build.tag), images::node(&base, &berth, version)?));
+    let (path, content) = images::registry_settings();
+    let own = Files::new().text(path, content).clone();
+    let base = images::node_base(&System::cached(), &paths::containerd().join("usr/bin"), own)?;
+    for version in build.versions.iter().copied() {
+        if !state.builds.iter().any(|earlier| earlier.versions.contains(&version)) {
+            all.extend(images::kubernetes(version)?);
+        }
+        let programs = paths::kubernetes(version).join("usr/bin");
+        all.push((images::node_name(version, &build.tag), images::node(&base, &berth, &programs)?));
     }
     process::runtime()?.block_on(async {
         let mut registry = images::sandbox_registry(state.ports.registry)?;
@@ -52,7 +63,7 @@ pub fn prune(paths: &Paths, state: &mut State) -> Result<()> {
     for tag in files::list(&store.tags("berth"))? {
         if state.builds.iter().all(|build| build.tag != tag) {
             // Berth's own image last, since that is how a later run finds what this one left.
-            let nodes = Version::ALL.map(|version| images::node_name(version, &tag));
+            let nodes: Vec<_> = paths::cached_versions().into_iter().map(|it| images::node_name(it, &tag)).collect();
             for name in nodes.iter().chain([&images::berth_name(&tag)]) {
                 remove(paths, &store, name)?;
             }
@@ -123,8 +134,11 @@ mod tests {
 
     #[test]
     fn a_build_expires_once_it_is_old_and_unused() {
-        let builds = ["unused", "running", "rebuilt", "newer", "rebuilt", "newest"]
-            .map(|tag| Build { fingerprint: String::new(), tag: tag.into() });
+        let builds = ["unused", "running", "rebuilt", "newer", "rebuilt", "newest"].map(|tag| Build {
+            fingerprint: String::new(),
+            tag: tag.into(),
+            versions: Vec::new(),
+        });
         assert_eq!(expired(&builds, &["sandbox.local/berth-node:v1.34.3-running".into()]), ["unused"]);
         assert!(expired(&builds[..KEPT], &[]).is_empty());
     }

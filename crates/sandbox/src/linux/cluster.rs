@@ -15,6 +15,7 @@ use crate::paths::{self, Paths};
 use crate::state::State;
 use crate::{COREDNS_TAG, ETCD_TAG, MachineName, Version, files, images};
 
+pub const SYSTEM: &str = "kube-system";
 pub const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 
 /// No cache, so a name resolves as soon as it exists. kubeadm's own file is too new for the sandbox's CoreDNS.
@@ -55,15 +56,43 @@ pub fn found(paths: &Paths, state: &State) -> Result<()> {
         "readinessProbe": {"periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 10},
     });
     patch("deployment", json!({"spec": {"replicas": 1, "template": {"spec": {"containers": [container]}}}}))?;
-    let class = volumes::storage_class().to_string();
-    process::retry("the API to take the storage class", SHORT, || {
-        run(paths, &["kubectl", "apply", "--server-side", "--filename=-"], &class, SHORT)
+    apply(paths, &json!([volumes::storage_class(state)]))
+}
+
+pub fn apply(paths: &Paths, objects: &Value) -> Result<()> {
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
+    process::retry("the API to take the sandbox's objects", SHORT, || {
+        run(paths, &["kubectl", "apply", "--server-side", "--force-conflicts", "--filename=-"], &list, SHORT)
     })
+}
+
+/// A ServiceAccount in [`SYSTEM`] that has these rights everywhere.
+pub fn account(name: &str, rules: &Value) -> [Value; 3] {
+    let rbac = "rbac.authorization.k8s.io";
+    [
+        json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": { "name": name, "namespace": SYSTEM } }),
+        json!({ "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": { "name": name }, "rules": rules }),
+        json!({
+            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": { "name": name },
+            "roleRef": { "apiGroup": rbac, "kind": "ClusterRole", "name": name },
+            "subjects": [{ "kind": "ServiceAccount", "name": name, "namespace": SYSTEM }],
+        }),
+    ]
+}
+
+/// kubeadm's `nodeRegistration`.
+pub fn registration(state: &State, name: &MachineName) -> Result<Value> {
+    let addresses: Vec<_> = state.machine(name)?.addresses(state.ipv6).iter().map(ToString::to_string).collect();
+    Ok(json!({
+        "taints": [],
+        "kubeletExtraArgs": [{"name": "node-ip", "value": addresses.join(",")}],
+        // These judge the computer, which the sandbox has to take as it is.
+        "ignorePreflightErrors": ["SystemVerification", "NumCPU", "Mem"],
+    }))
 }
 
 fn kubeadm_settings(state: &State) -> Result<String> {
     let machine = state.machine(&MachineName::first())?;
-    let addresses: Vec<_> = machine.addresses(state.ipv6).iter().map(ToString::to_string).collect();
     // With one replica an election only delays each start, and a busy computer would lose it.
     let alone = [("leader-elect", "false"), ("kube-api-qps", "200"), ("kube-api-burst", "400")];
     let alone = alone.map(|(name, value)| json!({"name": name, "value": value}));
@@ -72,12 +101,7 @@ fn kubeadm_settings(state: &State) -> Result<String> {
             "apiVersion": "kubeadm.k8s.io/v1beta4",
             "kind": "InitConfiguration",
             "localAPIEndpoint": {"advertiseAddress": FIRST_MACHINE, "bindPort": API_PORT},
-            "nodeRegistration": {
-                "taints": [],
-                "kubeletExtraArgs": [{"name": "node-ip", "value": addresses.join(",")}],
-                // These judge the computer, which the sandbox has to take as it is.
-                "ignorePreflightErrors": ["SystemVerification", "NumCPU", "Mem"],
-            },
+            "nodeRegistration": registration(state, &MachineName::first())?,
             "timeouts": {
                 "controlPlaneComponentHealthCheck": "20m",
                 "kubeletHealthCheck": "10m",
@@ -146,13 +170,21 @@ pub fn share_access(paths: &Paths, state: &State) -> Result<()> {
 }
 
 /// Pulls what a tenant of the default version needs, so that the first starts as quickly as the rest.
-pub fn preload(paths: &Paths, tag: &str) -> Result<()> {
+pub fn preload(paths: &Paths, state: &State, tag: &str) -> Result<()> {
     let version = Version::default();
     let control_plane = ["apiserver", "controller-manager", "scheduler"].map(|part| format!("kube-{part}:{version}"));
     let others = [images::berth_name(tag), images::node_name(version, tag), images::BUSYBOX.into()];
-    for name in control_plane.iter().chain(&others) {
-        let reference = format!("{DOMAIN}/{name}");
-        run(paths, &["ctr", "--namespace=k8s.io", "images", "pull", "--plain-http", &reference], "", LONG)?;
+    for node in state.management_nodes().filter(|node| files::is_held(&paths.machine_alive(node))) {
+        for name in control_plane.iter().chain(&others) {
+            let reference = format!("{DOMAIN}/{name}");
+            machine::run(
+                paths,
+                &node,
+                &["ctr", "--namespace=k8s.io", "images", "pull", "--local", "--plain-http", &reference],
+                "",
+                LONG,
+            )?;
+        }
     }
     Ok(())
 }

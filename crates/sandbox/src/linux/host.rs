@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use berth_api::roles::LEAST_INOTIFY_INSTANCES;
 
 use super::progress;
 use crate::files;
@@ -46,7 +47,7 @@ pub fn choose_ports<const N: usize>(paths: &Paths) -> Result<[u16; N]> {
 
 /// Every machine and container draws on root's allowance, and the sandbox changes no setting of the computer.
 pub fn warn_of_low_limits() {
-    for (name, needed) in [("max_user_instances", 512), ("max_user_watches", 65_536)] {
+    for (name, needed) in [("max_user_instances", LEAST_INOTIFY_INSTANCES.into()), ("max_user_watches", 65_536)] {
         let limit =
             files::read(format!("/proc/sys/fs/inotify/{name}")).ok().and_then(|it| it.trim().parse::<u64>().ok());
         if let Some(limit) = limit.filter(|limit| *limit < needed) {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::process::{self, LONG, SHORT};
+use super::process::{self, LONG};
 use super::progress::step;
 use super::{cluster, parts};
 use crate::addresses::{DOMAIN, INGRESS_PORTS};
@@ -12,20 +12,14 @@ use crate::paths::Paths;
 use crate::state::State;
 
 const NAME: &str = "traefik";
-const NAMESPACE: &str = "kube-system";
+const NAMESPACE: &str = cluster::SYSTEM;
 
 pub fn install(paths: &Paths, state: &State) -> Result<()> {
     let (program, image) = (parts::traefik()?, format!("{NAME}:{}", parts::conda::TRAEFIK_TAG));
     step("Starting the ingress controller", |_| {
         let files = images::of_files(&[(program, format!("/{NAME}").into())], &[format!("/{NAME}")])?;
         process::runtime()?.block_on(images::sandbox_registry(state.ports.registry)?.push(&image, &files))?;
-        let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects(&format!("{DOMAIN}/{image}")) });
-        cluster::run(
-            paths,
-            &["kubectl", "apply", "--server-side", "--force-conflicts", "--filename=-"],
-            &list.to_string(),
-            SHORT,
-        )?;
+        cluster::apply(paths, &objects(&format!("{DOMAIN}/{image}")))?;
         cluster::run(paths, &["kubectl", "--namespace", NAMESPACE, "rollout", "status", "deployment", NAME], "", LONG)
     })
 }
@@ -50,20 +44,17 @@ fn objects(image: &str) -> Value {
         json!({ "metadata": { "labels": labels }, "spec": { "serviceAccountName": NAME, "containers": [container] } });
     let ports = [("web", 8000, INGRESS_PORTS[0]), ("websecure", 8443, INGRESS_PORTS[1])];
     let ports = ports.map(|(name, port, node_port)| json!({ "name": name, "port": port, "nodePort": node_port }));
-    let (rbac, routes) = ("rbac.authorization.k8s.io", ["networking.k8s.io", "gateway.networking.k8s.io"]);
+    let routes = ["networking.k8s.io", "gateway.networking.k8s.io"];
     let rules = json!([
         { "apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["list", "watch"] },
         { "apiGroups": routes, "resources": ["*"], "verbs": ["get", "list", "watch", "update"] },
     ]);
     let class = json!({ "name": NAME, "annotations": { "ingressclass.kubernetes.io/is-default-class": "true" } });
+    let [account, role, binding] = cluster::account(NAME, &rules);
     json!([
-        { "apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata },
-        { "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": { "name": NAME }, "rules": rules },
-        {
-            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": { "name": NAME },
-            "roleRef": { "apiGroup": rbac, "kind": "ClusterRole", "name": NAME },
-            "subjects": [{ "kind": "ServiceAccount", "name": NAME, "namespace": NAMESPACE }],
-        },
+        account,
+        role,
+        binding,
         { "apiVersion": "networking.k8s.io/v1", "kind": "IngressClass", "metadata": class, "spec": { "controller": "traefik.io/ingress-controller" } },
         { "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "type": "NodePort", "selector": labels, "ports": ports } },
         { "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": { "selector": { "matchLabels": labels }, "template": pod } },

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::cgroup::Group;
 use super::lock::Lock;
 use super::progress::step;
-use super::{builds, cluster, daemon, host, ingress, machine, network, parts, process};
+use super::{builds, cluster, daemon, host, ingress, machine, network, nodes, parts, process};
 use crate::addresses::FIRST_NUMBER;
 use crate::paths::{self, Paths};
 use crate::state::{Machine, Ports, State};
@@ -18,7 +18,6 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
     let _lock = Lock::sandbox(paths)?;
     parts::prepare()?;
     let mut state = settle(paths, options)?;
-    let first = MachineName::first();
 
     if !network::exists(paths) {
         host::warn_of_low_limits();
@@ -26,13 +25,14 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
         Group::sandbox(paths).destroy()?;
         network::create(paths, state.ipv6)?;
     }
+    daemon::releases::publish(paths)?;
     daemon::start(paths)?;
 
     let pushed = state.tag_of(Path::new(process::SELF))?.is_some();
     let build = (!pushed).then(|| step("Building images", |spinner| builds::push(&state, spinner))).transpose()?;
 
     if !state.founded {
-        machine::erase(paths, &first)?;
+        state.management_nodes().try_for_each(|node| machine::erase(paths, &node))?;
     }
     for (name, machine) in &state.machines {
         if !machine.halted {
@@ -41,6 +41,7 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
     }
     if !state.founded {
         step("Creating the management cluster", |_| cluster::found(paths, &state))?;
+        nodes::join(paths, &state)?;
         state.founded = true;
         state.save(paths)?;
     }
@@ -48,7 +49,9 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
     step("Waiting for the management cluster", |_| cluster::wait_until_ready(paths))?;
     if let Some(build) = build {
         step("Loading images into the management cluster", |_| {
-            cluster::preload(paths, &build.tag)?;
+            cluster::preload(paths, &state, &build.tag)?;
+            nodes::enforce_policies(paths, &state, &build.tag)?;
+            state.builds.retain(|earlier| earlier.fingerprint != build.fingerprint);
             state.builds.push(build);
             state.save(paths)?;
             builds::prune(paths, &mut state)
@@ -62,6 +65,7 @@ pub fn up(paths: &Paths, options: UpOptions) -> Result<()> {
 
 /// Records what the sandbox is to be, before anything is done about it.
 fn settle(paths: &Paths, options: UpOptions) -> Result<State> {
+    options.version.map_or(Ok(()), parts::require)?;
     files::directory(&paths.state)?;
     files::directory(&paths.run)?;
     files::directory_with_mode(&paths.private(), 0o700)?;
@@ -78,6 +82,7 @@ fn settle(paths: &Paths, options: UpOptions) -> Result<State> {
             ipv6: host::has_ipv6(),
             uplink: false,
             founded: false,
+            nodes: options.nodes,
             machines: BTreeMap::new(),
             builds: Vec::new(),
         },
@@ -90,6 +95,14 @@ fn settle(paths: &Paths, options: UpOptions) -> Result<State> {
         first.version
     );
     first.halted = false;
+    let version = first.version;
+    ensure!(
+        options.nodes.is_none() || options.nodes == state.nodes,
+        "this sandbox was made with other nodes; run `berth sandbox down` first, or name another with {NAME_VARIABLE}"
+    );
+    for (name, number) in state.management_nodes().zip(FIRST_NUMBER..) {
+        state.machines.entry(name).or_insert_with(|| new_machine(number, version, false));
+    }
     state.owner = host::invoking_user().unwrap_or(state.owner);
     if let Some(uplink) = options.uplink.filter(|uplink| *uplink != state.uplink) {
         // The daemon reads this setting when it starts.
@@ -141,7 +154,7 @@ pub fn add(paths: &Paths, name: &MachineName, version: Version, nat: bool) -> Re
             "machine {name} exists already; `berth sandbox machine remove {name}` makes room for a new one"
         );
     } else {
-        parts::prepare()?;
+        parts::prepare().and_then(|()| parts::require(version))?;
         machine::erase(paths, name)?;
         state.machines.insert(name.clone(), new_machine(state.free_number()?, version, nat));
         state.save(paths)?;
@@ -164,8 +177,8 @@ pub fn boot(paths: &Paths, name: &MachineName) -> Result<()> {
 
 pub fn remove(paths: &Paths, name: &MachineName) -> Result<()> {
     let _lock = Lock::sandbox(paths)?;
-    ensure!(*name != MachineName::first(), "machine {name} is the sandbox itself; `berth sandbox down` removes it");
     let mut state = State::require(paths)?;
+    ensure!(!state.is_management_node(name), "machine {name} is the sandbox itself; `berth sandbox down` removes it");
     set_halted(paths, &mut state, name, true)?;
     machine::erase(paths, name)?;
     state.machines.remove(name);

@@ -19,6 +19,8 @@ mod lifecycle;
 mod lock;
 mod machine;
 mod network;
+mod node_images;
+mod nodes;
 mod parts;
 mod process;
 mod progress;
@@ -26,7 +28,10 @@ mod progress;
 use anyhow::Result;
 pub use machine::exec::exec;
 use nix::sys::stat::{Mode, umask};
+pub use node_images::NodeImages;
 pub use parts::conda;
+pub use parts::debian::extract as extract_debian;
+pub use parts::kubernetes::PROGRAMS as KUBERNETES_PROGRAMS;
 
 use crate::Task;
 use crate::paths::Paths;
@@ -35,7 +40,10 @@ pub fn perform(paths: &Paths, task: Task) -> Result<()> {
     // sudo keeps the user's mask, which may hide the state from them or open it to others.
     umask(Mode::from_bits_truncate(0o022));
     match task {
-        Task::Prepare => parts::prepare(),
+        Task::Prepare(release) => {
+            parts::prepare()?;
+            release.map_or(Ok(()), |(version, source)| parts::add_kubernetes(version, &source))
+        }
         Task::Up(options) => lifecycle::up(paths, options),
         Task::Down { purge } => lifecycle::down(paths, purge),
         Task::Add { name, version, nat } => lifecycle::add(paths, &name, version, nat),

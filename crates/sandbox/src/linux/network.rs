@@ -13,12 +13,12 @@ use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use super::process;
 use crate::addresses::{
-    FIRST_MACHINE, FIRST_NUMBER, GATEWAY_PORT, POD_RANGES, REGISTRY_PORT, RELEASES_PORT, ROUTER, SWITCH, behind_nat,
-    ordinary_v6,
+    FIRST_MACHINE, GATEWAY_PORT, PUBLIC, REGISTRY_PORT, RELEASES_PORT, ROUTER, SWITCH, behind_nat, ordinary_v6,
+    pod_ranges,
 };
 use crate::paths::Paths;
-use crate::state::Machine;
-use crate::{files, system};
+use crate::state::State;
+use crate::{MachineName, files, system};
 
 /// The switch's interface to the world, while there is an uplink.
 pub const UPLINK_INTERFACE: &str = "uplink";
@@ -42,6 +42,7 @@ pub fn create(paths: &Paths, ipv6: bool) -> Result<()> {
     process::isolated(|| {
         new_namespace(ipv6)?;
         bridge(&format!("{SWITCH}/24"))?;
+        ip(&format!("address add {PUBLIC}/32 dev lan"))?;
         ip(&format!("route add {}/24 via {FIRST_MACHINE}", crate::addresses::balancer(0)))?;
         if ipv6 {
             ip(&format!("address add {}/64 dev lan", ordinary_v6(1)))?;
@@ -67,8 +68,9 @@ pub fn destroy(paths: &Paths) -> Result<()> {
     Ok(())
 }
 
-/// Moves this thread into a new namespace that is wired as `machine`.
-pub fn plug_in(paths: &Paths, machine: &Machine, ipv6: bool) -> Result<()> {
+/// Moves this thread into a new namespace that is wired as the machine.
+pub fn plug_in(paths: &Paths, state: &State, name: &MachineName) -> Result<()> {
+    let (machine, ipv6) = (state.machine(name)?, state.ipv6);
     new_namespace(ipv6)?;
     let (hub, gateway) = if machine.nat { (router(paths), behind_nat(1)) } else { (switch(paths), SWITCH) };
     cable(&hub, &format!("port{}", machine.number))?;
@@ -77,10 +79,14 @@ pub fn plug_in(paths: &Paths, machine: &Machine, ipv6: bool) -> Result<()> {
             if address.is_ipv4() { (24, gateway.to_string()) } else { (64, ordinary_v6(1).to_string()) };
         ip(&format!("address add {address}/{length} dev eth0\nroute add default via {via}"))?;
     }
-    if machine.number == FIRST_NUMBER {
-        nft(&pod_rules())?;
+    if !state.is_management_node(name) {
+        return Ok(());
     }
-    Ok(())
+    // As in a cloud's network, machines and pods see each other's own addresses.
+    let mut routes = pod_ranges(machine.number).into_iter().zip(machine.addresses(ipv6));
+    process::isolated(|| {
+        enter(&hub).and_then(|()| routes.try_for_each(|(pods, via)| ip(&format!("route replace {pods} via {via}"))))
+    })
 }
 
 /// Moves this thread, and all that it starts from now on, into a namespace.
@@ -178,7 +184,7 @@ fn router_rules() -> String {
                 type filter hook forward priority filter; policy drop
                 ct state established,related accept
                 iifname "lan" ip daddr {FIRST_MACHINE} tcp dport {GATEWAY_PORT} accept
-                iifname "lan" ip daddr {SWITCH} tcp dport {{ 53, {REGISTRY_PORT}, {RELEASES_PORT} }} accept
+                iifname "lan" ip daddr {{ {SWITCH}, {PUBLIC} }} tcp dport {{ 53, {REGISTRY_PORT}, {RELEASES_PORT} }} accept
                 iifname "lan" ip daddr {SWITCH} udp dport 53 accept
                 ip protocol tcp reject with tcp reset
                 reject
@@ -186,21 +192,6 @@ fn router_rules() -> String {
             chain outbound {{
                 type nat hook postrouting priority srcnat
                 oifname "eth0" masquerade
-            }}
-        }}
-        "#
-    )
-}
-
-/// One rule for all pods of the management cluster, where the CNI plugin would run iptables many times for each.
-fn pod_rules() -> String {
-    let [v4, v6] = POD_RANGES;
-    format!(
-        r#"table inet sandbox {{
-            chain outbound {{
-                type nat hook postrouting priority srcnat + 1
-                oifname "eth0" ip saddr {v4} ip daddr != {v4} masquerade
-                oifname "eth0" ip6 saddr {v6} ip6 daddr != {v6} masquerade
             }}
         }}
         "#

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_e2e::databases::{Database, ETCD_QUOTA, PASSWORD, PASSWORD_IN_URL};
-use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, refusal};
+use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, refusal, step};
 use berth_plan::objects::{name, text};
 use berth_plan::render::secret::{self, Files};
 use serde_json::{Value, json};
@@ -275,4 +275,43 @@ fn soak_a_tenant_is_backed_up_and_restored_in_each_kind_of_store() -> Result<()>
         })?;
     }
     Ok(())
+}
+
+#[test]
+fn soak_a_tenant_with_a_database_of_its_own_is_backed_up_restored_and_moved() -> Result<()> {
+    Space::test("own-database", |space| {
+        let database = Database::start(space, Driver::PostgreSQL)?;
+        let bring = |name: &str| {
+            database.as_root(&format!("CREATE DATABASE {name} OWNER admin"))?;
+            let mut files = database.admin_files();
+            files.insert("url".into(), format!("{}/{name}", files["url"]));
+            space.kubectl.put_secret(name, &files).map(|()| json!({ "storage": { "connectionSecret": name } }))
+        };
+        let tenant = space.create("demo", &bring("first")?, 0)?;
+        tenant.kubectl.furnish(60)?;
+        let (before, file) = (Contents::of(&tenant.kubectl)?, space.path("backup"));
+        let is_whole = || {
+            tenant.wait_until(&["Ready", "UpToDate"]).and_then(|_| Contents::of(&tenant.kubectl)?.must_equal(&before))
+        };
+        space.berth("backup demo --no-encrypt --to").arg(&file).run()?;
+        tenant.kubectl.run("delete secret/hidden configmap/small-7")?;
+        tenant.kubectl.run("create configmap late")?;
+        space.berth("restore demo --yes --from").arg(&file).run()?;
+        step("a restore in place", is_whole)?;
+
+        let own_etcd = json!({ "storage": { "connectionSecret": null } });
+        for (place, storage, backend) in [
+            ("another database", bring("second")?, "ConnectionSecret"),
+            ("its own etcd", own_etcd, "Claim"),
+            ("a third database", bring("third")?, "ConnectionSecret"),
+        ] {
+            step(place, || {
+                let seen = tenant.kubectl.revision()?;
+                assert_eq!(tenant.change(&storage)?["status"]["record"]["storage"]["backend"], backend);
+                assert!(tenant.kubectl.revision()? > seen, "clients that watch would miss changes");
+                is_whole()
+            })?;
+        }
+        Ok(())
+    })
 }

@@ -83,7 +83,7 @@ fn an_unapproved_host_learns_nothing(tenant: &Tenant, machine: &Machine) -> Resu
     let space = tenant.space;
     let host = wait_for_phase(space, "metal-1", "Pending")?;
     assert_eq!([&host["metadata"]["labels"]["rack"], &host["spec"]["grantedTo"][0]], ["one", "hosts"]);
-    assert!(text(&host["status"]["inventory"]["runtime"]).starts_with("containerd 1."));
+    assert!(text(&host["status"]["inventory"]["runtime"]).starts_with("containerd 2."));
     pool(space, "a", 1)?;
     let message = space.kubectl.wait_for_fault("workerpool a", "Ready", "TooFewHosts")?;
     assert!(message.starts_with("0 of 1 hosts") && message.ends_with("1 not approved"), "{message}");

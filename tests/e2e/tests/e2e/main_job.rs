@@ -25,6 +25,8 @@ fn two_tenants_run_apart_and_keep_their_data() -> Result<()> {
         assert!(answer.starts_with("web-"), "{answer}");
 
         nothing_restarted(&demo)?;
+        the_worker_has_brought_the_agent_along(&demo)?;
+        clients_that_drop_the_server_name_get_through(space)?;
         credentials_open_only_their_own_tenant(&demo, &other)?;
         commands_report_on_them(space)?;
         the_doctor_finds_nothing_but_what_is_broken(&demo)?;
@@ -48,6 +50,35 @@ fn nothing_restarted(tenant: &Tenant) -> Result<()> {
     let statuses =
         [items(&pod["status"]["initContainerStatuses"]), items(&pod["status"]["containerStatuses"])].concat();
     assert_eq!(statuses.iter().map(|status| &status["restartCount"]).collect::<Vec<_>>(), [0; 4]);
+    Ok(())
+}
+
+fn the_worker_has_brought_the_agent_along(tenant: &Tenant) -> Result<()> {
+    let pulls = tenant.kubectl.within("kube-system").list("events --field-selector=reason=Pulled")?;
+    let pull = pulls.iter().find(|it| text(&it["involvedObject"]["name"]).starts_with("berth-agent"));
+    ensure!(pull.is_some_and(|it| text(&it["message"]).contains("already present")), "{pull:?}");
+    Ok(())
+}
+
+fn clients_that_drop_the_server_name_get_through(space: &Space) -> Result<()> {
+    let client = r#"kubectl --server="$(kubectl config view --minify -o jsonpath={..server})" get pod hello -o name"#;
+    assert_eq!(space.berth("connect demo -- sh -ec").arg(client).run()?, "pod/hello");
+
+    let printed = space.berth("kubeconfig demo").output()?;
+    let (kubeconfig, advice) = (String::from_utf8(printed.stdout)?, String::from_utf8(printed.stderr)?);
+    let with_own_hosts = |script: &str| {
+        let mut shell = std::process::Command::new("unshare");
+        shell.envs(space.berth("").get_envs().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned()))));
+        shell.env("KUBECONFIG", space.file("printed", &kubeconfig)?).args(["--mount", "sh", "-ec"]);
+        shell
+            .arg(format!(r#"mount --bind "$0" /etc/hosts; sudo() {{ "$@"; }}; {script}"#))
+            .arg(space.file("hosts", "")?)
+            .run()
+    };
+    refusal(with_own_hosts(client), "unrecognized name");
+    assert!(
+        with_own_hosts(&format!("{}; {client}", advice.lines().last().unwrap_or_default()))?.ends_with("pod/hello")
+    );
     Ok(())
 }
 
@@ -124,13 +155,17 @@ fn several_kubeconfigs_are_read_as_by_kubectl(space: &Space) -> Result<()> {
 fn the_doctor_finds_nothing_but_what_is_broken(tenant: &Tenant) -> Result<()> {
     let space = tenant.space;
     let report: Value = serde_json::from_str(&eventually(|| space.berth("doctor demo -o json").run())?)?;
-    let well: Vec<_> =
-        items(&report["findings"]).iter().filter(|it| it["level"] == "ok").map(|it| text(&it["check"])).collect();
-    let management = ["Kubernetes", "storage class", "Berth", "operator", "gateway", "reachability"];
+    let checks = |level: &str| -> Vec<_> {
+        items(&report["findings"]).iter().filter(|it| it["level"] == level).map(|it| text(&it["check"])).collect()
+    };
+    let management = ["storage class", "Berth", "operator", "gateway", "reachability"];
     assert_eq!(
-        well,
+        checks("ok"),
         [&management[..], &["tenant", "certificates", "pools", "API", "nodes", "kubelets", "tunnel"]].concat()
     );
+    // The sandbox's own minor has left support, and its one node enforces no policy.
+    assert_eq!(checks("warning"), ["Kubernetes", "isolation", "new tenants", "tenant"]);
+    tenant.wait_for_fault("Isolated", "PoliciesNotEnforced")?;
 
     tenant.kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "ghost" } }))?;
     let outcome = space.berth("doctor demo").run();

@@ -1,10 +1,7 @@
 //! NetworkPolicies in a tenant. The agent's own tests have each kind of rule.
 
-use std::process::Command;
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
-use berth_e2e::{BUSYBOX, Kubectl, Machine, Run, Space, eventually, step, tools};
+use berth_e2e::{BUSYBOX, Kubectl, Lab, Machine, Run, Space, eventually, step, upstream};
 use serde_json::{Value, json};
 
 fn policy(name: &str, spec: &Value) -> Value {
@@ -71,32 +68,10 @@ fn soak_policies_hold_on_a_machine_from_a_pods_first_packet_and_through_a_boot()
 
 #[test]
 fn soak_upstreams_network_policy_tests_pass() -> Result<()> {
-    Space::test("upstream-policies", |space| {
-        let (suite, ginkgo) = (tools::UPSTREAM_TESTS.path()?, tools::GINKGO.path()?);
-        let images = Command::new(&suite).arg("--list-images").run()?;
-        let tag = images
-            .lines()
-            .find_map(|it| it.strip_prefix("registry.k8s.io/e2e-test-images/agnhost:"))
-            .context("no agnhost")?;
-        let program = format!("{}=/agnhost", tools::AGNHOST.path()?.display());
-        space.lab.bare_berth(&format!("sandbox push agnhost:{tag}")).args([&program, "--", "/agnhost"]).run()?;
-        // The suite's clients send no server name but that of their URL.
-        space.kubectl.run(&format!("annotate namespace {} berth.dev/gateway-names=localhost", space.name()))?;
-        let endpoint = json!({ "address": "localhost", "port": space.lab.access.gateway.port() });
-        let tenant = space.create("demo", &json!({ "endpoint": endpoint }), 2)?;
-        let mut run = Command::new(ginkgo);
-        run.current_dir(space.path(""))
-            .env("NO_PROXY", "*")
-            .env("KUBE_TEST_REPO_LIST", space.file("images", "promoterE2eRegistry: sandbox.local")?);
+    Space::test_in(Lab::realistic()?, "upstream-policies", |space| {
         // Not every kernel has SCTP.
-        run.args(["--procs=4", "--no-color", "--silence-skips", "--focus=Netpol", "--skip=SCTPConnectivity"])
-            .arg(suite);
-        run.args(["--", "--provider=skeleton", "--num-nodes=2", "--kubeconfig"]).arg(&tenant.kubectl.kubeconfig);
-        run.arg("--kubectl-path").arg(space.lab.access.kubectl_directory.join("kubectl"));
-        let report = run.start()?.finish_within(Duration::from_hours(1))?;
-        let summary = report.lines().find(|line| line.starts_with("SUCCESS!")).context("the suite has no summary")?;
-        eprintln!("{summary}");
-        ensure!(summary.contains(" 47 Passed"), "{summary}");
+        let passed = upstream::run(&space.create("demo", &json!({}), 2)?, "Netpol", Some("SCTPConnectivity"), 4)?;
+        ensure!(passed >= 47, "only {passed} tests were found");
         Ok(())
     })
 }

@@ -20,6 +20,7 @@ fn soak_pools_scale_and_roll_without_a_failed_request() -> Result<()> {
         let changes = || grows(&tenant).and_then(|()| rolls(&tenant)).and_then(|()| shrinks(&tenant));
         space.lab.visit_during("management", &address, changes)?;
 
+        no_worker_is_drained_for_an_image_that_is_missing(&tenant)?;
         a_second_pool_has_its_own_settings(&tenant)?;
         a_blocked_drain_ends_at_its_deadline(&tenant)?;
         a_worker_that_is_too_small_says_so(space)
@@ -34,6 +35,8 @@ fn grows(tenant: &Tenant) -> Result<()> {
     let kubectl = &tenant.kubectl;
     tenant.space.berth("scale demo --workers 3").run()?;
     assert_eq!(nodes(tenant)?, ["demo-worker-0", "demo-worker-1", "demo-worker-2"]);
+
+    assert_eq!(tenant.space.kubectl.get("pdb demo-worker")?["spec"]["maxUnavailable"], 1);
 
     // Onto the new workers, so that shrinking has to move every pod.
     kubectl.run("cordon demo-worker-0")?;
@@ -72,6 +75,25 @@ fn shrinks(tenant: &Tenant) -> Result<()> {
     tenant.space.berth("scale demo --workers 1").run()?;
     assert_eq!(nodes(tenant)?, ["demo-worker-0"]);
     tenant.space.kubectl.wait_until_gone("pvc volumes-demo-worker-1 volumes-demo-worker-2")
+}
+
+fn no_worker_is_drained_for_an_image_that_is_missing(tenant: &Tenant) -> Result<()> {
+    let (management, uid) = (&tenant.space.kubectl, || anyhow::Ok(tenant.pods("worker")?[0]["metadata"]["uid"].take()));
+    let (before, image) = (uid()?, |name: Option<&str>| json!({ "spec": { "virtual": { "image": name } } }));
+    management.patch(POOL, &image(Some("sandbox.local/berth-node:missing")))?;
+    assert!(management.wait_for_fault(POOL, "UpToDate", "ImageNotPulled")?.contains("berth-node:missing"));
+    management.wait_until(POOL, &["Ready"])?;
+    management.patch(POOL, &image(None))?;
+    management.wait_until(POOL, &["Ready", "UpToDate"])?;
+    assert_eq!(uid()?, before);
+    eventually(|| {
+        let left = management.run("get pods,pdb --output=name")?;
+        anyhow::ensure!(
+            !left.contains("demo-image") && !left.contains("poddisruptionbudget.policy/demo-worker"),
+            "{left}"
+        );
+        Ok(())
+    })
 }
 
 /// Its runtime class has Kata's name and runc's handler, which runs all that Berth does for Kata but Kata itself.

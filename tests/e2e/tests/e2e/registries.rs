@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const HOST: &str = "management.sandbox.local";
 const PRIVATE: &str = "management.sandbox.local:5443";
 /// The user `me` with the password `open sesame`.
-const PASSWORDS: &str = "me:$2b$04$Ghkm3gI14KXCaLmpEyYniur8mdJ/qw1yyLyw0D38Fny3cEXq1A3GW\n";
+pub const PASSWORDS: &str = "me:$2b$04$Ghkm3gI14KXCaLmpEyYniur8mdJ/qw1yyLyw0D38Fny3cEXq1A3GW\n";
 const DIRECTORY: &str = "/var/tmp/private-registry";
 
 #[test]

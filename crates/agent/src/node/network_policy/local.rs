@@ -11,9 +11,9 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use berth_api::roles::POD_NETWORK as NETWORK;
 use serde::Deserialize;
 
-use crate::node::pod_network::NETWORK;
 use crate::node::watch::Name;
 
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Context;
-use berth_api::roles::{POD_ADDRESS_DIRECTORY, PodNetworkConfig};
+use berth_api::roles::{POD_ADDRESS_DIRECTORY, POD_NETWORK, PodNetworkConfig};
 use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub fn conflist(tenant_ranges: &[IpNet], node_ranges: &[IpNet], mtu: u32) -> any
     let ipam = json!({"type": "host-local", "dataDir": POD_ADDRESS_DIRECTORY, "ranges": ranges, "routes": routes});
     Ok(json!({
         "cniVersion": "1.0.0",
-        "name": super::NETWORK,
+        "name": POD_NETWORK,
         "plugins": [
             {"type": "ptp", "ipMasq": true, "mtu": mtu, "ipam": ipam},
             {"type": "portmap", "capabilities": {"portMappings": true}},

@@ -8,6 +8,7 @@
 //! the first address is its VXLAN device's, the second is its pods' gateway, and pods get the rest.
 
 mod cni;
+pub mod forwarding;
 pub mod senders;
 #[cfg(test)]
 mod tests;
@@ -28,14 +29,13 @@ use kube::{Client, Config};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+pub use self::cni::FILE as CNI_FILE;
 use super::netlink::Netlink;
 use super::watch::{follow, unlisted};
 use super::{REPAIR_INTERVAL, RETRY_PAUSE, network_policy};
 use crate::files;
 use crate::repeated_errors::RepeatedErrors;
 
-/// The name by which the CNI plugins know it.
-pub const NETWORK: &str = "berth";
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Mounted here even when the pod network is off.
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
@@ -135,7 +135,7 @@ async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members, adm
     if admits_pods {
         cni::publish(config, &format!("{conflist:#}\n"))?;
     }
-    overlay
+    overlay.and(forwarding::allow(&config.cidrs))
 }
 
 /// Leaves the node to another CNI.
@@ -146,5 +146,5 @@ pub async fn remove() -> anyhow::Result<()> {
 async fn remove_from(cni_directory: &Path) -> anyhow::Result<()> {
     files::remove(cni_directory.join(cni::FILE))?;
     vxlan::remove(&Netlink::open()?).await?;
-    senders::remove().and(network_policy::remove())
+    senders::remove().and(forwarding::allow(&[])).and(network_policy::remove())
 }

@@ -138,7 +138,7 @@ fn the_local_api_address_can_be_claimed_twice() {
 }
 
 #[test]
-fn a_lone_node_follows_its_settings_and_the_mtu_of_its_interface() {
+fn a_lone_node_follows_its_settings_and_the_mtu_of_its_interface_and_routes() {
     let machine = Machine::new("a");
     machine.ip("link add eth0 mtu 9000 type veth peer name eth1");
     let own = Member { ranges: vec!["10.244.0.0/24".parse().unwrap()], addresses: vec![[192, 0, 2, 1].into()] };
@@ -154,6 +154,9 @@ fn a_lone_node_follows_its_settings_and_the_mtu_of_its_interface() {
     expect(None, 8473, 1450);
     machine.ip("address add 192.0.2.1/24 dev eth0");
     expect(None, 8473, 8950);
+    machine.ip("link set eth0 up");
+    machine.ip("route add default via 192.0.2.2 mtu 1420");
+    expect(None, 8473, 1370);
     expect(Some(1200), 8473, 1200);
     expect(Some(1200), 4789, 1200);
 }

@@ -8,8 +8,8 @@ use berth_api::roles::WorkerConfig;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::usage;
+use crate::cri::{Container, Runtime};
 use crate::mounts;
-use crate::worker::cri::{Container, Runtime};
 use crate::worker::evictor::Evictor;
 
 /// A smaller pod is not why the disk is full.

@@ -13,7 +13,7 @@ use nix::sys::statvfs::{Statvfs, statvfs};
 use tokio::time::{Instant, sleep};
 
 use self::eviction::Disk;
-use super::cri::Runtime;
+use crate::cri::Runtime;
 use crate::repeated_errors::RepeatedErrors;
 
 const COLLECTION_PERCENT: u64 = 70;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use berth_volume::protocol::Hook;
 use tokio::runtime::Handle;
 
-use crate::worker::cri::Runtime;
+use crate::cri::Runtime;
 
 /// Those whose first command was tried. Their second runs whatever happens to the backup.
 #[derive(Default)]

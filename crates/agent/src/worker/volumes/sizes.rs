@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use super::claim;
 use super::pause::pods_using;
+use crate::cri::Runtime;
 use crate::repeated_errors::RepeatedErrors;
-use crate::worker::cri::Runtime;
 use crate::worker::disk::usage;
 use crate::worker::evictor::Evictor;
 

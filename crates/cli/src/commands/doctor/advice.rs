@@ -2,6 +2,7 @@
 
 use berth_api::Reason;
 use berth_api::condition::Condition;
+use berth_api::version::DEFAULT_VERSION;
 
 const WAIT: &str = "wait: Berth is at work on it";
 
@@ -65,7 +66,11 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::LoadBalancerLimit => "delete a LoadBalancer Service in the tenant, or ask for a higher limit".into(),
         Reason::NoSpace => "delete objects from the tenant, or give its storage more room".into(),
         Reason::NameInUse => "delete or rename the object that has the name".into(),
-        Reason::AddressPending => "give the management cluster a load balancer, or choose another endpoint.type".into(),
+        Reason::AddressPending => {
+            "give the management cluster a load balancer, free the port that it needs, or choose another endpoint.type".into()
+        }
+        Reason::OutOfSupport => format!("run `berth upgrade {tenant} --version {DEFAULT_VERSION}`, or name a newer version"),
+        Reason::LowLimit => "set that sysctl on every management node that runs workers".into(),
         Reason::GatewayMissing => "run `berth install` again".into(),
         Reason::DataStoreMissing
         | Reason::DataStoreNotGranted

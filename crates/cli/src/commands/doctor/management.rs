@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::address::HostPort;
-use berth_api::settings::{GATEWAY, OPERATOR, Settings};
+use berth_api::minors::Minor;
+use berth_api::settings::{GATEWAY, OPERATOR, ServiceType, Settings};
 use berth_api::version::{BERTH_VERSION, SUPPORTED_MINORS, Version};
 use berth_kube::Query;
 use berth_net::tls::Identity;
 use berth_plan::host::endpoint::{EnrolmentInfo, info_key};
-use berth_plan::objects::{Key, annotation, kind, name};
+use berth_plan::objects::{Key, Typed, annotation, kind, name};
+use berth_plan::{load_balancers, network_probe};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
 
 use super::Finding;
 use crate::commands::host::contact;
@@ -37,19 +41,69 @@ pub async fn check(target: &Target) -> Result<Vec<Finding>> {
         findings.push(Finding::or_unknown(role, server(target, &settings, name, role).await));
     }
     findings.push(Finding::or_unknown("reachability", reachability(target, &settings).await));
+    findings.extend([Finding::or_unknown("isolation", isolation(target, &settings).await), default_version(&settings)]);
     Ok(findings)
 }
 
 fn kubernetes(version: &str) -> Finding {
     let oldest = *SUPPORTED_MINORS.start();
     match Version::reported(version) {
-        Some(found) if found.minor >= oldest => Finding::ok("Kubernetes", version),
+        Some(found) if found.minor >= oldest => match support_ended(found) {
+            Some(why) => Finding::warning("Kubernetes", why, "upgrade it, unless its vendor supports it for longer"),
+            None => Finding::ok("Kubernetes", version),
+        },
         _ => Finding::failure(
             "Kubernetes",
             format!("{version} is too old"),
             format!("upgrade it to 1.{oldest} or newer"),
         ),
     }
+}
+
+/// Nothing is known of a minor that is newer than Berth.
+fn support_ended(version: Version) -> Option<String> {
+    Minor::of(version).out_of_support(Timestamp::now()).filter(|_| SUPPORTED_MINORS.contains(&version.minor))
+}
+
+fn default_version(settings: &Settings) -> Finding {
+    const CHECK: &str = "new tenants";
+    let version = settings.default_version();
+    match support_ended(version) {
+        Some(why) => Finding::warning(
+            CHECK,
+            format!("they get {version}: {why}"),
+            "install Berth with a newer `--kubernetes-version`",
+        ),
+        None => Finding::ok(CHECK, format!("they get {version}")),
+    }
+}
+
+async fn isolation(target: &Target, settings: &Settings) -> Result<Finding> {
+    const CHECK: &str = "isolation";
+    let result = target.cluster.find(&network_probe::result_key(settings)).await?;
+    Ok(match result.as_ref().map(network_probe::verdict) {
+        Some(Ok(())) => Finding::ok(CHECK, "the management cluster enforces NetworkPolicies"),
+        Some(Err(cause)) if target.sandbox.is_some() => {
+            Finding::warning(CHECK, cause.message, "make the sandbox anew with `berth sandbox up --nodes 1`")
+        }
+        Some(Err(cause)) => Finding::warning(CHECK, cause.message, "turn enforcement on in its pod network"),
+        None => Finding::warning(
+            CHECK,
+            "the operator has not yet found out whether NetworkPolicies are enforced",
+            "run this again in a minute; if it stays so, the operator's log says why",
+        ),
+    })
+}
+
+/// Where load balancers are the nodes themselves, as in k3s, each port serves one Service.
+async fn port_holder(target: &Target, settings: &Settings) -> Option<String> {
+    let balancers = target.cluster.all::<Service>(Query::default().fields("spec.type=LoadBalancer")).await.ok()?;
+    let has_port = |service: &Service| {
+        let mut ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
+        ports.any(|port| port.port == i32::from(settings.gateway.port))
+    };
+    let holder = balancers.iter().find(|it| has_port(it) && !load_balancers::ingress(it).is_empty())?;
+    Some(holder.key().to_string()).filter(|_| settings.gateway.service_type == ServiceType::LoadBalancer)
 }
 
 async fn storage_class(target: &Target) -> Result<Finding> {
@@ -111,7 +165,13 @@ async fn reachability(target: &Target, settings: &Settings) -> Result<Finding> {
     let contact = match contact(target, &for_users, &notice).await {
         Ok(contact) => contact,
         Err(error) => {
-            let mend = "give the cluster a load balancer, or install Berth with `--gateway-type NodePort`";
+            let mend = match port_holder(target, settings).await {
+                Some(holder) => format!(
+                    "install Berth with another `--gateway-port`, such as 8443, if balancers share the nodes' addresses: {holder} has port {}",
+                    settings.gateway.port
+                ),
+                None => "give the cluster a load balancer, or install Berth with `--gateway-type NodePort`".into(),
+            };
             return Ok(Finding::failure(CHECK, format!("{error:#}"), mend));
         }
     };

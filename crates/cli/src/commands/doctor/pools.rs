@@ -1,6 +1,6 @@
 //! The check of a tenant's pools. A broken one may have no Node that would show it.
 
-use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::condition::{self, Conditioned, NODE_LIMITS_SUFFICE, READY, UP_TO_DATE};
 use berth_api::{TenantCluster, WorkerPool};
 use kube::ResourceExt;
 
@@ -20,7 +20,9 @@ pub async fn check(target: &Target, tenant: &TenantCluster) -> Vec<Finding> {
 fn state(pool: &WorkerPool, tenant: &TenantCluster) -> Finding {
     let (name, wanted) = (pool.name_any(), pool.spec.replicas);
     let ready = pool.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or_default();
-    let mut conditions = [READY, UP_TO_DATE].into_iter().filter_map(|kind| condition::find(pool.conditions(), kind));
+    let mut conditions = [READY, UP_TO_DATE, NODE_LIMITS_SUFFICE]
+        .into_iter()
+        .filter_map(|kind| condition::find(pool.conditions(), kind));
     match conditions.find(|it| it.status != "True") {
         _ if tenant.is_asleep() => Finding::ok(CHECK, format!("{name} is not checked while its tenant sleeps")),
         Some(fault) => {

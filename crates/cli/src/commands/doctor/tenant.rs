@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::TenantCluster;
-use berth_api::condition::{self, CREDENTIALS_READY, Condition, Conditioned, READY, TUNNEL_READY, UP_TO_DATE};
+use berth_api::condition::{
+    self, CREDENTIALS_READY, Condition, Conditioned, ISOLATED, READY, TUNNEL_READY, UP_TO_DATE,
+};
+use berth_api::roles::{LOCAL_API_V4, port};
 use berth_api::version::Version;
 use berth_client::access;
 use berth_kube::{Cluster, Query};
-use berth_plan::objects::{NodeExt, Typed};
+use berth_plan::objects::{NodeExt, PodExt, Typed};
 use berth_plan::tenant::credentials::UserAccess;
 use berth_plan::tenant::health::READY_PARTS;
 use berth_plan::tenant::upgrade::kubelet_of;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 
 use super::Finding;
 use super::advice::next_step;
@@ -35,6 +38,7 @@ pub async fn check(target: &Target, tenant: &TenantCluster) -> Vec<Finding> {
         let cluster = Cluster::new(access::client(&reach(target, tenant, &mut findings).await?).await?);
         let nodes = cluster.all::<Node>(Query::default()).await?;
         findings.extend([readiness(&nodes), skew(tenant, &nodes), tunnel(tenant, &cluster, &nodes).await]);
+        findings.extend(dns(&cluster, &nodes).await?);
         anyhow::Ok(())
     };
     if let Err(error) = Box::pin(inside).await {
@@ -55,13 +59,16 @@ fn state(tenant: &TenantCluster) -> Finding {
         }
         (Some(fault), _) => Finding::failure("tenant", &fault.message, mend(tenant, fault)),
         (None, Some(fault)) => Finding::warning("tenant", &fault.message, mend(tenant, fault)),
-        (None, None) => Finding::ok("tenant", format!("it is ready, at {}", &*tenant.version())),
+        (None, None) => {
+            Finding::ok("tenant", format!("it is ready, at {}", tenant.version().map(|it| it.0).unwrap_or_default()))
+        }
     }
 }
 
 /// What is wrong although the tenant serves, such as its backups or its manifests.
 fn other_faults(tenant: &TenantCluster) -> Vec<Finding> {
-    let is_covered = |kind| [READY, UP_TO_DATE, TUNNEL_READY].contains(&kind) || READY_PARTS.contains(&kind);
+    // The last is among the checks of the management cluster.
+    let is_covered = |kind| [READY, UP_TO_DATE, TUNNEL_READY, ISOLATED].contains(&kind) || READY_PARTS.contains(&kind);
     let faults = tenant.conditions().iter().filter(|it| it.status == "False" && !is_covered(&it.type_));
     faults.map(|it| Finding::warning("tenant", format!("{}: {}", it.type_, it.message), mend(tenant, it))).collect()
 }
@@ -153,6 +160,16 @@ fn skew(tenant: &TenantCluster, nodes: &[Node]) -> Finding {
         (None, Some(names)) => Finding::warning("kubelets", format!("these hold up the next upgrade: {names}"), mend),
         (None, None) => Finding::ok("kubelets", "their versions suit the control plane"),
     }
+}
+
+/// A firewall on a node shows in nothing else: the node and its agent dial out, and are ready.
+async fn dns(cluster: &Cluster, nodes: &[Node]) -> Result<Option<Finding>> {
+    let servers = cluster.all::<Pod>(Query::within("kube-system").labels("k8s-app=kube-dns")).await?;
+    let stuck = servers.iter().filter(|pod| pod.phase() == "Running" && !pod.is_ready() && !pod.is_deleted());
+    let places = stuck.filter_map(|pod| pod.spec.as_ref()?.node_name.as_deref());
+    let names = some(places.filter(|place| nodes.iter().any(|node| node.name() == *place && node.is_ready())));
+    let mend = format!("if that lasts, let the node's firewall allow TCP to {LOCAL_API_V4} port {}", port::LOCAL_API);
+    Ok(names.map(|names| Finding::warning("DNS", format!("CoreDNS runs and is not ready on {names}"), mend)))
 }
 
 /// Asks a kubelet, as `kubectl logs` would.

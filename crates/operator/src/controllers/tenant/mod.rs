@@ -16,6 +16,7 @@ mod sleep;
 use berth_api::TenantCluster;
 use berth_kube::Result;
 use berth_plan::objects::{Filter, Kind, PodExt, Typed, kind, text};
+use berth_plan::render::ids::PodIds;
 use berth_plan::tenant::Home;
 use berth_plan::tenant::planners::Basics;
 
@@ -36,12 +37,22 @@ use crate::runtime::context::Context;
 /// With these kinds of the tenant's set, and no warnings.
 async fn basics<'a>(resource: &'a TenantCluster, kinds: &[Kind], context: &'a Context<'_>) -> Result<Basics<'a>> {
     let (home, read) = (Home::of(resource), context.read);
-    let ((_, policy), inventory, pods) = tokio::try_join!(
+    let ((namespace, policy), inventory, pods) = tokio::try_join!(
         context.policy(&home.namespace),
         read.inventory_of(&home.set, kinds),
         read.all(Some(&home.namespace), Filter::Set(home.set.id().into())),
     )?;
-    Ok(Basics { resource, settings: context.settings, pass: context.pass, policy, inventory, pods, events: Vec::new() })
+    let ids = PodIds::of(&namespace);
+    Ok(Basics {
+        resource,
+        settings: context.settings,
+        pass: context.pass,
+        policy,
+        ids,
+        inventory,
+        pods,
+        events: Vec::new(),
+    })
 }
 
 async fn with_warnings<'a>(basics: Basics<'a>, context: &Context<'_>) -> Result<Basics<'a>> {

@@ -2,6 +2,7 @@
 
 use berth_api::cluster_api::{BerthControlPlane, BerthControlPlaneStatus, ControlPlaneInitialization};
 use berth_api::condition::{self, AVAILABLE, Conditioned, MOVABLE, PAUSED, READY, UP_TO_DATE};
+use berth_api::tenant::Exposure;
 use berth_api::{Reason, TenantCluster};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -22,6 +23,8 @@ pub struct Observed<'a> {
     pub pass: &'a Pass,
     /// Its spec as the API has it, without the empty parts that Berth's own types would add.
     pub spec: Value,
+    /// See [`rules::default_exposure`].
+    pub exposure: Exposure,
     pub inventory: Inventory,
     pub cluster: Option<Cluster>,
     /// The TenantCluster of the Cluster's name, whoever has made it.
@@ -66,7 +69,13 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             _ => {}
         }
 
-        let wanted = rules::tenant(resource, observed.spec.clone(), cluster, found, movable.is_ok());
+        let wanted = rules::tenant(
+            resource,
+            rules::exposed(observed.spec.clone(), observed.exposure, found),
+            cluster,
+            found,
+            movable.is_ok(),
+        );
         let written = super::keep(rules::set(resource), wanted, found, &mut plan.actions);
         let ending = found.filter(|found| resource.is_deleted() && !is_paused && !is_terminating(found));
         plan.actions.run_all(ending.map(|found| Api::Management.delete_at(&key, found)))?;

@@ -1,14 +1,14 @@
 //! The planner of BerthMachines.
 
 use berth_api::cluster_api::{BerthMachine, BerthMachineStatus, Provisioning};
-use berth_api::condition::{self, Conditioned, PAUSED, READY, UP_TO_DATE};
+use berth_api::condition::{self, BOOTSTRAP_APPLIED, Conditioned, PAUSED, READY, UP_TO_DATE};
 use berth_api::{Host, Reason, TenantCluster, WorkerPool};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
 use crate::cluster_api::core::{Cluster, Machine};
-use crate::cluster_api::{self, machine as rules};
+use crate::cluster_api::{self, bootstrap, machine as rules};
 use crate::host::claims;
 use crate::objects::{Typed, is_terminating, kind};
 use crate::reconcile::{Api, Next, Pass};
@@ -21,6 +21,8 @@ pub struct Observed<'a> {
     pub resource: &'a BerthMachine,
     pub pass: &'a Pass,
     pub machine: Option<Machine>,
+    /// The one of [`bootstrap::kubeadm_config`].
+    pub kubeadm_config: Option<Value>,
     pub cluster: Option<Cluster>,
     pub tenant: Option<TenantCluster>,
     /// The WorkerPool of its name, whoever has made it.
@@ -67,7 +69,13 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             plan.conditions.set(READY, Err(Cause::new(Reason::Deleting, "its host is being given back")));
             return Ok(Next::WATCHING);
         }
-        match ready_machine(observed) {
+        let ignored = observed
+            .machine
+            .as_ref()
+            .and_then(|it| bootstrap::check(&it.spec.bootstrap, observed.kubeadm_config.as_ref()).err());
+        plan.conditions.set_if_relevant(BOOTSTRAP_APPLIED, ignored.clone().map(Err));
+        // One that has a host keeps it.
+        match ignored.filter(|_| found.is_none()).map_or_else(|| ready_machine(observed), Err) {
             Ok(machine) => keep(machine, plan)?,
             Err(cause) => {
                 plan.conditions.set(READY, Err(cause));

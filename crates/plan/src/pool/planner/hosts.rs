@@ -48,8 +48,9 @@ pub fn keep((pool, tenant): (&Pool, &TenantCluster), found: &Hosts, plan: &mut P
         let node = nodes.all.iter().find(|node| node.name() == host.name());
         Member::read(host, resource, node, nodes.evictable.get(host.name()).is_some_and(Vec::is_empty), now)
     };
+    let unfit = |inventory: &_| host::health::obstacle(inventory, &tenant.spec, upgrade::version(settings, tenant)?);
     let (members, offer) =
-        (own.iter().filter_map(member).collect::<Vec<_>>(), Offer::read(&found.all, resource, settings)?);
+        (own.iter().filter_map(member).collect::<Vec<_>>(), Offer::read(&found.all, resource, settings, unfit)?);
     let wanted = if resource.is_deleted() { 0 } else { usize::try_from(resource.spec.replicas).unwrap_or_default() };
 
     let mut blocker = None;

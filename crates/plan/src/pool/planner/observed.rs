@@ -47,13 +47,15 @@ pub struct Virtual {
     /// Warnings about its pods, its claims and its StatefulSet.
     pub events: Vec<Event>,
     pub limit_ranges: Vec<LimitRange>,
-    pub gateway: Option<Service>,
+    /// The Service that nodes come in by: the gateway's, or the tenant's own.
+    pub entrance: Option<Service>,
     pub management: Arc<Management>,
     /// Those that name the tenant, while it sleeps.
     pub backups: Vec<Backup>,
     pub restores: Vec<Restore>,
     pub inside: Option<Result<VirtualInside>>,
     pub move_jobs: Inventory,
+    pub image_checks: Inventory,
     /// If it [`may_move_volumes`](super::may_move_volumes).
     pub tenant_data: Option<Original>,
 }
@@ -91,7 +93,8 @@ pub struct Nodes {
 /// What it reads of its tenant's status.
 pub fn inputs(tenant: &TenantCluster) -> Value {
     let fault = condition::find(tenant.conditions(), READY).filter(|_| !tenant.api_answers());
-    json!([common_inputs(tenant), tenant.api_answers(), fault.map(|it| &it.message)])
+    let agent_image = tenant.status.as_ref().map(|status| &status.agent_image);
+    json!([common_inputs(tenant), tenant.api_answers(), agent_image, fault.map(|it| &it.message)])
 }
 
 pub fn can_be_asked(tenant: &TenantCluster) -> bool {

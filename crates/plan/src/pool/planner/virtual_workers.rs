@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_api::condition::{Conditioned, NETWORK_DISTINCT, READY, UP_TO_DATE};
+use berth_api::condition::{Conditioned, NETWORK_DISTINCT, NODE_LIMITS_SUFFICE, READY, UP_TO_DATE};
 use berth_api::tenant::Record;
+use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Node;
@@ -12,15 +13,18 @@ use serde_json::{Value, json};
 
 use super::{Observed, Plan, Virtual, VirtualInside, moves, volumes};
 use crate::diagnosis::Evidence;
-use crate::objects::{Inventory, Key, Typed};
+use crate::objects::{Inventory, Key, Object, Typed, kind};
+use crate::policy::effective;
 use crate::pool::claims::Purpose;
 use crate::pool::steps::{self, Seen, Worker};
 use crate::pool::token::PoolToken;
 use crate::pool::volume_servers::{self, STOPPED_ANNOTATION};
-use crate::pool::{Pool, ROLE, Workers, health};
+use crate::pool::{Pool, ROLE, Workers, health, image_check};
 use crate::reconcile::{Action, Api, Members, Next};
+use crate::render::ids::PodIds;
 use crate::rollout::Rollout;
 use crate::tenant::Tenant;
+use crate::tenant::address::Address;
 use crate::tenant::authorities::Signer;
 use crate::verdict::{Cause, Verdict};
 use crate::{Error, Result, bootstrap_token, drain};
@@ -99,7 +103,8 @@ pub fn keep(
         plan.conditions.set(READY, Err(health::waiting_for(resource)));
         return Ok(Next::SETTLED);
     };
-    let tenant = &Tenant::new(resource, observed.settings, record.clone())?;
+    let mut tenant = Tenant::new(resource, observed.settings, record.clone())?;
+    tenant.ids = PodIds::of(&observed.namespace);
     let (stateful_set, is_deleted) = (found.inventory.workload(&pool.workers_key()), pool.resource.is_deleted());
     plan.status.replicas = i32::try_from(found.pods.len()).ok();
     plan.status.volume_claim_class = Purpose::Volumes.bound_class(pool, &found.volume_claims);
@@ -114,10 +119,11 @@ pub fn keep(
     }
     let workers = Workers {
         pool,
-        tenant,
+        tenant: &tenant,
         address: &access.address,
-        version: plan.status.cluster_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or(tenant.version),
-        gateway_ip: found.gateway.as_ref().and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref()),
+        version: version(observed, resource),
+        agent_image: resource.status.as_ref().and_then(|status| status.agent_image.as_deref()),
+        service_ip: service_ip(found, &access.address),
         limit_ranges: &found.limit_ranges,
     };
     let mut outside = Outside::new(&workers, found, &access.signer);
@@ -147,6 +153,7 @@ pub fn keep(
         .and(inside.nodes.forget_stale_addresses(&found.pods, plan));
 
     let nodes = &inside.nodes;
+    plan.conditions.set_if_relevant(NODE_LIMITS_SUFFICE, health::low_limit(&nodes.all, &found.pods).map(Err));
     let seen =
         Seen { stateful_set: stateful_set.as_ref(), pods: &found.pods, nodes: &nodes.all, evictable: &nodes.evictable };
     let by_ordinal = seen.workers(pool, pool.resource.spec.drain_timeout.duration(), plan.now);
@@ -188,6 +195,19 @@ pub fn keep(
     Ok(if is_at_rest { Next::SETTLED } else { Next::Waiting(Duration::from_secs(1)) })
 }
 
+/// What the tenant's API servers have reached, or are starting with.
+fn version(observed: &Observed, tenant: &TenantCluster) -> Version {
+    let reached = tenant.status.as_ref().and_then(|status| status.version.clone());
+    let known = reached.or(tenant.version().map(|it| it.0)).and_then(|version| version.parse().ok());
+    known.unwrap_or_else(|| effective::default_version(observed.settings, observed.policy.as_ref()))
+}
+
+/// Nodes dial a NodePort Service at other ports than its cluster address has.
+fn service_ip<'a>(found: &'a Virtual, address: &Address) -> Option<&'a str> {
+    let spec = found.entrance.as_ref()?.spec.as_ref()?;
+    spec.cluster_ip.as_deref().filter(|_| address.route.is_some() || spec.type_.as_deref() != Some("NodePort"))
+}
+
 /// How many workers stay, and why if that is more than are asked for.
 fn staying((asked, existing): (i32, i32), record: &Record, hold: Option<&moves::Hold>) -> (i32, Verdict) {
     match hold {
@@ -215,6 +235,7 @@ struct Outside<'a> {
     signer: &'a Signer,
     own: Members<'a>,
     volume_claims: Members<'a>,
+    image_checks: Members<'a>,
     /// Why a claim or the workers stay as they were, which holds nothing else up.
     applied: Verdict,
 }
@@ -227,7 +248,9 @@ impl<'a> Outside<'a> {
         };
         let (own, volume_claims) =
             (members(Purpose::Images, &found.inventory), members(Purpose::Volumes, &found.volume_claims));
-        Self { workers, signer, own, volume_claims, applied: Ok(()) }
+        let checks = workers.pool.image_check_set().with_common(&workers.tenant.spec.common_metadata);
+        let image_checks = Members::new(Api::Management, checks, &found.image_checks);
+        Self { workers, signer, own, volume_claims, image_checks, applied: Ok(()) }
     }
 
     fn apply(&mut self, replicas: i32, token: &PoolToken, plan: &mut Plan) -> Result<()> {
@@ -242,8 +265,18 @@ impl<'a> Outside<'a> {
             }
         }
         let identity = volume_servers::identity(pool, self.own.inventory, self.signer, plan.now)?;
-        let objects =
-            vec![token.secret(pool, &self.signer.bundle, identity), self.workers.object(replicas, self.own.inventory)];
+        let mut objects = vec![token.secret(pool, &self.signer.bundle, identity)];
+        objects.extend(self.workers.budget(replicas));
+        let workers = self.workers.object(replicas, self.own.inventory);
+        if let Err(cause) = self.check_image(&workers, plan)? {
+            if self.own.inventory.workload(&workers.key).is_some_and(|it| it.wanted != replicas) {
+                plan.run(Api::Management.patch(workers.key.clone(), json!({ "spec": { "replicas": replicas } })))?;
+            }
+            self.own.leave([workers.key]);
+            self.applied = Err(cause);
+        } else {
+            objects.push(workers);
+        }
         let rollout = Rollout {
             resource: pool.resource.key(),
             settings: self.workers.tenant.settings,
@@ -256,6 +289,21 @@ impl<'a> Outside<'a> {
             other => other?,
         }
         Ok(())
+    }
+
+    fn check_image(&mut self, workers: &Object, plan: &mut Plan) -> Result<Verdict> {
+        let mut verdict = Ok(());
+        if let Some(pod) = image_check::pod(self.workers.pool, workers, self.own.inventory, self.workers.tenant.ids) {
+            let found = self.image_checks.inventory.get(&pod.key);
+            verdict = image_check::verdict(&pod, found.as_ref());
+            self.image_checks.leave([pod.key.clone()]);
+            match self.image_checks.apply(&mut plan.actions, found.is_none().then_some(pod)) {
+                // A quota may have no room for one more pod.
+                Err(error) if error.has_code(403) || error.has_code(422) => verdict = Ok(()),
+                applied => applied?,
+            }
+        }
+        self.image_checks.prune_all(&mut plan.actions).map(|()| verdict)
     }
 
     /// Deletes the claims of workers that are gone for good, unless they hold volumes that are to be kept.
@@ -275,6 +323,7 @@ impl<'a> Outside<'a> {
             volumes::delete(inside.volumes.on(ordinal), plan)?;
         }
         self.volume_claims.prune(&mut plan.actions, |key| spent(key).is_none())?;
-        self.own.prune(&mut plan.actions, |key| gone(Purpose::Images, key).is_none())
+        self.own
+            .prune(&mut plan.actions, |key| key.kind != kind::DISRUPTION_BUDGET && gone(Purpose::Images, key).is_none())
     }
 }

@@ -56,7 +56,7 @@ pub(super) fn template(
         "livenessProbe": probe(http(HEALTH_PORT, "/livez"), 20, 6),
     });
     let spec = json!({
-        "securityContext": pod::unprivileged(),
+        "securityContext": tenant.ids.security_context(),
         "topologySpreadConstraints": pod::spread(&home.labels(ETCD)),
         "initContainers": [seeder(tenant, berth)],
         "containers": [pod::container(container, &etcd.component.container, &tenant.images)],

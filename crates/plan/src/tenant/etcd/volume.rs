@@ -117,7 +117,7 @@ pub fn eraser(tenant: &Tenant) -> Option<Object> {
     let container = merged(pod::berth_role("sweeper", &tenant.settings.image, &directory), own);
     let spec = json!({
         "restartPolicy": "Never",
-        "securityContext": pod::unprivileged(),
+        "securityContext": tenant.ids.security_context(),
         "containers": [pod::container(container, &Container::default(), &tenant.images)],
         "volumes": [{ "name": DATA, "hostPath": { "path": host_path.path, "type": "DirectoryOrCreate" } }],
     });

@@ -112,7 +112,7 @@ fn apply_addons(observed: &Observed, found: &Found, plan: &mut Plan) -> Option<R
     let objects =
         Inside { tenant, address, authorities, version, inventory: &found.inventory, has_other_metrics }.objects();
     let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, &found.inventory).unzip();
-    plan.status.tunnel = status;
+    (plan.status.tunnel, plan.status.agent_image) = (status, inside::agent_image(&objects));
     plan.conditions.set_if_relevant(TUNNEL_READY, verdict);
 
     let mut members = Members::new(Api::Tenant, inside::set(), &found.inventory);

@@ -3,7 +3,7 @@
 use berth_api::policy::PolicyEffect;
 use berth_api::settings::Settings;
 use berth_api::tenant::{Record, TransferPurpose, TransferStage};
-use berth_api::version::{Version, VersionText};
+use berth_api::version::{DEFAULT_VERSION, Version, VersionText};
 use berth_api::{Reason, TenantCluster, TenantPolicy};
 
 use crate::Result;
@@ -32,6 +32,7 @@ impl Admission {
     /// `kubelets` are the tenant's, if they were asked for. They matter only for another minor.
     pub fn decide(
         asked: &TenantCluster,
+        default_version: Version,
         policy: Option<&TenantPolicy>,
         inventory: &Inventory,
         neighbours: &[TenantCluster],
@@ -41,15 +42,17 @@ impl Admission {
         let record = record::existing(asked, inventory).ok().flatten();
         let mut resolved = asked.clone();
         if asked.spec.version.is_none() && admitted.is_none() {
-            // That of the data which it adopts.
-            resolved.spec.version = record.as_ref().and_then(|record| record.version.clone()).map(VersionText);
+            let of_its_data = record.as_ref().and_then(|record| record.version.clone());
+            resolved.spec.version = Some(VersionText(of_its_data.unwrap_or_else(|| default_version.to_string())));
         }
         let effective = effective::tenant(&resolved, policy, admitted.as_ref(), neighbours);
         let (mut resource, mut whole, was_admitted) = (effective.resource, Ok(()), admitted.is_some());
 
-        let is_under_way = admitted.as_ref().is_some_and(|admitted| admitted.version == resource.version());
+        let is_under_way =
+            admitted.as_ref().is_some_and(|admitted| Some(&admitted.version) == resource.spec.version.as_ref());
         let reached = record.as_ref().and_then(|record| record.version.as_ref()?.parse().ok());
-        if let (Some(reached), Ok(wanted), false) = (reached, resource.version().parse(), is_under_way) {
+        let wanted = resource.spec.version.as_ref().and_then(|version| version.parse().ok());
+        if let (Some(reached), Some(wanted), false) = (reached, wanted, is_under_way) {
             whole = check_upgrade(reached, wanted, kubelets);
             if whole.is_err() {
                 resource.spec.version = Some(VersionText(reached.to_string()));
@@ -74,7 +77,7 @@ impl Admission {
     pub fn as_running(asked: &TenantCluster, policy: Option<&TenantPolicy>, inventory: &Inventory) -> Option<Self> {
         let mut resource = asked.clone();
         resource.spec.version = Some(Admitted::find(&Home::of(asked), inventory)?.version);
-        Some(Self::decide(&resource, policy, inventory, &[], None))
+        Some(Self::decide(&resource, DEFAULT_VERSION, policy, inventory, &[], None))
     }
 
     /// On the stored record.

@@ -47,6 +47,7 @@ use super::transfer::holds_the_api;
 use super::{CONTROL_PLANE, Home};
 use crate::objects::{Inventory, PodExt, Typed};
 use crate::reconcile::Pass;
+use crate::render::ids::PodIds;
 
 pub type Plan = crate::reconcile::Plan<TenantClusterStatus>;
 
@@ -57,6 +58,8 @@ pub struct Basics<'a> {
     pub pass: &'a Pass,
     /// The one that holds in its namespace.
     pub policy: Option<TenantPolicy>,
+    /// Those of its namespace.
+    pub ids: PodIds,
     /// The tenant's set, or the kinds of it that the planner reads.
     pub inventory: Inventory,
     pub pods: Vec<Pod>,
@@ -72,6 +75,7 @@ impl<'a> Basics<'a> {
             settings,
             pass,
             policy: None,
+            ids: PodIds::default(),
             inventory: Inventory::default(),
             pods: Vec::new(),
             events: Vec::new(),

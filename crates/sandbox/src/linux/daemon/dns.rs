@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::addresses::{DOMAIN, GATEWAY_DOMAIN, SWITCH};
+use crate::addresses::{DOMAIN, GATEWAY_DOMAIN, PUBLIC, SWITCH};
 use crate::paths::Paths;
 use crate::state::State;
 use crate::{MachineName, files};
@@ -103,7 +103,7 @@ fn is_within(name: &str, domain: &str) -> bool {
 
 fn look_up(state: &State, name: &str) -> Option<Vec<IpAddr>> {
     if name == DOMAIN {
-        return Some(vec![SWITCH.into()]);
+        return Some(vec![if state.nodes.is_some() { PUBLIC } else { SWITCH }.into()]);
     }
     if is_within(name, GATEWAY_DOMAIN) {
         // IPv4 alone: that is all that a Service has by default, and all that gets through the NAT router.

@@ -7,7 +7,7 @@
 mod balancers;
 mod dns;
 mod forward;
-mod releases;
+pub mod releases;
 pub mod volumes;
 
 use std::net::SocketAddr;
@@ -73,8 +73,8 @@ pub fn run(paths: &Paths) -> Result<()> {
 
     network::enter(&network::switch(paths))?;
     process::runtime()?.block_on(async {
-        tokio::spawn(supervise("httpd", releases::server(paths)?, stopped.clone()));
-        tokio::spawn(supervise("docker-registry", registry(paths, registry_address)?, stopped));
+        tokio::spawn(supervise("httpd", releases::server(paths), stopped.clone()));
+        tokio::spawn(supervise("docker-registry", registry(paths)?, stopped));
         tokio::spawn(volumes::provide(paths.clone()));
         tokio::spawn(balancers::provide(paths.clone()));
         dns::serve(paths.clone(), state.uplink.then(|| outside.handle().clone())).await?;
@@ -98,12 +98,12 @@ async fn children_serve(registry: SocketAddr, uplink: bool) {
     }
 }
 
-fn registry(paths: &Paths, address: SocketAddr) -> Result<Command> {
+fn registry(paths: &Paths) -> Result<Command> {
     let settings = json!({
         "version": "0.1",
         "log": {"level": "error", "accesslog": {"disabled": true}},
         "storage": {"filesystem": {"rootdirectory": paths.registry()}},
-        "http": {"addr": address, "relativeurls": true},
+        "http": {"addr": format!(":{REGISTRY_PORT}"), "relativeurls": true},
     });
     let path = paths.private().join("registry.json");
     files::write(&path, settings.to_string())?;

@@ -1,17 +1,22 @@
 //! Serves kubeadm, kubectl and the kubelet in the layout of upstream's releases.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
-use crate::addresses::{RELEASES_PORT, SWITCH};
+use crate::addresses::RELEASES_PORT;
 use crate::paths::{self, Paths};
-use crate::{Version, files, system};
+use crate::{files, system};
 
-pub fn server(paths: &Paths) -> Result<Command> {
-    let root = paths.private().join("releases");
-    for version in Version::ALL {
-        let directory = root.join(version.as_str()).join("bin/linux/amd64");
+fn root(paths: &Paths) -> PathBuf {
+    paths.private().join("releases")
+}
+
+/// Those of every release in the cache.
+pub fn publish(paths: &Paths) -> Result<()> {
+    for version in paths::cached_versions() {
+        let directory = root(paths).join(version.to_string()).join("bin/linux/amd64");
         files::directory(&directory)?;
         for name in ["kubeadm", "kubectl", "kubelet"] {
             let (source, sum) =
@@ -22,7 +27,11 @@ pub fn server(paths: &Paths) -> Result<Command> {
             }
         }
     }
+    Ok(())
+}
+
+pub fn server(paths: &Paths) -> Command {
     let mut command = system::command("/usr/bin/busybox");
-    command.args(["httpd", "-f", "-p", &format!("{SWITCH}:{RELEASES_PORT}"), "-h"]).arg(root);
-    Ok(command)
+    command.args(["httpd", "-f", "-p", &RELEASES_PORT.to_string(), "-h"]).arg(root(paths));
+    command
 }

@@ -1,4 +1,4 @@
-//! The management cluster's default storage class: a directory on the first machine for each claim.
+//! The management cluster's default storage class: a directory on a node for each claim.
 //!
 //! The volumes are of the `local` kind, because the kubelet applies `fsGroup` to those and not to a `hostPath`.
 
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use crate::linux::machine::disk;
 use crate::linux::progress;
 use crate::paths::Paths;
+use crate::state::State;
 use crate::{MachineName, files};
 
 const CLASS: &str = "sandbox";
@@ -23,18 +24,19 @@ const PROVISIONER: &str = "berth.dev/sandbox";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// Kubernetes sets this on a claim once it has found no existing volume for it.
 const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
+/// The scheduler sets this on a claim that has waited for its pod.
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const DIRECTORY: &str = "/var/lib/sandbox-volumes";
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(1);
 
-pub fn storage_class() -> Value {
+pub fn storage_class(state: &State) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
         "metadata": {"name": CLASS, "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
         "provisioner": PROVISIONER,
         "reclaimPolicy": "Delete",
-        // There is only one place for a volume, so there is no need to wait for the scheduler.
-        "volumeBindingMode": "Immediate",
+        "volumeBindingMode": if state.nodes.is_some() { "WaitForFirstConsumer" } else { "Immediate" },
     })
 }
 
@@ -59,7 +61,7 @@ async fn watch(client: Client, paths: &Paths) -> Result<()> {
 async fn create(paths: &Paths, volumes: &Api<PersistentVolume>, claim: &PersistentVolumeClaim) -> Result<()> {
     let Some(volume) = volume_for(claim) else { return Ok(()) };
     let volume: PersistentVolume = serde_json::from_value(volume)?;
-    files::directory(disk::written_file(paths, &MachineName::first(), &directory(&volume.name_any())))?;
+    files::directory(place(paths, &volume))?;
     match volumes.create(&PostParams::default(), &volume).await {
         Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
         // Starting over would not help, and would hold up every other claim.
@@ -79,17 +81,18 @@ fn volume_for(claim: &PersistentVolumeClaim) -> Option<Value> {
         && spec.volume_mode.as_deref() != Some("Block")
         && spec.data_source_ref.is_none();
     let name = format!("pvc-{}", claim.uid().filter(|_| wanted)?);
-    let on_first = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [MachineName::first()]});
+    let node = node_of(claim);
+    let on_it = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
     Some(json!({
         "apiVersion": "v1",
         "kind": "PersistentVolume",
-        "metadata": {"name": name, "annotations": {PROVISIONED_BY: PROVISIONER}},
+        "metadata": {"name": name, "annotations": {PROVISIONED_BY: PROVISIONER, SELECTED_NODE: node}},
         "spec": {
             "accessModes": spec.access_modes,
             "capacity": {"storage": spec.resources.as_ref()?.requests.as_ref()?.get("storage")?},
             "claimRef": claim.object_ref(&()),
             "local": {"path": directory(&name)},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_first]}]}},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_it]}]}},
             "persistentVolumeReclaimPolicy": "Delete",
             "storageClassName": spec.storage_class_name,
         },
@@ -100,8 +103,7 @@ async fn delete(paths: &Paths, volumes: &Api<PersistentVolume>, volume: &Persist
     if !is_abandoned(volume) {
         return Ok(());
     }
-    // By its name, not by the path in its spec: whatever the object says, only our own directories are removed.
-    let data = disk::written_file(paths, &MachineName::first(), &directory(&volume.name_any()));
+    let data = place(paths, volume);
     tokio::task::spawn_blocking(move || files::remove(&data)).await??;
     match volumes.delete(&volume.name_any(), &DeleteParams::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
@@ -113,6 +115,15 @@ fn is_abandoned(volume: &PersistentVolume) -> bool {
     volume.annotations().get(PROVISIONED_BY).is_some_and(|by| by == PROVISIONER)
         && volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released")
         && volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) == Some("Delete")
+}
+
+fn node_of(object: &impl ResourceExt) -> MachineName {
+    object.annotations().get(SELECTED_NODE).and_then(|node| node.parse().ok()).unwrap_or_else(MachineName::first)
+}
+
+/// By its name, not by the path in its spec: whatever the object says, only our own directories are removed.
+fn place(paths: &Paths, volume: &PersistentVolume) -> std::path::PathBuf {
+    disk::written_file(paths, &node_of(volume), &directory(&volume.name_any()))
 }
 
 fn directory(volume: &str) -> String {

@@ -1,7 +1,7 @@
 //! A machine's disk.
 //!
 //! ```text
-//! disk/upper   what the machine has written, laid over Kubernetes' programs and the Debian system in the cache
+//! disk/upper   what the machine has written, laid over Kubernetes' programs, containerd and the Debian system in the cache
 //! disk/work    the overlay's scratch space
 //! disk/data    its /var/lib, a plain directory, because containerd's overlays cannot sit on another
 //! ```
@@ -45,7 +45,7 @@ pub fn create(paths: &Paths, state: &State, name: &MachineName) -> Result<()> {
         files::directory(path.parent().unwrap_or(&draft)).map(|()| path)
     };
     let identity = files::read("/proc/sys/kernel/random/uuid")?.replace('-', "");
-    for (path, content) in settings::files(name, state.machine(name)?, state.ipv6, identity) {
+    for (path, content) in settings::files(state, name, identity)? {
         files::write(place(&path)?, content)?;
     }
     for (path, target) in settings::links() {

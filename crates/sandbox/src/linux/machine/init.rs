@@ -29,7 +29,7 @@ const PRETENDED: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),
     ("vm/panic_on_oom", "0"),
 ];
-/// What the management cluster's node reports.
+/// What the management cluster's nodes report.
 const LEAST_PROCESSORS: usize = 32;
 const DEVICES: [&str; 9] = ["full", "fuse", "kmsg", "net/tun", "null", "random", "tty", "urandom", "zero"];
 
@@ -50,7 +50,7 @@ pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
     mount("tmpfs", "run", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     mount_proc()?;
     mount("sysfs", "sys", MsFlags::MS_RDONLY, "")?;
-    if *name == MachineName::first() {
+    if state.is_management_node(name) {
         overstate_processors()?;
     }
     let v2 = cgroup::is_v2();
@@ -76,8 +76,9 @@ fn mount_disk(paths: &Paths, name: &MachineName, machine: &Machine) -> Result<()
     let (disk, root) = (disk::directory(paths, name), paths.machine(name).join("root"));
     files::directory(&root)?;
     let options = format!(
-        "lowerdir={}:{},upperdir={disk}/upper,workdir={disk}/work,index=off",
+        "lowerdir={}:{}:{},upperdir={disk}/upper,workdir={disk}/work,index=off",
         paths::kubernetes(machine.version).display(),
+        paths::containerd().display(),
         paths::cached(&machine.system).display(),
         disk = disk.display(),
     );

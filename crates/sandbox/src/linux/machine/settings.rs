@@ -2,12 +2,14 @@
 
 use std::fmt::Write;
 
+use anyhow::Result;
+use berth_api::roles::{POD_ADDRESS_DIRECTORY, POD_NETWORK};
 use serde_json::{Value, json};
 
 use crate::MachineName;
-use crate::addresses::{DOMAIN, FIRST_NUMBER, FIRST_POD_RANGES, SWITCH, families};
+use crate::addresses::{DOMAIN, SWITCH, families, pod_ranges};
 use crate::images::{self, CNI_DIRECTORY, PAUSE};
-use crate::state::Machine;
+use crate::state::State;
 
 /// Units that would touch the computer's kernel or devices, and servers that are installed only to be used elsewhere.
 const MASKED: [&str; 24] = [
@@ -58,7 +60,8 @@ WantedBy=multi-user.target
 ";
 
 /// Paths and their content.
-pub fn files(name: &MachineName, machine: &Machine, ipv6: bool, identity: String) -> Vec<(String, String)> {
+pub fn files(state: &State, name: &MachineName, identity: String) -> Result<Vec<(String, String)>> {
+    let (machine, ipv6) = (state.machine(name)?, state.ipv6);
     let mut hosts = String::from("127.0.0.1 localhost\n::1 localhost\n");
     for address in machine.addresses(ipv6) {
         let _ = writeln!(hosts, "{address} {name}");
@@ -76,10 +79,10 @@ pub fn files(name: &MachineName, machine: &Machine, ipv6: bool, identity: String
         ("/etc/systemd/system/system.slice.d/sandbox.conf", "[Slice]\nCPUWeight=2000\n".into()),
         ("/etc/systemd/journald.conf.d/sandbox.conf", "[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=64M\n".into()),
     ];
-    if machine.number == FIRST_NUMBER {
-        files.push(("/etc/cni/net.d/10-sandbox.conflist", format!("{:#}\n", pod_network(ipv6))));
+    if state.is_management_node(name) {
+        files.push(("/etc/cni/net.d/10-sandbox.conflist", format!("{:#}\n", pod_network(machine.number, ipv6))));
     }
-    files.into_iter().map(|(path, content)| (path.into(), content)).chain([images::registry_settings()]).collect()
+    Ok(files.into_iter().map(|(path, content)| (path.into(), content)).chain([images::registry_settings()]).collect())
 }
 
 /// Paths and their targets.
@@ -91,31 +94,34 @@ pub fn links() -> impl Iterator<Item = (String, &'static str)> {
 
 fn containerd() -> String {
     format!(
-        r#"version = 2
+        r#"version = 3
 
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{DOMAIN}/{PAUSE}"
+[plugins."io.containerd.cri.v1.images"]
+pinned_images.sandbox = "{DOMAIN}/{PAUSE}"
+registry.config_path = "/etc/containerd/certs.d"
+
+[plugins."io.containerd.cri.v1.runtime"]
 # Root may lack CAP_SYS_RESOURCE, where the computer is itself a container.
 restrict_oom_score_adj = true
 # Profiles would be loaded into the computer's kernel, and stay there.
 disable_apparmor = true
 disable_hugetlb_controller = true
-cni.bin_dir = "{CNI_DIRECTORY}"
-registry.config_path = "/etc/containerd/certs.d"
+cni.bin_dirs = ["{CNI_DIRECTORY}"]
 
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options.SystemdCgroup = true
 "#
     )
 }
 
-/// What holds for a machine whichever cluster it joins: the disk and the swap are the computer's, not its to manage.
+/// What holds for a machine whichever cluster it joins: the cgroups, the disk and the swap are the computer's, not its to manage.
 fn kubelet() -> Value {
     json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "cgroupDriver": "systemd",
+        "failCgroupV1": false,
         "failSwapOn": false,
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {
@@ -129,8 +135,8 @@ fn kubelet() -> Value {
 }
 
 /// Routed, not bridged: Services on a bridge need `br_netfilter`, and loading that changes the computer's firewall.
-fn pod_network(ipv6: bool) -> Value {
-    let ranges: Vec<_> = families(&FIRST_POD_RANGES, ipv6).iter().map(|range| json!([{"subnet": range}])).collect();
+fn pod_network(number: u8, ipv6: bool) -> Value {
+    let ranges: Vec<_> = families(&pod_ranges(number), ipv6).iter().map(|range| json!([{"subnet": range}])).collect();
     let routes: Vec<_> = families(&["0.0.0.0/0", "::/0"], ipv6).iter().map(|range| json!({"dst": range})).collect();
     let mut plugins = Vec::new();
     if ipv6 {
@@ -138,33 +144,20 @@ fn pod_network(ipv6: bool) -> Value {
         plugins.push(json!({"type": "loopback"}));
         plugins.push(json!({"type": "tuning", "sysctl": {"net.ipv6.conf.default.accept_dad": "0"}}));
     }
-    // Leases are kept under /run, since no pod outlives a boot.
-    let addresses = json!({"type": "host-local", "dataDir": "/run/cni-leases", "ranges": ranges, "routes": routes});
+    // With the name and the records of a tenant's pod network, so that the same program can enforce policies.
+    let addresses = json!({"type": "host-local", "dataDir": POD_ADDRESS_DIRECTORY, "ranges": ranges, "routes": routes});
     plugins.push(json!({"type": "ptp", "ipam": addresses}));
     plugins.push(json!({"type": "portmap", "capabilities": {"portMappings": true}}));
-    json!({"cniVersion": "1.0.0", "name": "sandbox", "plugins": plugins})
+    json!({"cniVersion": "1.0.0", "name": POD_NETWORK, "plugins": plugins})
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn machine(number: u8) -> Machine {
-        Machine { number, nat: false, version: crate::Version::default(), system: String::new(), halted: false }
-    }
-
-    #[test]
-    fn only_the_first_machine_has_a_pod_network() {
-        let has_network = |number| {
-            let files = files(&MachineName::first(), &machine(number), true, String::new());
-            files.iter().any(|(path, _)| path.starts_with("/etc/cni/net.d"))
-        };
-        assert!(has_network(FIRST_NUMBER) && !has_network(FIRST_NUMBER + 1));
-    }
-
     #[test]
     fn without_ipv6_the_pod_network_asks_for_none() {
-        let network = pod_network(false).to_string();
+        let network = pod_network(crate::addresses::FIRST_NUMBER, false).to_string();
         assert!(!network.contains("::") && !network.contains("ipv6"), "{network}");
     }
 }

@@ -32,7 +32,7 @@ pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
 
 fn boot(paths: &Paths, name: &MachineName) -> Result<ExitStatus> {
     let state = State::require(paths)?;
-    network::plug_in(paths, state.machine(name)?, state.ipv6)?;
+    network::plug_in(paths, &state, name)?;
     unshare(CloneFlags::CLONE_NEWPID).context("cannot make a PID namespace")?;
     let mut command = process::berth(paths);
     let mut init = command.args(Task::Init(name.clone()).arguments()?).spawn().context("cannot start the machine")?;

@@ -4,31 +4,16 @@ use std::fs::OpenOptions;
 use std::io::{Cursor, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{HumanBytes, ProgressBar};
 use rattler_conda_types::{Channel, ChannelConfig, Subdir};
 use rattler_package_streaming::{read, seek};
 
-use super::fill;
-use crate::linux::process;
+use super::{download, fill};
 use crate::linux::progress::step;
 use crate::{Version, files, paths};
 
 const CHANNEL: &str = "conda-forge";
-const ATTEMPTS: u32 = 3;
-/// The rest of each package is left out.
-const PROGRAMS: [&str; 8] = [
-    "coredns",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-proxy",
-    "kube-scheduler",
-    "kubeadm",
-    "kubectl",
-    "kubelet",
-];
 
 pub struct Package {
     pub file: &'static str,
@@ -55,8 +40,8 @@ pub(super) const TRAEFIK: Package = Package {
     sha256: "3b807f754028a8c3df7e3f3abc88c441b33dc6d85601ec14faaca91b106a448a",
 };
 
-pub fn kubernetes(version: Version) -> [Package; 3] {
-    match version {
+pub fn kubernetes(version: Version) -> Option<[Package; 3]> {
+    Some(match version {
         Version::V1_34 => [
             Package {
                 file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
@@ -91,33 +76,27 @@ pub fn kubernetes(version: Version) -> [Package; 3] {
                 sha256: "a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9",
             },
         ],
-    }
+        _ => return None,
+    })
 }
 
 pub fn fetch_all() -> Result<()> {
-    for version in Version::ALL {
-        fill(&paths::kubernetes(version), |root| {
-            fetch(&format!("Kubernetes {version}"), &kubernetes(version), &PROGRAMS, root)
-        })?;
-    }
     fill(&paths::helm(), |root| fetch("Helm", &[HELM], &["helm"], root))?;
-    fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], &PROGRAMS, root))
+    fill(&paths::coredns(), |root| fetch("CoreDNS", &[COREDNS], &["coredns"], root))
 }
 
 /// Puts the packages' `programs` in `usr/bin` below `root`.
 pub fn fetch(title: &str, packages: &[Package], programs: &[&str], root: &Path) -> Result<()> {
-    let (runtime, directory) = (process::runtime()?, root.join("usr/bin"));
+    let directory = root.join("usr/bin");
     files::directory(&directory)?;
+    let channel = Channel::from_name(CHANNEL, &ChannelConfig::default_with_root_dir("/".into()));
     step(&format!("Downloading {title}"), |spinner| {
         for package in packages {
-            let mut outcome = runtime.block_on(package.download(spinner));
-            for attempt in 1..ATTEMPTS {
-                if outcome.is_err() {
-                    std::thread::sleep(Duration::from_secs(attempt.into()));
-                    outcome = runtime.block_on(package.download(spinner));
-                }
-            }
-            let bytes = outcome.with_context(|| format!("cannot download {} from {CHANNEL}", package.file))?;
+            let bytes = download::get(
+                channel.platform_url(Subdir::Linux64).join(package.file)?.as_str(),
+                package.size,
+                spinner,
+            )?;
             package.unpack(&bytes, programs, &directory).with_context(|| format!("cannot unpack {}", package.file))?;
         }
         Ok(())
@@ -125,26 +104,6 @@ pub fn fetch(title: &str, packages: &[Package], programs: &[&str], root: &Path) 
 }
 
 impl Package {
-    async fn download(&self, spinner: &ProgressBar) -> Result<Vec<u8>> {
-        let channel = Channel::from_name(CHANNEL, &ChannelConfig::default_with_root_dir("/".into()));
-        let url = channel.platform_url(Subdir::Linux64).join(self.file)?;
-        let client = reqwest::Client::builder()
-            .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(Duration::from_secs(30))
-            .read_timeout(Duration::from_mins(2))
-            .timeout(process::LONG)
-            .build()?;
-        let mut response = client.get(url).send().await?.error_for_status()?;
-        let mut bytes = Vec::with_capacity(self.size);
-        while let Some(chunk) = response.chunk().await? {
-            ensure!(bytes.len() + chunk.len() <= self.size, "it is longer than the {} bytes expected", self.size);
-            bytes.extend_from_slice(&chunk);
-            let (done, all) = (HumanBytes(bytes.len() as u64), HumanBytes(self.size as u64));
-            spinner.set_message(format!("{}: {done} of {all}", self.file));
-        }
-        Ok(bytes)
-    }
-
     fn unpack(&self, bytes: &[u8], programs: &[&str], directory: &Path) -> Result<()> {
         let found = berth_image::sha256(bytes);
         ensure!(found == self.sha256, "its SHA-256 is {found}, not the pinned {}", self.sha256);
@@ -180,14 +139,16 @@ mod tests {
     #[test]
     fn other_bytes_are_not_unpacked() {
         let directory = tempfile::tempdir().unwrap();
-        let error = COREDNS.unpack(b"something else", &PROGRAMS, directory.path()).unwrap_err();
+        let error = COREDNS.unpack(b"something else", &["coredns"], directory.path()).unwrap_err();
         assert!(error.to_string().contains("not the pinned"), "{error}");
     }
 
     #[test]
     fn packages_are_of_the_version_that_they_stand_for() {
-        for version in Version::ALL {
-            assert!(kubernetes(version).iter().all(|package| package.file.contains(&version.as_str()[1..])));
+        for version in Version::PACKAGED {
+            assert!(
+                kubernetes(version).unwrap().iter().all(|package| package.file.contains(&version.to_string()[1..]))
+            );
         }
         assert!(HELM.file.contains(crate::HELM_TAG) && TRAEFIK.file.contains(&TRAEFIK_TAG[1..]));
         assert!(COREDNS.file.contains(&crate::COREDNS_TAG[1..]));

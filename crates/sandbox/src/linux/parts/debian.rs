@@ -1,21 +1,28 @@
-//! The root file system that all machines share, from Debian's packages. apt checks their signatures.
+//! The root file system that all machines share, and the parts of the node image, from Debian's packages. apt checks their signatures.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use berth_image::Architecture;
+use flate2::read::GzDecoder;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
 use crate::files;
-use crate::images::CNI_DIRECTORY;
+use crate::images::{CNI_DIRECTORY, CONTAINERD_PROGRAMS};
 use crate::linux::process::{self, LONG};
 use crate::linux::progress::step;
 use crate::paths::CACHE;
 
-const SUITE: &str = "trixie";
+pub const SUITE: &str = "trixie";
+/// The first with containerd 2.
+const SUITE_OF_CONTAINERD: &str = "forky";
+/// The one that has been tested.
+const OLDEST_CONTAINERD: [u32; 3] = [2, 1, 9];
 /// A change here needs a new [`crate::paths::SYSTEM`].
 const PACKAGES: [&str; 21] = [
     "busybox",
@@ -44,7 +51,6 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 /// Call it on a thread of its own, which it moves into a new mount namespace.
 pub fn bootstrap(root: &Path) -> Result<()> {
-    install_mmdebstrap()?;
     step("Installing Debian for the sandbox's machines", |_| {
         // mmdebstrap mounts /dev and /proc in the new system. If it is killed, those mounts must go with it.
         unshare(CloneFlags::CLONE_NEWNS)
@@ -66,6 +72,55 @@ pub fn bootstrap(root: &Path) -> Result<()> {
     })
 }
 
+/// Unpacks `packages` and all that they need. None of their scripts runs, so it takes no root and any architecture.
+pub fn extract(suite: &str, architecture: Architecture, packages: &str, root: &Path) -> Result<()> {
+    extract_with(tool("mmdebstrap"), suite, architecture, packages, root)
+}
+
+fn extract_with(
+    mut command: Command,
+    suite: &str,
+    architecture: Architecture,
+    packages: &str,
+    root: &Path,
+) -> Result<()> {
+    command.args(["--variant=extract", "--mode=chrootless", "--aptopt=Acquire::Retries \"3\""]);
+    command.arg(format!("--architectures={}", architecture.as_str())).arg(format!("--include={packages}"));
+    process::run("mmdebstrap", command.arg(suite).arg(root), "", LONG).with_context(|| {
+        format!("cannot fetch packages of Debian {suite}, which takes a network, mmdebstrap and a current debian-archive-keyring")
+    })
+}
+
+/// Puts its programs in `usr/bin` below `root`. They need only the C library, and no newer one than [`SUITE`] has.
+pub fn containerd(architecture: Architecture, root: &Path) -> Result<()> {
+    let (unpacked, directory) = (root.join("unpacked"), root.join("usr/bin"));
+    files::directory(&directory)?;
+    step(&format!("Downloading containerd for {}", architecture.as_str()), |_| {
+        // This suite's index expires within a week, so a mirror that lags would be refused. Its signature is still
+        // checked, and the floor below keeps an old index from bringing an old containerd.
+        let mut command = tool("mmdebstrap");
+        command.arg("--aptopt=Acquire::Check-Valid-Until \"false\"");
+        extract_with(command, SUITE_OF_CONTAINERD, architecture, "containerd", &unpacked)
+    })?;
+    let found = packaged_version(&unpacked.join("usr/share/doc/containerd/changelog.Debian.gz"))?;
+    ensure!(
+        found[..] >= OLDEST_CONTAINERD[..],
+        "Debian's mirror has containerd {found:?}, and Berth needs {OLDEST_CONTAINERD:?}"
+    );
+    for program in CONTAINERD_PROGRAMS {
+        fs::rename(unpacked.join("usr/bin").join(program), directory.join(program))
+            .with_context(|| format!("Debian's package has no {program}"))?;
+    }
+    files::remove(&unpacked)
+}
+
+/// Upstream's three numbers, from a first line such as `containerd (2.1.9+ds1-5) unstable`.
+fn packaged_version(changelog: &Path) -> Result<Vec<u32>> {
+    let mut line = String::new();
+    BufReader::new(GzDecoder::new(fs::File::open(changelog)?).take(200)).read_line(&mut line)?;
+    Ok(line.split(|it: char| !it.is_ascii_digit()).filter_map(|number| number.parse().ok()).take(3).collect())
+}
+
 /// Every user of the computer can read the cache, and it gets no security updates: nothing in it may raise privileges.
 fn disarm(directory: &Path) -> std::io::Result<()> {
     for entry in fs::read_dir(directory)? {
@@ -81,7 +136,7 @@ fn disarm(directory: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-fn install_mmdebstrap() -> Result<()> {
+pub fn install_mmdebstrap() -> Result<()> {
     let installed = |program| std::env::split_paths(PATH).any(|directory| directory.join(program).exists());
     let has_keys = Path::new("/usr/share/keyrings/debian-archive-keyring.gpg").exists();
     if installed("mmdebstrap") && (has_keys || !installed("apt-get")) {

@@ -1,15 +1,18 @@
 //! Fills the download cache. With a full cache the sandbox needs no network and no package manager.
 
 pub mod conda;
-mod debian;
+pub mod debian;
+mod download;
+pub mod kubernetes;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use berth_image::Architecture;
 
 use super::lock::Lock;
 use crate::paths::{self, CACHE};
-use crate::{files, images};
+use crate::{Source, Version, files, images};
 
 const DRAFT_PREFIX: &str = "draft-";
 
@@ -24,10 +27,35 @@ pub fn prepare() -> Result<()> {
         let _ = files::remove(&paths::cached(name));
     }
     std::thread::scope(|scope| {
-        let system = scope.spawn(|| fill(&paths::system(), debian::bootstrap));
-        let programs = conda::fetch_all();
+        let system = scope.spawn(|| {
+            debian::install_mmdebstrap()?;
+            fill(&paths::containerd(), |root| debian::containerd(Architecture::Amd64, root))?;
+            fill(&paths::system(), debian::bootstrap)
+        });
+        let programs = Version::PACKAGED.into_iter().try_for_each(|version| fill_kubernetes(version, &Source::Usual));
+        let programs = programs.and_then(|()| conda::fetch_all());
         system.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(programs)
     })
+}
+
+pub fn add_kubernetes(version: Version, source: &Source) -> Result<()> {
+    let _lock = Lock::cache()?;
+    fill_kubernetes(version, source)
+}
+
+fn fill_kubernetes(version: Version, source: &Source) -> Result<()> {
+    fill(&paths::kubernetes(version), |root| {
+        kubernetes::fetch(version, source, Architecture::Amd64, &kubernetes::PROGRAMS, root)
+    })
+}
+
+/// Fails unless the release is in the cache.
+pub fn require(version: Version) -> Result<()> {
+    let mend = format!("run `berth sandbox prepare --kubernetes {version}` first");
+    paths::kubernetes(version)
+        .exists()
+        .then_some(())
+        .with_context(|| format!("the sandbox lacks Kubernetes {version}: {mend}"))
 }
 
 /// The program, which only a sandbox with an ingress controller needs.

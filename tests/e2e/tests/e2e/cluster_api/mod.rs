@@ -24,13 +24,12 @@ fn soak_a_cluster_becomes_available_and_leaves_nothing() -> Result<()> {
 /// Makes the Cluster `demo` from one of Berth's templates, and waits until it is available.
 fn create<'a>(space: &'a Space, clusterctl: &Clusterctl, flags: &str) -> Result<Tenant<'a>> {
     let generate = format!("generate cluster demo --infrastructure berth --target-namespace {} {flags}", space.name());
-    // Cluster API runs in pods, for which the sandbox's usual address for users leads nowhere.
+    // The plain template gets the gateway, at an address that pods reach. The class keeps its default.
     let gateway = space.lab.access.gateway_for_machines;
     let own = json!({ "endpoint": { "address": gateway.ip(), "port": gateway.port() } });
     for mut object in serde_saphyr::from_multiple::<Value>(&clusterctl.command(&generate).run()?)? {
         match text(&object["kind"]) {
             "BerthControlPlane" => merge(&mut object["spec"], own.clone()),
-            "BerthControlPlaneTemplate" => merge(&mut object["spec"]["template"]["spec"], own.clone()),
             "Cluster" => object["spec"]["clusterNetwork"] = json!({ "pods": { "cidrBlocks": ["10.220.0.0/16"] } }),
             _ => {}
         }

@@ -29,11 +29,11 @@ fn soak_a_cluster_class_is_upgraded_and_kubeadm_joins_it() -> Result<()> {
     })
 }
 
-/// The test is the infrastructure provider and cloud-init. The Machine's BerthMachine selects no host.
+/// The test is the infrastructure provider and cloud-init. The Machine's BerthMachine takes no host, on which Berth would
+/// leave its command out.
 fn the_bootstrap_providers_configuration_joins_a_plain_machine(tenant: &Tenant) -> Result<()> {
     let (space, metadata) = (tenant.space, json!({ "name": "plain" }));
-    let line = space.kubectl.list("bcp")?.remove(0)["status"]["hostsLine"].take();
-    let config = json!({ "preKubeadmCommands": [format!("echo {} >>/etc/hosts", text(&line))] });
+    let config = json!({ "preKubeadmCommands": ["touch /root/prepared"] });
     let reference = |group, kind| json!({ "apiGroup": group, "kind": kind, "name": "plain" });
     let machine = json!({
         "clusterName": "demo",
@@ -41,7 +41,7 @@ fn the_bootstrap_providers_configuration_joins_a_plain_machine(tenant: &Tenant) 
         "bootstrap": { "configRef": reference("bootstrap.cluster.x-k8s.io", "KubeadmConfig") },
         "infrastructureRef": reference("berth.dev", "BerthMachine"),
     });
-    space.apply("BerthMachine", "plain", &json!({ "selector": { "matchLabels": { "rack": "none" } } }))?;
+    space.apply("BerthMachine", "plain", &json!({}))?;
     for (group, kind, spec) in [("bootstrap.cluster", "KubeadmConfig", config), ("cluster", "Machine", machine)] {
         space.kubectl.apply(&json!({ "apiVersion": format!("{group}.x-k8s.io/v1beta2"), "kind": kind, "metadata": metadata, "spec": spec }))?;
     }
@@ -55,6 +55,12 @@ fn the_bootstrap_providers_configuration_joins_a_plain_machine(tenant: &Tenant) 
         plain.shell(text(command))?;
     }
     tenant.kubectl.wait_until("node capi-plain", &["Ready"])?;
-    assert!(space.kubectl.wait_for_fault("berthmachine plain", "Ready", "TooFewHosts")?.contains("not selected"));
+    assert!(
+        space
+            .kubectl
+            .wait_for_fault("berthmachine plain", "Ready", "BootstrapUnsupported")?
+            .contains("preKubeadmCommands")
+    );
+    assert_eq!(space.kubectl.run("get workerpool plain --ignore-not-found")?, "");
     Ok(())
 }

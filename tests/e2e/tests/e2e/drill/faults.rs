@@ -8,6 +8,8 @@ use berth_e2e::{Lab, Run, Space, eventually};
 use berth_plan::objects::{is_terminating, name, text};
 use serde_json::{Value, json};
 
+use super::resident::HOST;
+
 /// The tenant whose disk is filled, and its volume.
 pub const CRAMPED: &str = "cramped";
 const DISK: &str = "/var/lib/cramped";
@@ -26,10 +28,13 @@ pub enum Fault {
     EtcdCutOff,
     GatewayCutOff,
     DiskFull,
+    DataStoreCutOff,
+    WorkerKilled,
+    HostLosesPower,
 }
 
 impl Fault {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::OperatorKilled,
         Self::GatewayKilled,
         Self::GatewayRolledOut,
@@ -40,6 +45,9 @@ impl Fault {
         Self::EtcdCutOff,
         Self::GatewayCutOff,
         Self::DiskFull,
+        Self::DataStoreCutOff,
+        Self::WorkerKilled,
+        Self::HostLosesPower,
     ];
 
     /// An operator that cannot renew its Lease ends itself.
@@ -75,6 +83,13 @@ impl Fault {
             Self::EtcdCutOff => cut_off(lab, &own("etcd")),
             Self::GatewayCutOff => cut_off(lab, &role("gateway")),
             Self::DiskFull => fill_disk(space),
+            Self::DataStoreCutOff => cut_off(lab, &(space.name(), "app=postgres".into())),
+            Self::WorkerKilled => kill(lab, &(space.name(), "app.kubernetes.io/component=worker".into()), "worker"),
+            Self::HostLosesPower => {
+                lab.bare_berth("sandbox machine halt").arg(HOST).run()?;
+                sleep(OUTAGE);
+                lab.bare_berth("sandbox machine boot").arg(HOST).run().map(drop)
+            }
         }
     }
 }

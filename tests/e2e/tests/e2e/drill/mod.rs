@@ -4,6 +4,7 @@
 
 mod changes;
 mod faults;
+mod resident;
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::names::digest;
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 use self::changes::{Change, Fleet};
 use self::faults::Fault;
+use self::resident::Resident;
 
 /// Clients keep a few idle connections for a while, each with a descriptor and a task.
 const SLACK: u64 = 4;
@@ -28,12 +30,13 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
     Lab::apart(Version::V1_34, |lab| {
         Space::test_in(lab, "drill", |space| {
             let (at_rest, mut fleet) = (holdings(lab)?, Fleet::found(space)?);
+            let resident = Resident::found(space)?;
             let mut lasting = eventually(|| pods_at_rest(lab))?;
             for (number, (change, fault)) in script(seed, rounds).into_iter().enumerate() {
                 step(&format!("{number}: {change:?} with {fault:?}"), || {
                     let subject = fleet.begin(change, number)?;
                     fault.strike(space, &subject)?;
-                    fleet.converge()
+                    fleet.converge().and_then(|()| resident.converge())
                 })?;
                 let pods = eventually(|| pods_at_rest(lab))?;
                 if fault.ends_berth() {
@@ -42,6 +45,7 @@ fn soak_nothing_is_lost_or_leaked_whatever_breaks() -> Result<()> {
                     still_run(lab, &lasting, &pods)?;
                 }
             }
+            resident.dissolve()?;
             // So many that one task or descriptor for each would show.
             step("a crowd", || fleet.add(SLACK + 2))?;
             fleet.dissolve()?;
@@ -76,7 +80,7 @@ fn script(seed: u16, rounds: u16) -> Vec<(Change, Fault)> {
 
 /// Of the operator and the gateway.
 fn pods_at_rest(lab: &Lab) -> Result<Vec<Value>> {
-    let pods = lab.kubectl.within("berth-system").list("pods")?;
+    let pods = lab.kubectl.within("berth-system").list("pods -l app.kubernetes.io/component!=probe")?;
     ensure!(pods.len() == 2 && pods.iter().all(is_ready), "Berth is not at rest");
     Ok(pods)
 }

@@ -64,7 +64,7 @@ fn a_machine_behind_nat_reaches_only_what_it_needs() -> Result<()> {
 #[test]
 fn soak_a_sandbox_outlasts_crashes_and_reboots_and_leaves_nothing() -> Result<()> {
     let name = format!("{}-own", Sandbox::locate()?.name());
-    Sandbox::named(&name)?.with_executable(berth_executable()?).prepare()?;
+    Sandbox::named(&name)?.with_executable(berth_executable()?).prepare(None)?;
     let mut computer = Computer::boot(&name)?;
     computer.lab.sandbox("down")?;
     let settings = computer.settings()?;

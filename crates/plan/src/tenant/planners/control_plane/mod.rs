@@ -12,9 +12,11 @@ mod transfer;
 
 use berth_api::condition::{
     self, ADDONS_APPLIED, ADDONS_UP_TO_DATE, ALLOWED, APPLIED, CONTROL_PLANE_READY, Conditioned, ETCD_UP_TO_DATE,
-    MACHINES_UP_TO_DATE, PAUSED, STORAGE_READY, UP_TO_DATE,
+    ISOLATED, MACHINES_UP_TO_DATE, PAUSED, STORAGE_READY, SUPPORTED, UP_TO_DATE,
 };
+use berth_api::minors::Minor;
 use berth_api::tenant::EtcdRole;
+use berth_api::version::Version;
 use berth_api::{Reason, Restore, TenantCluster};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -30,7 +32,7 @@ use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
 use crate::tenant::{CONTROL_PLANE, Stopped, storage};
 use crate::verdict::{self, Cause, Verdict};
-use crate::{Error, Result};
+use crate::{Error, Result, network_probe};
 
 const LEFTOVER_LOOK: SignedDuration = SignedDuration::from_mins(1);
 
@@ -110,6 +112,7 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     let workloads = observed.basics.workloads();
     let built = build::build(observed, &admission, stopped(observed, &workloads), plan)?;
     plan.status.selector = Some(built.tenant.home.selector(CONTROL_PLANE));
+    judge_surroundings(observed, built.tenant.version, plan);
     let is_held = admission.whole.as_ref().is_err_and(|it| it.reason == Reason::UpgradeWaiting);
     if resource.is_asleep() {
         // An upgrade takes a tenant that runs.
@@ -167,6 +170,16 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
         Some(record) if !record.leftovers.is_empty() => Next::Settled(built.renew_at.min(plan.now + LEFTOVER_LOOK)),
         _ => Next::Settled(built.renew_at),
     })
+}
+
+/// What is no part of `Ready`, and that its user should know all the same.
+fn judge_surroundings(Observed { basics, around }: &Observed, version: Version, plan: &mut Plan) {
+    let running = plan.status.version.as_deref().and_then(Version::reported).unwrap_or(version);
+    let ended = Minor::of(running).out_of_support(plan.now);
+    plan.conditions.set(SUPPORTED, ended.map_or(Ok(()), |why| Err(Cause::new(Reason::OutOfSupport, why))));
+    let has_policies = basics.policy.as_ref().is_none_or(|policy| policy.spec.isolation.enabled.0);
+    let probed = around.network_probe.as_ref().filter(|_| has_policies);
+    plan.conditions.set_if_relevant(ISOLATED, probed.map(network_probe::verdict));
 }
 
 /// Which workloads of a tenant that sleeps have no pods. A backup or a fork needs only the storage.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use berth_api::tenant::{Backend, StorageRecord, TransferStage};
 use berth_api::{Backup, DataStore, Reason, Restore, TenantCluster};
-use k8s_openapi::api::core::v1::{Namespace, Pod, Secret, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret, Service};
 
 use super::super::{Admission, Basics};
 use crate::objects::{Inventory, Key, Typed, kind};
+use crate::policy::effective;
 use crate::pool::volume_servers::VolumeServers;
 use crate::tenant::etcd::{member_config, volume};
 use crate::tenant::storage::{Link, spec_of};
@@ -29,6 +30,8 @@ pub struct Around {
     pub neighbours: Vec<TenantCluster>,
     pub management: Arc<Management>,
     pub gateway: Option<Service>,
+    /// What the operator's probe has found, at [`crate::network_probe::result_key`].
+    pub network_probe: Option<ConfigMap>,
     /// All tenants that hold gateway names of their own choosing, if this one asks for any.
     pub name_holders: Vec<TenantCluster>,
     /// Those of [`Observed::irreplaceable`] that somebody else has made.
@@ -104,8 +107,16 @@ impl Observed<'_> {
     }
 
     pub(super) fn admission(&self) -> Admission {
-        let Self { basics: Basics { resource, policy, inventory, .. }, around } = self;
-        Admission::decide(resource, policy.as_ref(), inventory, &around.neighbours, around.kubelets.as_ref())
+        let Self { basics: Basics { resource, settings, policy, inventory, .. }, around } = self;
+        let default_version = effective::default_version(settings, policy.as_ref());
+        Admission::decide(
+            resource,
+            default_version,
+            policy.as_ref(),
+            inventory,
+            &around.neighbours,
+            around.kubelets.as_ref(),
+        )
     }
 
     /// Wherever the record says that data is, or is on its way to.

@@ -35,12 +35,12 @@ pub fn steer(Observed { basics, .. }: &Observed, admission: &Admission, plan: &m
     // It may have begun to serve while no operator looked, and then has data to carry.
     if wanted.is_some() && basics.inventory.workload(&control_plane::key(&basics.home())).is_some_and(|it| it.ready > 0)
     {
-        record.version.get_or_insert_with(|| admission.resource.version().0);
+        record.version = record.version.take().or(admission.resource.version().map(|it| it.0));
     }
     let link = Link::stored(&basics.home(), &record.storage, &basics.inventory);
     stages::steer(record, &admission.resource, wanted, link.as_ref(), plan.now);
     if let Some(wanted) = wanted.filter(|it| *record != before && it.backend().is_managed_etcd()) {
-        wanted.etcd.version.as_deref().unwrap_or(&basics.settings.etcd_version).clone_into(&mut record.etcd_version);
+        record.etcd_version = crate::tenant::record::first_etcd(&admission.resource, wanted, basics.settings);
     }
     if record.storage != before.storage {
         plan.status.storage = None;

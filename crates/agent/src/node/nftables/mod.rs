@@ -1,8 +1,11 @@
 //! Tables of nftables, written whole over netlink. Berth's image has no `nft`.
 
+mod foreign;
+
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::{
     Bitwise, ChainAttribute, ChainMessage, Cmp, DataAttribute, Expressions, Hook, HookNumber, Immediate,
     InetHookNumber, ListAttribute, Lookup, Meta, MetaKey, NfTablesMessage, Operator, Payload, Register, RuleAttribute,
@@ -15,16 +18,17 @@ use nix::libc;
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::{SndBuf, SndBufForce};
 use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage,
+    DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{Socket, SocketAddr};
+
+pub use self::foreign::ForeignChain;
 
 /// An attribute holds at most 64 KiB.
 const ELEMENTS_A_MESSAGE: usize = 500;
 /// The kernel's numbers.
 const NFTABLES_SUBSYSTEM: u16 = 10;
-const NEW_RULE: u16 = NFTABLES_SUBSYSTEM << 8 | 6;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 const NOT_IN_SET: u32 = 1;
@@ -42,6 +46,10 @@ impl Family {
 
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    fn protocol(self) -> NetfilterProtoFamily {
+        if self == Self::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 }
     }
 
     fn length(self) -> u32 {
@@ -113,7 +121,7 @@ impl Table {
     /// Whether the kernel's table of that name has any rule in the chain. A restart of a firewall flushes them.
     pub fn has_rules(name: &str, chain: &str) -> bool {
         let request = encode(NfTablesMessage::GetRule(rules_of(name, chain)), NLM_F_DUMP);
-        exchange(&request).is_ok_and(|answers| answers.contains(&NEW_RULE))
+        exchange(&request).is_ok_and(|answers| answers.iter().any(|it| matches!(it, NfTablesMessage::NewRule(_))))
     }
 
     /// With a hook, packets enter it by themselves.
@@ -225,8 +233,7 @@ impl Verdict {
 }
 
 pub fn of_family(family: Family) -> Step {
-    let protocol = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    vec![meta(MetaKey::Nfproto), compare(Operator::Equal, &[protocol.into()])]
+    vec![meta(MetaKey::Nfproto), compare(Operator::Equal, &[family.protocol().into()])]
 }
 
 pub fn of_protocol(protocol: u8) -> Step {
@@ -258,14 +265,24 @@ pub fn verdict_by(family: Family, address: Address, map: &str) -> Step {
 /// `ct state established,related`
 pub fn of_known_connection() -> Step {
     let (register, state) = ((1, 1), (2, 0));
-    let mask = vec![
+    let mask = masked(ESTABLISHED_OR_RELATED.to_ne_bytes().into());
+    vec![numbered("ct", &[register, state]), mask, compare(Operator::NotEqual, &[0; 4])]
+}
+
+/// In a table of the range's family.
+pub fn within(address: Address, range: IpNet) -> Step {
+    let loaded = load_address(Family::of(range.addr()), address);
+    vec![loaded, masked(octets(range.netmask())), compare(Operator::Equal, &octets(range.network()))]
+}
+
+fn masked(mask: Vec<u8>) -> Expressions {
+    Expressions::Bitwise(vec![
         Bitwise::SourceRegister(Register::Reg1),
         Bitwise::DestinationRegister(Register::Reg1),
-        Bitwise::Length(4),
-        Bitwise::Mask(DataAttribute::Value(ESTABLISHED_OR_RELATED.to_ne_bytes().into())),
-        Bitwise::Xor(DataAttribute::Value(vec![0; 4])),
-    ];
-    vec![numbered("ct", &[register, state]), Expressions::Bitwise(mask), compare(Operator::NotEqual, &[0; 4])]
+        Bitwise::Length(mask.len().try_into().unwrap_or_default()),
+        Bitwise::Xor(DataAttribute::Value(vec![0; mask.len()])),
+        Bitwise::Mask(DataAttribute::Value(mask)),
+    ])
 }
 
 /// `iifname PREFIX* fib saddr . iif oif missing`: an answer to its source would not leave by the interface that it came in on.
@@ -282,14 +299,17 @@ fn numbered(name: &str, attributes: &[(u16, u32)]) -> Expressions {
 }
 
 fn look_up(family: Family, address: Address, set: &str, more: Option<Lookup>) -> Step {
+    let lookup = [Lookup::Set(set.into()), Lookup::SourceRegister(Register::Reg1)].into_iter().chain(more);
+    vec![load_address(family, address), Expressions::Lookup(lookup.collect())]
+}
+
+fn load_address(family: Family, address: Address) -> Expressions {
     let (source, length) = (if family == Family::V4 { 12 } else { 8 }, family.length());
-    let loaded = match address {
+    match address {
         Address::Source => load(NETWORK_HEADER, source, length),
         Address::Destination => load(NETWORK_HEADER, source + length, length),
         Address::Both => load(NETWORK_HEADER, source, 2 * length),
-    };
-    let lookup = [Lookup::Set(set.into()), Lookup::SourceRegister(Register::Reg1)].into_iter().chain(more);
-    vec![loaded, Expressions::Lookup(lookup.collect())]
+    }
 }
 
 fn meta(key: MetaKey) -> Expressions {
@@ -318,7 +338,11 @@ fn rules_of(table: &str, chain: &str) -> RuleMessage {
 }
 
 fn encode(message: impl Into<NetfilterMessageInner>, flags: u16) -> Vec<u8> {
-    let header = NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, NFTABLES_SUBSYSTEM);
+    encode_for(NetfilterProtoFamily::Inet, message, flags)
+}
+
+fn encode_for(family: NetfilterProtoFamily, message: impl Into<NetfilterMessageInner>, flags: u16) -> Vec<u8> {
+    let header = NetfilterHeader::new(family, 0, NFTABLES_SUBSYSTEM);
     let mut message = NetlinkMessage::from(NetfilterMessage::new(header, message));
     message.header.flags = NLM_F_REQUEST | flags;
     message.finalize();
@@ -327,18 +351,18 @@ fn encode(message: impl Into<NetfilterMessageInner>, flags: u16) -> Vec<u8> {
     bytes
 }
 
-/// Returns the type of each answer. The kernel has answered by the time that `send` returns, so nothing is waited for.
-fn exchange(request: &[u8]) -> std::io::Result<Vec<u16>> {
+/// Returns the answers that it can read. The kernel has answered by the time that `send` returns, so nothing is waited for.
+fn exchange(request: &[u8]) -> std::io::Result<Vec<NfTablesMessage>> {
     let socket = Socket::new(NETLINK_NETFILTER)?;
     // A batch must fit in the buffer. In a user namespace, the kernel allows only so much.
     let room = request.len().max(64 << 10);
     setsockopt(&socket, SndBufForce, &room).or_else(|_| setsockopt(&socket, SndBuf, &room))?;
     socket.send_to(request, &SocketAddr::new(0, 0), 0)?;
-    let mut kinds = Vec::new();
+    let mut messages = Vec::new();
     loop {
         let mut answers = Vec::with_capacity(64 << 10);
         match socket.recv(&mut answers, libc::MSG_DONTWAIT) {
-            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => return Ok(kinds),
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => return Ok(messages),
             outcome => outcome?,
         };
         let mut rest = &answers[..];
@@ -347,7 +371,13 @@ fn exchange(request: &[u8]) -> std::io::Result<Vec<u16>> {
             if i32::from(answer.message_type()) == libc::NLMSG_ERROR && code != 0 {
                 return Err(std::io::Error::from_raw_os_error(-code));
             }
-            kinds.push(answer.message_type());
+            if let Ok(NetlinkPayload::InnerMessage(NetfilterMessage {
+                inner: NetfilterMessageInner::NfTables(message),
+                ..
+            })) = NetlinkMessage::deserialize(&rest[..answer.length() as usize]).map(|it| it.payload)
+            {
+                messages.push(message);
+            }
             rest = rest.get((answer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
         }
     }

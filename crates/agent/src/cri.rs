@@ -1,4 +1,4 @@
-//! The calls to containerd by which disk space is accounted for and freed and hooks are run, with the fields of the CRI that they need.
+//! The calls to containerd that Berth makes, with the fields of the CRI that they need.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,8 +9,7 @@ use prost::Message;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::worker::containerd::SOCKET;
-
+pub const SOCKET: &str = "/run/containerd/containerd.sock";
 const DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Runtime(Channel);
@@ -19,6 +18,11 @@ impl Runtime {
     pub async fn connect() -> Result<Self> {
         let open = async { anyhow::Ok(Channel::open(UnixStream::connect(SOCKET).await?).await?) };
         Ok(Self(timeout(DEADLINE, open).await?.context("cannot reach containerd")?))
+    }
+
+    /// Fails where containerd runs with its CRI plugin off, as Docker's package has it.
+    pub async fn version(&self) -> Result<String> {
+        Ok(self.call::<Version>("RuntimeService/Version", &()).await?.of_runtime)
     }
 
     /// Also those that have ended.
@@ -101,6 +105,12 @@ pub struct Image {
     /// True of the pause image.
     #[prost(bool, tag = "8")]
     pub pinned: bool,
+}
+
+#[derive(Message)]
+struct Version {
+    #[prost(string, tag = "3")]
+    of_runtime: String,
 }
 
 #[derive(Message)]

@@ -1,0 +1,82 @@
+//! Runs the probe of `berth_plan::network_probe` now and then, and is the program in its pod.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::roles::{POD_IP_VARIABLE, ProbeConfig};
+use berth_api::settings::SETTINGS_CONFIG_MAP;
+use berth_plan::network_probe as probe;
+use berth_plan::objects::{Key, kind};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use tokio::time::{sleep, timeout};
+
+use crate::Operator;
+
+const INTERVAL: Duration = Duration::from_hours(1);
+const RETRY_PAUSE: Duration = Duration::from_mins(5);
+const POD_DEADLINE: Duration = Duration::from_mins(5);
+const POLL: Duration = Duration::from_secs(2);
+/// Some networks let a new pod dial anything until they have caught up with it.
+const TRIES: u32 = 15;
+
+pub(crate) async fn keep_probing(operator: &Operator) -> Infallible {
+    // Outside a pod, no pod could dial it.
+    let Some(address) = std::env::var(POD_IP_VARIABLE).ok().and_then(|it| it.parse().ok()) else {
+        return std::future::pending().await;
+    };
+    loop {
+        let outcome = timeout(POD_DEADLINE, Box::pin(run(operator, address))).await;
+        let outcome = outcome.context("its pod has not ended in time").flatten();
+        if let Err(error) = &outcome {
+            tracing::warn!("cannot tell whether NetworkPolicies are enforced: {error:#}");
+        }
+        sleep(if outcome.is_ok() { INTERVAL } else { RETRY_PAUSE }).await;
+    }
+}
+
+async fn run(Operator { settings, management, .. }: &Operator, address: std::net::IpAddr) -> Result<()> {
+    let owner = Key::new(kind::CONFIG_MAP, &settings.namespace, SETTINGS_CONFIG_MAP);
+    let set = probe::set(&management.find::<ConfigMap>(&owner).await?.context("Berth's settings are gone")?);
+    let [policy, pod] = probe::objects(settings, address).map(|object| set.stamp(object));
+    let remove = async |key| {
+        while let Some(found) = management.get(key).await? {
+            management.delete(key, &found).await?;
+            sleep(POLL).await;
+        }
+        anyhow::Ok(())
+    };
+    remove(&pod.key).await?;
+    management.apply(&policy).await?;
+    management.create(&pod).await?;
+    let outcome = loop {
+        sleep(POLL).await;
+        if let Some(outcome) = probe::outcome(&management.find::<Pod>(&pod.key).await?.context("its pod is gone")?) {
+            break outcome;
+        }
+    };
+    if let Ok(is_enforced) = outcome {
+        management.apply(&set.stamp(probe::result(settings, is_enforced))).await?;
+    }
+    remove(&pod.key).await.and(remove(&policy.key).await)?;
+    outcome.map(drop).map_err(|why| anyhow!(why))
+}
+
+/// Whether the one address answers while the other does not.
+pub fn is_enforced(config: &ProbeConfig) -> Result<bool> {
+    let answers = |address: &SocketAddr| std::net::TcpStream::connect_timeout(address, 2 * POLL).is_ok();
+    let mut has_reached_both = false;
+    for _ in 0..TRIES {
+        if answers(&config.allowed) {
+            // One lost packet proves nothing.
+            if !answers(&config.forbidden) && answers(&config.allowed) && !answers(&config.forbidden) {
+                return Ok(true);
+            }
+            has_reached_both = true;
+        }
+        std::thread::sleep(POLL);
+    }
+    ensure!(has_reached_both, "the operator does not answer at {}", config.allowed);
+    Ok(false)
+}
