@@ -3,7 +3,6 @@ apiVersion: berth.dev/v1alpha1
 kind: TenantCluster
 metadata: {name: production}
 spec:
-  version: v1.34.3
   replicas: 2
   deletion: {protected: true}
   storage:

@@ -12,6 +12,7 @@ mod metrics;
 mod pool_properties;
 mod pools;
 mod properties;
+mod real_clusters;
 mod restarts;
 mod restores;
 pub mod snapshots;

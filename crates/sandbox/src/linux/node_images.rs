@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_image::{Architecture, Executable, Files, Image, Layer, Program};
 use tempfile::TempDir;
 
@@ -55,16 +55,21 @@ impl NodeImages {
                 continue;
             }
             kubernetes::fetch(version, source, architecture, &["kubelet"], &programs)?;
-            let base = self.bases[index].take().map_or_else(|| self.base(architecture), Ok)?;
+            let base = self.bases[index].take().map_or_else(|| self.base(architecture, (version, source)), Ok)?;
             built.push(images::node(&base, berth, &programs.join("usr/bin"))?);
             self.bases[index] = Some(base);
         }
         Ok(built)
     }
 
-    fn base(&self, architecture: Architecture) -> Result<Vec<Layer>> {
+    fn base(&self, architecture: Architecture, (version, source): (Version, &Source)) -> Result<Vec<Layer>> {
         let (system, containerd) = (self.system(architecture)?, self.place("containerd", architecture));
-        debian::containerd(architecture, &containerd)?;
+        if matches!(source, Source::Folders(_)) && source.has(architecture, "containerd")? {
+            kubernetes::fetch(version, source, architecture, &images::CONTAINERD_PROGRAMS, &containerd)?;
+        } else {
+            debian::containerd(architecture, debian::ExpiredIndex::Refused, &containerd)
+                .context("there is no containerd; a folder of `--from` can also hold its programs")?;
+        }
         images::node_base(&system, &containerd.join("usr/bin"), Files::new())
     }
 

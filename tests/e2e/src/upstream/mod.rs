@@ -27,11 +27,7 @@ pub fn run(tenant: &Tenant, focus: &str, skip: Option<&str>, processes: u8) -> R
         let filters = [format!("focus={focus}"), format!("label-filter={}Serial", if is_serial { "" } else { "!" })];
         let filters: Vec<_> = filters.into_iter().chain(skip.map(|it| format!("skip={it}"))).collect();
         let mut trial = Command::new(&suite);
-        trial.args(filters.iter().map(|it| format!("--ginkgo.{it}"))).args([
-            "--ginkgo.dry-run",
-            "--ginkgo.no-color",
-            "--ginkgo.succinct",
-        ]);
+        trial.args(filters.iter().map(|it| format!("--ginkgo.{it}"))).args(["--ginkgo.dry-run", "--ginkgo.no-color"]);
         let wanted = count(&trial.run()?, "Will run ")?;
         if wanted == 0 {
             continue;

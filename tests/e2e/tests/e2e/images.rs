@@ -48,14 +48,16 @@ fn soak_images_for_two_architectures_are_pushed_without_root() -> Result<()> {
     };
     eventually(|| fetch(""))?;
 
-    // Nothing here runs arm64, so any program of that architecture stands for its Berth and its kubelet.
+    // Nothing here runs arm64, so any program of that architecture stands for each that is needed.
     berth_sandbox::extract_debian("trixie", Architecture::Arm64, "busybox", &place("debian"))?;
     let kubelet = tools::kubernetes_from_source(DEFAULT_VERSION.minor)?.join("kubelet");
-    for (source, name) in
-        [(berth_executable()?, "berth"), (kubelet, "amd64/kubelet"), (place("debian/usr/bin/busybox"), "arm64/kubelet")]
-    {
-        place(name).parent().map(fs::create_dir_all).transpose()?;
-        fs::copy(source, place(name))?;
+    let containerd = fs::read_dir(berth_sandbox::cached_containerd().join("usr/bin"))?.flatten().map(|it| it.path());
+    fs::copy(berth_executable()?, place("berth"))?;
+    for program in containerd.chain([kubelet]) {
+        for (folder, source) in [("amd64", &program), ("arm64", &place("debian/usr/bin/busybox"))] {
+            fs::create_dir_all(place(folder))?;
+            fs::copy(source, place(folder).join(program.file_name().unwrap_or_default()))?;
+        }
     }
     fs::set_permissions(&work, fs::Permissions::from_mode(0o755))?;
     let push = || {

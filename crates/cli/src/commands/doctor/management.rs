@@ -96,8 +96,7 @@ async fn isolation(target: &Target, settings: &Settings) -> Result<Finding> {
 }
 
 /// Where load balancers are the nodes themselves, as in k3s, each port serves one Service.
-async fn port_holder(target: &Target, settings: &Settings) -> Option<String> {
-    let balancers = target.cluster.all::<Service>(Query::default().fields("spec.type=LoadBalancer")).await.ok()?;
+fn port_holder(balancers: &[Service], settings: &Settings) -> Option<String> {
     let has_port = |service: &Service| {
         let mut ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
         ports.any(|port| port.port == i32::from(settings.gateway.port))
@@ -165,7 +164,8 @@ async fn reachability(target: &Target, settings: &Settings) -> Result<Finding> {
     let contact = match contact(target, &for_users, &notice).await {
         Ok(contact) => contact,
         Err(error) => {
-            let mend = match port_holder(target, settings).await {
+            let balancers = target.cluster.all(Query::default().fields("spec.type=LoadBalancer")).await;
+            let mend = match port_holder(&balancers.unwrap_or_default(), settings) {
                 Some(holder) => format!(
                     "install Berth with another `--gateway-port`, such as 8443, if balancers share the nodes' addresses: {holder} has port {}",
                     settings.gateway.port
@@ -189,4 +189,28 @@ async fn reachability(target: &Target, settings: &Settings) -> Result<Finding> {
             "check DNS and firewalls, let nothing in between end TLS, or install Berth with another `--gateway-address`",
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_service_that_has_the_gateways_port_is_named() {
+        let balancer = |name: &str, port: u16, addresses: &[&str]| {
+            let ingress: Vec<_> = addresses.iter().map(|ip| json!({ "ip": ip })).collect();
+            let (spec, status) =
+                (json!({ "ports": [{ "port": port }] }), json!({ "loadBalancer": { "ingress": ingress } }));
+            Service::from_json(&json!({ "metadata": { "name": name }, "spec": spec, "status": status })).unwrap()
+        };
+        let all = [
+            balancer(GATEWAY, 443, &[]),
+            balancer("web", 80, &["192.0.2.1"]),
+            balancer("traefik", 443, &["192.0.2.1"]),
+        ];
+        assert!(port_holder(&all, &Settings::default()).unwrap().ends_with("traefik"));
+        assert_eq!(port_holder(&all[..2], &Settings::default()), None);
+    }
 }

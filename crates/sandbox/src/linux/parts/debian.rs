@@ -91,15 +91,21 @@ fn extract_with(
     })
 }
 
+/// What to make of a mirror that lags. The index of [`SUITE_OF_CONTAINERD`] expires within a week.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ExpiredIndex {
+    Refused,
+    /// For the sandbox, whose cache gets no security updates anyway. The signature is still checked.
+    Accepted,
+}
+
 /// Puts its programs in `usr/bin` below `root`. They need only the C library, and no newer one than [`SUITE`] has.
-pub fn containerd(architecture: Architecture, root: &Path) -> Result<()> {
+pub fn containerd(architecture: Architecture, expired: ExpiredIndex, root: &Path) -> Result<()> {
     let (unpacked, directory) = (root.join("unpacked"), root.join("usr/bin"));
     files::directory(&directory)?;
     step(&format!("Downloading containerd for {}", architecture.as_str()), |_| {
-        // This suite's index expires within a week, so a mirror that lags would be refused. Its signature is still
-        // checked, and the floor below keeps an old index from bringing an old containerd.
         let mut command = tool("mmdebstrap");
-        command.arg("--aptopt=Acquire::Check-Valid-Until \"false\"");
+        command.args((expired == ExpiredIndex::Accepted).then_some("--aptopt=Acquire::Check-Valid-Until \"false\""));
         extract_with(command, SUITE_OF_CONTAINERD, architecture, "containerd", &unpacked)
     })?;
     let found = packaged_version(&unpacked.join("usr/share/doc/containerd/changelog.Debian.gz"))?;

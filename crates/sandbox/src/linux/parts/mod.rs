@@ -29,7 +29,9 @@ pub fn prepare() -> Result<()> {
     std::thread::scope(|scope| {
         let system = scope.spawn(|| {
             debian::install_mmdebstrap()?;
-            fill(&paths::containerd(), |root| debian::containerd(Architecture::Amd64, root))?;
+            fill(&paths::containerd(), |root| {
+                debian::containerd(Architecture::Amd64, debian::ExpiredIndex::Accepted, root)
+            })?;
             fill(&paths::system(), debian::bootstrap)
         });
         let programs = Version::PACKAGED.into_iter().try_for_each(|version| fill_kubernetes(version, &Source::Usual));
