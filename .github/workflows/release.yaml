@@ -71,7 +71,8 @@ jobs:
           docker buildx imagetools create --tag "$registry/berth:$TAG" "$registry/berth:$TAG-amd64" "$registry/berth:$TAG-arm64"
           sudo apt-get update && sudo apt-get install --yes mmdebstrap debian-archive-keyring
           tar -xzf "assets/berth-$TAG-linux-amd64.tar.gz" berth
-          ./berth image push "$registry" >pushed
+          tar -xzOf "assets/berth-$TAG-linux-arm64.tar.gz" berth >berth-arm64
+          ./berth image push "$registry" --executable berth-arm64 >pushed
           grep /berth-node: pushed | while read -r image; do
             docker buildx imagetools create --tag "${image%%-"${TAG#v}"-*}-$TAG" "$image"
           done

@@ -40,6 +40,7 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.keep {
         programs::install(&[("mmdebstrap", "mmdebstrap")])?;
         step("Build", || execute(&mut programs::cargo(["build", "--workspace", "--bin=berth"])))?;
+        Lab::remove_realistic(&sandbox)?;
     }
     let shapes =
         if options.tenants.is_empty() { vec![Shape::Default, Shape::Restored] } else { options.tenants.clone() };

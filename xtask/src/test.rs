@@ -139,6 +139,7 @@ fn end_to_end(selection: &Selection, names: &[String]) -> Result<()> {
     let berth = programs::berth()?;
     let sandbox = |words: &[&str]| execute(Command::new(&berth).env(NAME_VARIABLE, &name).arg("sandbox").args(words));
 
+    berth_e2e::Lab::remove_realistic(&name)?;
     let started = step(&format!("Sandbox {name}"), || sandbox(&["down"]).and_then(|()| sandbox(&["up", "--ingress"])));
     let outcome = started.and_then(|()| {
         let run = |names: Vec<&String>| {

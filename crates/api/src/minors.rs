@@ -31,6 +31,7 @@ const V1_33: Minor = Minor {
     end_of_support: date(2026, 6, 28),
     // Newer than kubeadm's, from which 3.7 cannot be reached.
     etcd: "3.6.17-0",
+    // Up to 1.36, since stored tenants of those run it.
     core_dns: "v1.12.1",
     pause: "3.10",
     mutating_policies: "v1alpha1",
@@ -47,7 +48,6 @@ const V1_34: Minor = Minor {
 const V1_35: Minor = Minor {
     version: Version { minor: 35, patch: 4 },
     end_of_support: date(2027, 2, 28),
-    core_dns: "v1.13.1",
     pause: "3.10.1",
     forwards_need_create: true,
     refuses_cgroup_v1: true,
@@ -56,7 +56,6 @@ const V1_35: Minor = Minor {
 const V1_36: Minor = Minor {
     version: Version { minor: 36, patch: 3 },
     end_of_support: date(2027, 6, 28),
-    core_dns: "v1.14.2",
     pause: "3.10.2",
     mutating_policies: "v1",
     ..V1_35

@@ -62,8 +62,8 @@ pub mod port {
     pub const METRICS: u16 = 9090;
     /// The gateway, in its pod.
     pub const GATEWAY: u16 = 8443;
-    /// The node-local address of the tenant's API. Charts' NetworkPolicies expect the API on this port.
-    pub const LOCAL_API: u16 = 6443;
+    /// The node-local address of the tenant's API. New tenants use the first, which charts' NetworkPolicies expect.
+    pub const LOCAL_API: [u16; 2] = [6443, 7443];
     /// UDP. Not a usual VXLAN port, because the network that virtual workers run on may filter its own.
     pub const VXLAN: u16 = 8473;
 }
@@ -158,9 +158,8 @@ pub struct AgentConfig {
 pub struct LocalApiConfig {
     /// Added to the node's loopback interface, and listened on.
     pub listen: std::net::SocketAddr,
-    /// A second port, while the endpoints of `kubernetes.default` still name it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub earlier_port: Option<u16>,
+    /// Served too, for programs that are told the API's address.
+    pub second_port: Option<u16>,
     pub upstream: HostPort,
     /// Whether `upstream` is the gateway, which needs each connection wrapped in TLS for [`GatewayNames::relay`].
     pub relay: bool,

@@ -86,6 +86,15 @@ impl Settings {
         inline.into_generator().into_root_schema_for::<Self>().to_value()
     }
 
+    /// Settings from before `kubernetesVersion` hold the defaults of their day as if somebody had chosen them.
+    pub fn from_stored(mut stored: serde_json::Value) -> serde_json::Result<Self> {
+        if let Some(fields) = stored.as_object_mut().filter(|fields| !fields.contains_key("kubernetesVersion")) {
+            let old_defaults = [("etcdVersion", "3.6.5-0"), ("coreDnsVersion", "v1.12.1")];
+            fields.retain(|name, value| !old_defaults.iter().any(|(field, old)| name == field && value == old));
+        }
+        serde_json::from_value(stored)
+    }
+
     pub fn default_version(&self) -> Version {
         self.kubernetes_version.parse().unwrap_or(DEFAULT_VERSION)
     }

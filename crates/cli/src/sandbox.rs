@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use berth_sandbox::addresses::APPS_DOMAIN;
-use berth_sandbox::{MachineName, Sandbox, Status, Task, UpOptions, Version};
+use berth_sandbox::{MachineName, Sandbox, Source, Status, Task, UpOptions, Version};
 
 use crate::kubernetes_source::KubernetesSource;
 
@@ -140,7 +140,11 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Machine(MachineCommand::Halt { name }) => sandbox.halt_machine(&name)?,
         Command::Machine(MachineCommand::Boot { name }) => sandbox.boot_machine(&name)?,
         Command::Machine(MachineCommand::Remove { name }) => sandbox.remove_machine(&name)?,
-        Command::Prepare { kubernetes, source } => sandbox.prepare(kubernetes.zip(Some(source.resolve()?)))?,
+        Command::Prepare { kubernetes, source } => {
+            let source = source.resolve()?;
+            anyhow::ensure!(kubernetes.is_some() || matches!(source, Source::Usual), "--releases needs --kubernetes");
+            sandbox.prepare(kubernetes.zip(Some(source)))?;
+        }
         Command::Push { name, files, entrypoint } => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             print(&runtime.block_on(sandbox.push_files(&name, &files, &entrypoint))?)?;

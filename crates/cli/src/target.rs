@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use berth_api::version::Version;
 use berth_kube::Cluster;
 use berth_sandbox::Sandbox;
 use jiff::SignedDuration;
@@ -47,6 +48,17 @@ pub struct Target {
 }
 
 impl Target {
+    /// Of a real cluster's registry, nothing is known.
+    pub fn require_images(&self, versions: impl IntoIterator<Item = Version>) -> Result<()> {
+        let Some(sandbox) = &self.sandbox else { return Ok(()) };
+        let missing = versions.into_iter().find(|version| sandbox.versions.iter().all(|it| it.0 != *version));
+        missing.map_or(Ok(()), |version| {
+            anyhow::bail!(
+                "the sandbox has no images of {version}: run `berth sandbox prepare --kubernetes {version}` first"
+            )
+        })
+    }
+
     /// The same, for waits that should give up sooner.
     pub fn within(&self, timeout: Duration) -> berth_client::Target {
         berth_client::Target { timeout: timeout.min(self.timeout), ..self.client.clone() }

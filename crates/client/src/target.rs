@@ -45,7 +45,8 @@ impl Target {
         let Some(binding) = binding else { return Ok(None) };
         let key = Key::new(kind::CONFIG_MAP, text(&binding["subjects"][0]["namespace"]), SETTINGS_CONFIG_MAP);
         let Some(found) = self.cluster.get(&key).await? else { return Ok(None) };
-        serde_json::from_str(text(&found["data"][SETTINGS_KEY])).with_context(|| format!("{key} is damaged: delete it"))
+        let stored = serde_json::from_str(text(&found["data"][SETTINGS_KEY])).and_then(Settings::from_stored);
+        stored.map(Some).with_context(|| format!("{key} is damaged: delete it"))
     }
 
     pub async fn has_berth(&self) -> Result<bool> {

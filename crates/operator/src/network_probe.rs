@@ -17,6 +17,7 @@ use crate::Operator;
 const INTERVAL: Duration = Duration::from_hours(1);
 const RETRY_PAUSE: Duration = Duration::from_mins(5);
 const POD_DEADLINE: Duration = Duration::from_mins(5);
+const FAILURES_UNTIL_UNKNOWN: u32 = 3;
 const POLL: Duration = Duration::from_secs(2);
 /// Some networks let a new pod dial anything until they have caught up with it.
 const TRIES: u32 = 15;
@@ -26,11 +27,20 @@ pub(crate) async fn keep_probing(operator: &Operator) -> Infallible {
     let Some(address) = std::env::var(POD_IP_VARIABLE).ok().and_then(|it| it.parse().ok()) else {
         return std::future::pending().await;
     };
+    let mut failures = 0;
     loop {
         let outcome = timeout(POD_DEADLINE, Box::pin(run(operator, address))).await;
         let outcome = outcome.context("its pod has not ended in time").flatten();
         if let Err(error) = &outcome {
             tracing::warn!("cannot tell whether NetworkPolicies are enforced: {error:#}");
+        }
+        failures = if outcome.is_ok() { 0 } else { failures + 1 };
+        let result = probe::result_key(&operator.settings);
+        if failures >= FAILURES_UNTIL_UNKNOWN
+            && let Ok(Some(found)) = operator.management.get(&result).await
+        {
+            // The next failure tries again.
+            let _ = operator.management.delete(&result, &found).await;
         }
         sleep(if outcome.is_ok() { INTERVAL } else { RETRY_PAUSE }).await;
     }

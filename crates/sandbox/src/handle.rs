@@ -120,7 +120,12 @@ impl Sandbox {
 
     /// Starts whatever is not running, and checks that the management cluster works.
     pub fn up(&self, options: UpOptions) -> Result<Access> {
-        self.delegate(&Task::Up(options))?;
+        let (task, versions) = (Task::Up(options), paths::cached_versions());
+        self.delegate(&task)?;
+        // Another sandbox may have added one to the cache meanwhile.
+        if versions != paths::cached_versions() && self.access()?.is_none() {
+            self.delegate(&task)?;
+        }
         self.access()?.context("the sandbox stopped, or Berth's executable changed, just as it came up; try again")
     }
 
@@ -194,11 +199,20 @@ impl Sandbox {
     ///
     /// A sandbox that runs gets the images of a further `release` at once.
     pub fn prepare(&self, release: Option<(Version, Source)>) -> Result<()> {
+        if let Some((version, source)) = &release {
+            let place = paths::kubernetes(*version);
+            anyhow::ensure!(
+                matches!(source, Source::Usual) || !(place.exists() || Version::PACKAGED.contains(version)),
+                "the sandbox has its own Kubernetes {version}, in {}, and takes no second one",
+                place.display()
+            );
+        }
         let release = release.filter(|(version, _)| !paths::kubernetes(*version).exists());
-        if release.is_some() || !images::parts_are_cached() {
+        let is_news = release.is_some();
+        if is_news || !images::parts_are_cached() {
             self.delegate(&Task::Prepare(release))?;
         }
-        if self.is_running() { self.ensure_up().map(drop) } else { Ok(()) }
+        if is_news && self.is_running() { self.ensure_up().map(drop) } else { Ok(()) }
     }
 
     /// Adds and boots a machine that is ready for `kubeadm join`.

@@ -105,11 +105,9 @@ impl State {
     pub fn tag_of(&self, program: &Path) -> Result<Option<&str>> {
         let fingerprint = fingerprint(program)?;
         let cached = crate::paths::cached_versions();
-        Ok(self
-            .builds
-            .iter()
-            .find(|build| build.fingerprint == fingerprint && build.versions == cached)
-            .map(|build| build.tag.as_str()))
+        // A build that lists none has only the packaged versions, and can get no other.
+        let is_whole = |build: &Build| build.versions.is_empty() || build.versions == cached;
+        Ok(self.builds.iter().find(|it| it.fingerprint == fingerprint && is_whole(it)).map(|it| it.tag.as_str()))
     }
 
     /// The nodes of the management cluster, from the first.

@@ -54,12 +54,17 @@ impl System {
     pub fn copy_program(&self, files: &mut Files, program: &str) -> Result<()> {
         self.add_program(files, program, &self.path(program))
     }
+
+    /// Runs the computer's file `program` with the system's libraries.
+    pub fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(self.path(self.loader().1));
+        command.env_clear().arg("--library-path").arg(self.path(self.libraries())).arg(program);
+        command
+    }
 }
 
 /// Runs one of the cached system's programs with the system's libraries, so the computer needs neither.
 pub fn command(program: &str) -> Command {
     let system = System::cached();
-    let mut command = Command::new(system.path(system.loader().1));
-    command.env_clear().arg("--library-path").arg(system.path(system.libraries())).arg(system.path(program));
-    command
+    system.command(&system.path(program))
 }

@@ -78,10 +78,10 @@ impl Lab {
     /// Builds the minor from source, unless the sandbox has it.
     pub fn add_kubernetes(&self, Minor { version, .. }: Minor) -> Result<()> {
         let mut prepare = self.bare_berth(&format!("sandbox prepare --kubernetes {version}"));
-        if !self.access.versions.contains(&Version(version)) {
+        if !berth_sandbox::cached_versions().contains(&Version(version)) {
             prepare.arg("--from").arg(tools::kubernetes_from_source(version.minor)?).run()?;
         }
-        Ok(())
+        Sandbox::named(&self.sandbox)?.with_executable(berth_executable()?).ensure_up().map(drop)
     }
 
     pub fn push_image(&self, name: &str, image: &Image) -> Result<String> {

@@ -57,7 +57,11 @@ pub async fn run(binding: &str, state_file: &StateFile) -> Result<()> {
 
 /// Such a network can leave programs and maps in the kernel, which would translate the next tenant's Services.
 fn has_another_pod_network() -> bool {
-    fs::read_dir("/etc/cni/net.d").into_iter().flatten().flatten().any(|file| file.file_name() != CNI_FILE)
+    let mut files = fs::read_dir("/etc/cni/net.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    files.any(|file| {
+        !file.ends_with(CNI_FILE)
+            && file.extension().is_some_and(|it| ["conf", "conflist", "json"].iter().any(|known| it == *known))
+    })
 }
 
 async fn stop_pods() -> Result<()> {

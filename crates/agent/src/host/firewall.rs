@@ -10,13 +10,14 @@ use anyhow::{Result, ensure};
 use berth_api::roles::{LOCAL_API_V4, port};
 use nix::sched::{CloneFlags, unshare};
 
-const LINK: &str = "berth-check";
+/// Named as pods' links are, which a firewall may trust.
+const LINK: &str = "veth-berth";
 const POD: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 253);
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Blocks the thread. The link goes with the trial's network namespace, however this ends.
 pub fn blocks_pods() -> Result<bool> {
-    let (machine, api) = (nix::unistd::gettid(), SocketAddr::from((LOCAL_API_V4, port::LOCAL_API)));
+    let (machine, api) = (nix::unistd::gettid(), SocketAddr::from((LOCAL_API_V4, port::LOCAL_API[0])));
     let ((linked, is_linked), (listening, is_listening)) = (std::sync::mpsc::channel(), std::sync::mpsc::channel());
     let pod = std::thread::spawn(move || {
         unshare(CloneFlags::CLONE_NEWNET)?;

@@ -62,7 +62,7 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
     let upstream = Dialer::new(&config.local_api.upstream.to_string(), &proxies)?;
     let wrapping = config.local_api.relay.then(|| Wrapping { trust, server_name: config.names.relay() });
     let (listening, local_api) = oneshot::channel();
-    if let Some(port) = config.local_api.earlier_port {
+    if let Some(port) = config.local_api.second_port {
         let address = (config.local_api.listen.ip(), port).into();
         tokio::spawn(serve_local_api(address, upstream.clone(), wrapping.clone(), oneshot::channel().0));
     }

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use rtnetlink::Handle;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteMetric};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteMetric};
 use tokio::task::JoinHandle;
 
 /// The same in every network namespace.
@@ -46,7 +46,9 @@ impl Netlink {
         let mut query = RouteMessage::default();
         query.header.address_family = held.header.family;
         let routes: Vec<_> = self.handle.route().get(query).execute().try_collect().await?;
-        let over_it = routes.into_iter().filter(|it| it.attributes.contains(&RouteAttribute::Oif(held.header.index)));
+        // Not what the kernel has learnt of single paths.
+        let configured = routes.into_iter().filter(|route| !route.header.flags.contains(RouteFlags::Cloned));
+        let over_it = configured.filter(|it| it.attributes.contains(&RouteAttribute::Oif(held.header.index)));
         let metrics = over_it.flat_map(|route| route.attributes).flat_map(|attribute| match attribute {
             RouteAttribute::Metrics(metrics) => metrics,
             _ => Vec::new(),

@@ -32,6 +32,8 @@ use self::membership::JoinState;
 pub use self::volumes::serve_snapshot;
 use crate::repeated_errors::RepeatedErrors;
 
+/// After that, the kubelet is left to pull it.
+const IMPORT_TRIES: u8 = 10;
 const QUICK_POLL: Duration = Duration::from_millis(50);
 /// How often the mounted Secrets are read again.
 const SECRETS_INTERVAL: Duration = Duration::from_secs(10);
@@ -102,7 +104,7 @@ impl Daemons {
         let Self { containerd, kubelet, setup } = self;
         let (mut exits, mut secrets_due) = (signal(SignalKind::child())?, interval(SECRETS_INTERVAL));
         secrets_due.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut errors, mut agent_image) = (RepeatedErrors::default(), Some(&config.agent_image));
+        let (mut errors, mut import_tries) = (RepeatedErrors::default(), IMPORT_TRIES);
         loop {
             daemon::reap([containerd, kubelet]);
             if let Some(failure) = containerd.failure_to_start().or(kubelet.failure_to_start()) {
@@ -112,10 +114,10 @@ impl Daemons {
             }
             containerd.keep_running()?;
             let has_runtime = kubelet.is_running() || tokio::net::UnixStream::connect(crate::cri::SOCKET).await.is_ok();
-            if let Some(name) = agent_image.take_if(|_| has_runtime)
-                && let Err(error) = agent_image::import(name, setup.snapshotter()).await
-            {
-                tracing::warn!("cannot import the agent's image, so it must be pulled: {error:#}");
+            if has_runtime && import_tries > 0 {
+                let outcome = agent_image::import(&config.agent_image, setup.snapshotter()).await;
+                import_tries = if outcome.is_ok() { 0 } else { import_tries - 1 };
+                outcome.unwrap_or_else(|error| errors.note("import the agent's image", &error));
             }
             let now = *join_state.borrow_and_update();
             match now {

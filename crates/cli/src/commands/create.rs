@@ -58,11 +58,7 @@ impl Options {
             return self.output.unwrap_or_default().print_documents(documents);
         }
         let target = global.target().await?;
-        if let Some((version, sandbox)) = self.version.zip(target.sandbox.as_ref()) {
-            let mend = format!("run `berth sandbox prepare --kubernetes {version}` first");
-            let has_it = sandbox.versions.iter().any(|it| it.0 == version);
-            anyhow::ensure!(has_it, "the sandbox has no images of that version: {mend}");
-        }
+        target.require_images(self.version)?;
         tenant.create(&target).await?;
         if !self.no_wait {
             let next_step =

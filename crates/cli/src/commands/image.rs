@@ -98,6 +98,12 @@ fn push(
     versions: &[berth_sandbox::Version],
     source: &Source,
 ) -> Result<()> {
+    let has_mmdebstrap =
+        ["/usr/bin", "/usr/local/bin"].iter().any(|it| std::path::Path::new(it).join("mmdebstrap").exists());
+    anyhow::ensure!(
+        has_mmdebstrap || (versions.is_empty() && others.is_empty()),
+        "the workers' images are built with mmdebstrap: run `apt-get install mmdebstrap debian-archive-keyring`, or add --no-node"
+    );
     let runtime = tokio::runtime::Handle::current();
     let (mut registry, mut nodes) =
         (berth_image::Registry::new(registry, options)?, berth_sandbox::NodeImages::new(others)?);

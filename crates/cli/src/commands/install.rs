@@ -102,6 +102,7 @@ impl Options {
         if let Some(asked) = global.namespace.as_ref().filter(|asked| **asked != settings.namespace) {
             bail!("Berth is installed in namespace {}, and cannot also be in {asked}", settings.namespace);
         }
+        target.require_images(Some(settings.default_version()))?;
         apply(&target, &settings).await?;
         eprintln!("Berth is running in namespace {}. Create a tenant with `berth create NAME`.", settings.namespace);
         Ok(())

@@ -43,7 +43,9 @@ impl Options {
         let reached: Version =
             reached.with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
         self.via.extend(MINORS.map(|minor| minor.version));
-        for version in upgrade::path(reached, self.version, &self.via) {
+        let path = upgrade::path(reached, self.version, &self.via);
+        target.require_images(path.iter().copied())?;
+        for version in path {
             let key = target.key(kind::TENANT_CLUSTER, name);
             target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;
             wait_for_control_plane(&target, name, version).await?;

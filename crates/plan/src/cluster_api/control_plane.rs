@@ -60,15 +60,19 @@ pub fn tenant(
 }
 
 /// kubeadm and Cluster API dial the Cluster's endpoint as it is. Without a domain the gateway's names are in no DNS, so
-/// the tenant gets a Service like the gateway's, if the policy allows.
+/// the tenant gets a Service like the gateway's, if machines reach that and the policy allows.
 pub fn default_exposure(settings: &Settings, policy: Option<&TenantPolicy>) -> Exposure {
     let own = match settings.gateway.service_type {
         ServiceType::LoadBalancer => Exposure::LoadBalancer,
         ServiceType::NodePort => Exposure::NodePort,
-        ServiceType::ClusterIP => Exposure::ClusterIP,
+        ServiceType::ClusterIP => Exposure::Gateway,
     };
     let is_allowed = policy.and_then(|it| it.spec.allowed.exposures.as_ref()).is_none_or(|all| all.contains(&own));
-    if settings.gateway.domain.is_none() && is_allowed { own } else { Exposure::Gateway }
+    if settings.gateway.domain.is_none() && settings.gateway.node_address.is_none() && is_allowed {
+        own
+    } else {
+        Exposure::Gateway
+    }
 }
 
 /// Gives a spec with no endpoint the type that its tenant was `found` with, or else `default`.

@@ -19,8 +19,8 @@ const MOST_SKEW: SignedDuration = SignedDuration::from_mins(1);
 pub fn checks(name: &str, inventory: &Inventory, skew: SignedDuration) -> Vec<Check> {
     let Inventory { hostname, memory, swap, .. } = inventory;
     let firewall = format!(
-        "its firewall keeps pods from the API: allow TCP to {LOCAL_API_V4} port {}, and from the other nodes UDP port {} and TCP port 10250",
-        port::LOCAL_API,
+        "its firewall drops TCP to {LOCAL_API_V4}, where pods reach the API: allow that from any source, since each tenant \
+         has its own pod range, and from the other nodes UDP port {} and TCP port 10250",
         port::VXLAN
     );
     let faults = [
@@ -31,11 +31,6 @@ pub fn checks(name: &str, inventory: &Inventory, skew: SignedDuration) -> Vec<Ch
             "Runtime",
             inventory.runtime.is_none(),
             "containerd does not answer: install and start it, with its CRI plugin on".into(),
-        ),
-        (
-            "CgroupDriver",
-            inventory.has_other_cgroup_driver,
-            "containerd must leave cgroups to systemd: set SystemdCgroup = true for runc".into(),
         ),
         ("Firewall", inventory.firewall_blocks_pods, firewall),
         ("Hostname", hostname != name, format!("it is now called {hostname}: change that back, or enrol it again")),
@@ -51,7 +46,11 @@ pub fn obstacle(inventory: &Inventory, tenant: &TenantClusterSpec, version: Vers
         Machine { lacks_cgroup_v2: inventory.has_cgroup_v1 && !is_allowed, containerd: inventory.containerd() };
     let lacks_plugins = tenant.addons.pod_network.enabled.0 && !inventory.missing_plugins.is_empty();
     let plugins = lacks_plugins.then(|| format!("without the CNI plugins {}", inventory.missing_plugins.join(" and ")));
-    Minor::of(version).obstacle(machine).or(plugins)
+    let wants_systemd =
+        tenant.kubelet.config.as_ref().and_then(|it| it.get("cgroupDriver")).is_none_or(|it| it == "systemd");
+    let driver = (wants_systemd && inventory.has_other_cgroup_driver)
+        .then(|| "with a containerd that does not leave cgroups to systemd (set SystemdCgroup = true for runc)".into());
+    Minor::of(version).obstacle(machine).or(plugins).or(driver)
 }
 
 pub fn healthy(checks: &[Check]) -> Verdict {

@@ -9,7 +9,7 @@ use berth_api::tenant::TunnelProvider;
 use serde_json::{Value, json};
 
 use super::{CA_FILE, Inside, SYSTEM, daemon_set, host_path, on_loopback, service_account, token_volume};
-use crate::objects::{Object, annotation, count, kind, merged};
+use crate::objects::{Object, kind, merged};
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 use crate::tenant::credentials::TUNNEL_USER;
@@ -17,9 +17,6 @@ use crate::tenant::credentials::TUNNEL_USER;
 pub const NAME: &str = AGENT_SERVICE_ACCOUNT;
 /// Agents keep their image for as long as their template stays the same. Raise this for a mend that must reach them all.
 const REVISION: &str = "3";
-const REVISION_ANNOTATION: &str = "berth.dev/revision";
-/// Of `kubernetes.default` in the data of Berth's first release.
-const EARLIER_PORT: u16 = 7443;
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/berth";
 
@@ -58,8 +55,8 @@ fn config(inside: &Inside) -> AgentConfig {
         names: tenant.gateway_names.clone(),
         ca: CA_FILE.into(),
         local_api: LocalApiConfig {
-            listen: (tenant.local_api_ip(), port::LOCAL_API).into(),
-            earlier_port: has_earlier_port(inside).then_some(EARLIER_PORT),
+            listen: (tenant.local_api_ip(), local_api_port(inside)).into(),
+            second_port: port::LOCAL_API.into_iter().find(|port| *port != local_api_port(inside)),
             upstream: address.nodes.clone(),
             relay: address.route.is_some(),
         },
@@ -110,7 +107,7 @@ fn template(inside: &Inside, image: &str) -> Value {
     });
     merged(
         inside.template(NAME, NAME, spec),
-        json!({ "metadata": { "annotations": { REVISION_ANNOTATION: REVISION } } }),
+        json!({ "metadata": { "annotations": { "berth.dev/revision": REVISION } } }),
     )
 }
 
@@ -121,21 +118,11 @@ pub fn image(objects: &[Object]) -> Option<String> {
     pod::berth_image_of(&agents.body).filter(|name| name.len() <= 512).map(Into::into)
 }
 
-fn has_earlier_port(inside: &Inside) -> bool {
-    let slice = inside.inventory.find(&kind::ENDPOINT_SLICE, "kubernetes");
-    slice.is_some_and(|slice| slice["ports"][0]["port"] == EARLIER_PORT)
-}
-
-/// Pods are sent to a new port only once every node's agent serves it.
+/// A tenant keeps the one that it has, which its firewalls and NetworkPolicies may name.
 pub fn local_api_port(inside: &Inside) -> u16 {
-    let are_current = inside.inventory.find(&kind::DAEMON_SET, NAME).is_some_and(|agents| {
-        let (status, wanted) = (&agents["status"], count(&agents["status"]["desiredNumberScheduled"]));
-        annotation(&agents["spec"]["template"], REVISION_ANNOTATION) == Some(REVISION)
-            && status["observedGeneration"] == agents["metadata"]["generation"]
-            && count(&status["updatedNumberScheduled"]) == wanted
-            && count(&status["numberReady"]) == wanted
-    });
-    if has_earlier_port(inside) && !are_current { EARLIER_PORT } else { port::LOCAL_API }
+    let slice = inside.inventory.find(&kind::ENDPOINT_SLICE, "kubernetes");
+    let kept = slice.and_then(|slice| port::LOCAL_API.into_iter().find(|port| slice["ports"][0]["port"] == *port));
+    kept.unwrap_or(port::LOCAL_API[0])
 }
 
 /// Points `kubernetes.default` at the address that every agent binds.

@@ -4,25 +4,26 @@
 
 use berth_api::Reason;
 use berth_api::names::digest;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::Pool;
 use crate::diagnosis::Evidence;
-use crate::objects::{Inventory, Object, PodExt, kind, text};
+use crate::objects::{Inventory, Object, PodExt, Typed, kind, text};
 use crate::render::ids::PodIds;
 use crate::render::pod;
 use crate::verdict::{Cause, Verdict};
 
-const PLACEMENT: [&str; 5] = ["affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "tolerations"];
+const PLACEMENT: [&str; 4] = ["imagePullSecrets", "nodeSelector", "priorityClassName", "tolerations"];
 
 fn template(workers: &Value) -> &Value {
     &workers["spec"]["template"]["spec"]
 }
 
-/// `None` unless `wanted` would give running workers another image.
+/// `None` unless `wanted` would give existing workers another image.
 pub fn pod(pool: &Pool, wanted: &Object, inventory: &Inventory, ids: PodIds) -> Option<Object> {
-    let running = inventory.0.get(&wanted.key).filter(|found| found["spec"]["replicas"] != 0)?;
+    let running = inventory.0.get(&wanted.key)?;
     let worker = &template(&wanted.body)["containers"][0];
     if worker["image"] == template(running)["containers"][0]["image"] {
         return None;
@@ -37,6 +38,7 @@ pub fn pod(pool: &Pool, wanted: &Object, inventory: &Inventory, ids: PodIds) -> 
     });
     let mut spec = json!({
         "restartPolicy": "Never",
+        "affinity": { "nodeAffinity": template(&wanted.body)["affinity"]["nodeAffinity"] },
         "automountServiceAccountToken": false,
         "securityContext": ids.security_context(),
         "containers": [container],
@@ -48,16 +50,20 @@ pub fn pod(pool: &Pool, wanted: &Object, inventory: &Inventory, ids: PodIds) -> 
     Some(Object::new(kind::POD, &pool.namespace, name, json!({ "spec": spec })))
 }
 
-/// Only a pull that fails or lasts holds workers back. Where the pod finds no room, a worker has its predecessor's.
 pub fn verdict(wanted: &Object, found: Option<&Pod>) -> Verdict {
-    let image = text(&wanted.body["spec"]["containers"][0]["image"]);
-    let is_pulled = |pod: &Pod| pod.has_ended() || pod.container_statuses().any(|it| !it.image_id.is_empty());
-    match Evidence::of_pod("the pool", found, &[]).fault() {
-        _ if found.is_some_and(is_pulled) => Ok(()),
-        Some(Cause { reason: reason @ Reason::ImageNotPulled, message }) => {
-            Err(Cause::new(reason, format!("the workers stay as they are, since {message}")))
-        }
-        Some(_) => Ok(()),
-        None => Err(Cause::new(Reason::RollingOut, format!("image {image} is being pulled"))),
+    if found.is_some_and(|pod| pod.container_statuses().any(|it| !it.image_id.is_empty())) {
+        return Ok(());
     }
+    let (image, name) = (text(&wanted.body["spec"]["containers"][0]["image"]), &wanted.key.name);
+    let waiting = || Cause::new(Reason::RollingOut, format!("pod {name} has not pulled image {image} yet"));
+    Err(held(Evidence::of_pod("the check of their next image", found, &[]).fault().unwrap_or_else(waiting)))
+}
+
+pub fn held(Cause { reason, message }: Cause) -> Cause {
+    Cause::new(reason, format!("the workers stay as they are, since {message}"))
+}
+
+/// Such a pod is made anew, perhaps on another node.
+pub fn is_stuck(pod: &Pod, now: Timestamp) -> bool {
+    now.duration_since(pod.created_at()) > SignedDuration::from_mins(if pod.has_ended() { 1 } else { 10 })
 }

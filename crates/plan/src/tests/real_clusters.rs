@@ -18,7 +18,7 @@ use crate::tenant::authorities::Authorities;
 use crate::{host, load_balancers};
 
 #[test]
-fn pods_get_the_new_port_of_the_api_only_once_every_agent_serves_it() {
+fn a_tenant_keeps_the_port_of_its_local_api_and_agents_serve_both() {
     let mut fixture = Fixture::new(&json!({}));
     let address = &fixture.plan().unwrap().address;
     let tenant =
@@ -26,18 +26,14 @@ fn pods_get_the_new_port_of_the_api_only_once_every_agent_serves_it() {
     let authorities = &Authorities::stored(&tenant.home, &fixture.inventory, fixture.now).unwrap();
     let (slice, agents) =
         (Key::new(kind::ENDPOINT_SLICE, "default", "kubernetes"), Key::new(kind::DAEMON_SET, SYSTEM, "berth-agent"));
-    let mut inventory = Inventory([(slice.clone(), json!({ "ports": [{ "port": 7443 }] }))].into());
-    // Applies the plan, and returns the port that pods get and whether agents serve the old one.
-    let mut pass = |updated: u8| {
-        let status = json!({ "desiredNumberScheduled": 2, "updatedNumberScheduled": updated, "numberReady": 2 });
-        inventory.0.entry(agents.clone()).or_default()["status"] = status;
-        let (version, has_other_metrics) = (tenant.version, false);
-        let objects =
-            Inside { tenant, address, authorities, version, inventory: &inventory, has_other_metrics }.objects();
-        inventory.0.extend(objects.into_iter().map(|object| (object.key, object.body)));
-        (inventory.0[&slice]["ports"][0]["port"].as_u64().unwrap(), inventory.0[&agents].to_string().contains("7443"))
-    };
-    assert_eq!([2, 1, 2, 2].map(&mut pass), [(7443, true), (7443, true), (6443, true), (6443, false)]);
+    for (found, expected) in [(None, 6443), (Some(7443), 7443), (Some(6443), 6443), (Some(22), 6443)] {
+        let found = found.map(|port| (slice.clone(), json!({ "ports": [{ "port": port }] })));
+        let (inventory, version) = (&Inventory(found.into_iter().collect()), tenant.version);
+        let objects = Inside { tenant, address, authorities, version, inventory, has_other_metrics: false }.objects();
+        let body = |key: &Key| &objects.iter().find(|object| object.key == *key).unwrap().body;
+        assert_eq!(body(&slice)["ports"][0]["port"], expected);
+        assert!(["6443", "7443"].iter().all(|port| body(&agents).to_string().contains(port)));
+    }
 }
 
 #[test]
@@ -61,6 +57,20 @@ fn workers_reach_a_balancer_with_a_host_name_by_its_service() {
         };
         assert_eq!(workers.object(1, &Inventory::default()).body["spec"]["template"]["spec"]["hostAliases"], expected);
     }
+}
+
+#[test]
+fn stored_defaults_give_way_to_todays_and_choices_stay() {
+    let tags = |stored| Settings::from_stored(stored).map(|it| [it.etcd_version, it.core_dns_version]).unwrap();
+    let (mut stored, old) = (json!(Settings::default()), ["3.6.5-0", "v1.12.1"]);
+    for (field, tag) in ["etcdVersion", "coreDnsVersion"].into_iter().zip(old) {
+        stored[field] = tag.into();
+    }
+    assert_eq!(tags(stored.clone()), old);
+    stored.as_object_mut().unwrap().remove("kubernetesVersion");
+    assert_eq!(tags(stored.clone()), ["", ""]);
+    stored["etcdVersion"] = "3.6.9-0".into();
+    assert_eq!(tags(stored), ["3.6.9-0", ""]);
 }
 
 #[test]
@@ -94,6 +104,14 @@ fn a_host_on_cgroup_v1_serves_new_minors_only_with_a_setting() {
         let obstacle = host::health::obstacle(&inventory, &typed(spec), version.parse().unwrap());
         assert_eq!(obstacle.is_some(), is_refused, "{version} {spec} {allows_cgroup_v1}");
     }
+}
+
+#[test]
+fn a_hosts_cgroup_driver_must_be_the_tenants() {
+    let inventory = HostInventory { has_other_cgroup_driver: true, ..HostInventory::default() };
+    let obstacle = |spec| host::health::obstacle(&inventory, &typed(&spec), "1.34.3".parse().unwrap());
+    assert!(obstacle(json!({})).unwrap().contains("SystemdCgroup"));
+    assert_eq!(obstacle(json!({ "kubelet": { "config": { "cgroupDriver": "cgroupfs" } } })), None);
 }
 
 #[test]

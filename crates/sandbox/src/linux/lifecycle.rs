@@ -171,6 +171,7 @@ pub fn halt(paths: &Paths, name: &MachineName) -> Result<()> {
 pub fn boot(paths: &Paths, name: &MachineName) -> Result<()> {
     let _lock = Lock::sandbox(paths)?;
     let mut state = running(paths)?;
+    parts::prepare()?;
     set_halted(paths, &mut state, name, false)?;
     machine::power_on(paths, &state, name)
 }

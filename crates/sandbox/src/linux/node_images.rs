@@ -67,7 +67,7 @@ impl NodeImages {
         if matches!(source, Source::Folders(_)) && source.has(architecture, "containerd")? {
             kubernetes::fetch(version, source, architecture, &images::CONTAINERD_PROGRAMS, &containerd)?;
         } else {
-            debian::containerd(architecture, debian::ExpiredIndex::Refused, &containerd)
+            debian::containerd(&system, debian::ExpiredIndex::Refused, &containerd)
                 .context("there is no containerd; a folder of `--from` can also hold its programs")?;
         }
         images::node_base(&system, &containerd.join("usr/bin"), Files::new())

@@ -7,19 +7,20 @@ use std::process::Command;
 
 use anyhow::Result;
 use berth_image::{Architecture, Files, Image, Layer};
+use berth_pki::{Authority, KeyPair};
 
 use crate::{Lab, Run, tools};
 
 /// Where they are in the sandbox's registry.
 pub const PATH: &str = "e2e";
-const PACKAGES: &str = "bash,bind9-dnsutils,busybox,curl,iproute2,libc-bin,netbase,netcat-openbsd,nginx";
+const PACKAGES: &str = "bash,bind9-dnsutils,busybox,curl,iproute2,libc-bin,netbase,netcat-openbsd,nginx,socat";
 const LEFT_OUT: [&str; 4] = ["dev", "usr/share/doc", "usr/share/locale", "usr/share/man"];
 const NGINX: &str = "user root; daemon off; pid /tmp/pid; error_log stderr; events {}
 http { access_log off; server { listen 80; root /usr/share/nginx/html; } }";
 
 /// `list` is what the suite prints for `--list-images`.
 pub fn push(lab: &Lab, list: &str) -> Result<()> {
-    let (root, agnhost) = (root()?, Files::new().program("/agnhost", tools::AGNHOST.path()?).seal()?);
+    let (root, agnhost) = (root()?, agnhost()?);
     for image in list.lines().filter_map(|line| line.strip_prefix("registry.k8s.io/e2e-test-images/")) {
         let (name, mut own) = (image.split(':').next().unwrap_or_default(), Files::new());
         // Tests change a pod's image to another tag, and expect another digest.
@@ -56,6 +57,13 @@ pub fn push(lab: &Lab, list: &str) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+fn agnhost() -> Result<Layer> {
+    let (mut files, authority) = (Files::new(), Authority::generate("localhost", jiff::Timestamp::now())?);
+    let KeyPair { public: certificate, private: key } = authority.pair();
+    files.text("/localhost.crt", certificate).text("/localhost.key", key).directory("/uploads", 0o755);
+    Ok(files.program("/agnhost", tools::AGNHOST.path()?).seal()?)
 }
 
 fn root() -> Result<Layer> {

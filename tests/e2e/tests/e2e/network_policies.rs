@@ -1,7 +1,7 @@
 //! NetworkPolicies in a tenant. The agent's own tests have each kind of rule.
 
 use anyhow::{Context, Result, ensure};
-use berth_e2e::{BUSYBOX, Kubectl, Lab, Machine, Run, Space, eventually, step, upstream};
+use berth_e2e::{BUSYBOX, Kubectl, Machine, Run, Space, eventually, step, upstream};
 use serde_json::{Value, json};
 
 fn policy(name: &str, spec: &Value) -> Value {
@@ -68,7 +68,7 @@ fn soak_policies_hold_on_a_machine_from_a_pods_first_packet_and_through_a_boot()
 
 #[test]
 fn soak_upstreams_network_policy_tests_pass() -> Result<()> {
-    Space::test_in(Lab::realistic()?, "upstream-policies", |space| {
+    crate::real_clusters::in_a_realistic_cluster("upstream-policies", |space| {
         // Not every kernel has SCTP.
         let passed = upstream::run(&space.create("demo", &json!({}), 2)?, "Netpol", Some("SCTPConnectivity"), 4)?;
         ensure!(passed >= 47, "only {passed} tests were found");

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use berth_api::minors::{DEFAULT, MINORS, OLDEST};
 use berth_e2e::databases::push_etcd;
-use berth_e2e::{Lab, Machine, Run, Space, Tenant, Writer, eventually, refusal, step};
+use berth_e2e::{Machine, Run, Space, Tenant, Writer, eventually, refusal, step};
 use berth_plan::objects::{condition, name, text};
 use serde_json::json;
 
@@ -67,7 +67,7 @@ fn every_pod_reaches_the_others(tenant: &Tenant) -> Result<()> {
 
 #[test]
 fn soak_a_real_installation_defaults_to_the_newest_minor_that_has_run() -> Result<()> {
-    Space::test_in(Lab::realistic()?, "defaults", |space| {
+    crate::real_clusters::in_a_realistic_cluster("defaults", |space| {
         let tenant = space.create("demo", &json!({}), 1)?;
         let resource = tenant.wait_until(&["UpToDate"])?;
         assert_eq!(

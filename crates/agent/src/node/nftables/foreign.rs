@@ -29,7 +29,7 @@ impl ForeignChain {
     pub fn keep(&self, mark: &str, wanted: &[(String, Step)]) -> std::io::Result<()> {
         let (family, rule) = (self.family.protocol(), rules_of(self.table, self.name));
         let found = exchange(&encode_for(family, NfTablesMessage::GetRule(rule.clone()), NLM_F_DUMP))?;
-        let own: Vec<_> = found.iter().filter_map(commented).filter(|(_, comment)| comment.starts_with(mark)).collect();
+        let own: Vec<_> = found.into_iter().filter_map(|rule| commented(rule, mark)).collect();
         if own.iter().map(|(_, comment)| comment).eq(wanted.iter().map(|(comment, _)| comment)) {
             return Ok(());
         }
@@ -50,18 +50,12 @@ impl ForeignChain {
     }
 }
 
-/// A rule's handle and its comment.
-fn commented(message: &NfTablesMessage) -> Option<(u64, String)> {
-    let NfTablesMessage::NewRule(rule) = message else { return None };
-    let (mut handle, mut comment) = (None, None);
-    for attribute in &rule.attributes {
-        match attribute {
-            RuleAttribute::Handle(found) => handle = Some(*found),
-            RuleAttribute::UserData(data) if data.first() == Some(&COMMENT_TYPE) => {
-                comment = std::ffi::CStr::from_bytes_until_nul(data.get(2..)?).ok()?.to_str().ok().map(Into::into);
-            }
-            _ => {}
-        }
-    }
-    handle.zip(comment)
+/// A rule's handle, and its comment if that begins with `mark`. `iptables-restore` moves comments from the rule's data into a match.
+fn commented(message: NfTablesMessage, mark: &str) -> Option<(u64, String)> {
+    let NfTablesMessage::NewRule(rule) = &message else { return None };
+    let handle =
+        rule.attributes.iter().find_map(|it| if let RuleAttribute::Handle(it) = it { Some(*it) } else { None })?;
+    let bytes = encode(message, 0);
+    let start = bytes.windows(mark.len()).position(|window| window == mark.as_bytes())?;
+    Some((handle, std::ffi::CStr::from_bytes_until_nul(&bytes[start..]).ok()?.to_str().ok()?.into()))
 }

@@ -56,6 +56,13 @@ mod tests {
             });
             for _ in 0..2 {
                 assert_eq!(rules_with(tool, &pods), format!("{docker}{}", own.concat()));
+                let round_trip = format!("{tool}-save | {tool}-restore");
+                assert!(
+                    machine
+                        .run(move |_| std::process::Command::new("sh").args(["-c", &round_trip]).status())
+                        .unwrap()
+                        .success()
+                );
             }
             assert_eq!(rules_with(tool, &[]), docker);
         }

@@ -7,7 +7,7 @@ use berth_api::TenantCluster;
 use berth_api::condition::{
     self, CREDENTIALS_READY, Condition, Conditioned, ISOLATED, READY, TUNNEL_READY, UP_TO_DATE,
 };
-use berth_api::roles::{LOCAL_API_V4, port};
+use berth_api::roles::LOCAL_API_V4;
 use berth_api::version::Version;
 use berth_client::access;
 use berth_kube::{Cluster, Query};
@@ -168,7 +168,7 @@ async fn dns(cluster: &Cluster, nodes: &[Node]) -> Result<Option<Finding>> {
     let stuck = servers.iter().filter(|pod| pod.phase() == "Running" && !pod.is_ready() && !pod.is_deleted());
     let places = stuck.filter_map(|pod| pod.spec.as_ref()?.node_name.as_deref());
     let names = some(places.filter(|place| nodes.iter().any(|node| node.name() == *place && node.is_ready())));
-    let mend = format!("if that lasts, let the node's firewall allow TCP to {LOCAL_API_V4} port {}", port::LOCAL_API);
+    let mend = format!("if that lasts, let the node's firewall allow TCP to {LOCAL_API_V4}");
     Ok(names.map(|names| Finding::warning("DNS", format!("CoreDNS runs and is not ready on {names}"), mend)))
 }
 

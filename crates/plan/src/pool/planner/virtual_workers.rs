@@ -296,10 +296,12 @@ impl<'a> Outside<'a> {
         if let Some(pod) = image_check::pod(self.workers.pool, workers, self.own.inventory, self.workers.tenant.ids) {
             let found = self.image_checks.inventory.get(&pod.key);
             verdict = image_check::verdict(&pod, found.as_ref());
-            self.image_checks.leave([pod.key.clone()]);
+            let is_stuck = verdict.is_err() && found.as_ref().is_some_and(|it| image_check::is_stuck(it, plan.now));
+            self.image_checks.leave((!is_stuck).then(|| pod.key.clone()));
             match self.image_checks.apply(&mut plan.actions, found.is_none().then_some(pod)) {
-                // A quota may have no room for one more pod.
-                Err(error) if error.has_code(403) || error.has_code(422) => verdict = Ok(()),
+                Err(error) if error.has_code(403) || error.has_code(422) => {
+                    verdict = Err(image_check::held(error.cause()));
+                }
                 applied => applied?,
             }
         }

@@ -8,6 +8,7 @@ use super::member_config::{self, MemberConfig};
 use super::{CLIENT_PORT, HEALTH_PORT, MEMBER_USER, PEER_PORT, url, version, volume};
 use crate::objects::{Inventory, merged};
 use crate::render::flags::{self, with_extra};
+use crate::render::ids::PodIds;
 use crate::render::pod::{self, http, probe};
 use crate::tenant::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
 use crate::tenant::{ETCD, Tenant};
@@ -55,8 +56,10 @@ pub(super) fn template(
         "readinessProbe": probe(http(HEALTH_PORT, "/readyz"), 5, 3),
         "livenessProbe": probe(http(HEALTH_PORT, "/livez"), 20, 6),
     });
+    // No fsGroup reaches into a hostPath, so its owner must never change. Whoever may mount one may be any user.
+    let ids = if etcd.volume.host_path.is_some() { PodIds::default() } else { tenant.ids };
     let spec = json!({
-        "securityContext": tenant.ids.security_context(),
+        "securityContext": ids.security_context(),
         "topologySpreadConstraints": pod::spread(&home.labels(ETCD)),
         "initContainers": [seeder(tenant, berth)],
         "containers": [pod::container(container, &etcd.component.container, &tenant.images)],

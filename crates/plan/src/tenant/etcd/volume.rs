@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::pod_name;
 use crate::objects::{Inventory, Key, Object, claim, items, kind, merge, merged};
+use crate::render::ids::PodIds;
 use crate::render::pod;
 use crate::render::quantity::mebibytes;
 use crate::tenant::{Home, Tenant};
@@ -117,7 +118,7 @@ pub fn eraser(tenant: &Tenant) -> Option<Object> {
     let container = merged(pod::berth_role("sweeper", &tenant.settings.image, &directory), own);
     let spec = json!({
         "restartPolicy": "Never",
-        "securityContext": tenant.ids.security_context(),
+        "securityContext": PodIds::default().security_context(),
         "containers": [pod::container(container, &Container::default(), &tenant.images)],
         "volumes": [{ "name": DATA, "hostPath": { "path": host_path.path, "type": "DirectoryOrCreate" } }],
     });

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use berth_image::Architecture;
+use berth_image::{Architecture, Program};
 use flate2::read::GzDecoder;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -17,6 +17,7 @@ use crate::images::{CNI_DIRECTORY, CONTAINERD_PROGRAMS};
 use crate::linux::process::{self, LONG};
 use crate::linux::progress::step;
 use crate::paths::CACHE;
+use crate::system::System;
 
 pub const SUITE: &str = "trixie";
 /// The first with containerd 2.
@@ -99,8 +100,9 @@ pub enum ExpiredIndex {
     Accepted,
 }
 
-/// Puts its programs in `usr/bin` below `root`. They need only the C library, and no newer one than [`SUITE`] has.
-pub fn containerd(architecture: Architecture, expired: ExpiredIndex, root: &Path) -> Result<()> {
+/// Puts its programs in `usr/bin` below `root`. Of `system`, they need only the C library.
+pub fn containerd(system: &System, expired: ExpiredIndex, root: &Path) -> Result<()> {
+    let architecture = system.architecture;
     let (unpacked, directory) = (root.join("unpacked"), root.join("usr/bin"));
     files::directory(&directory)?;
     step(&format!("Downloading containerd for {}", architecture.as_str()), |_| {
@@ -110,12 +112,16 @@ pub fn containerd(architecture: Architecture, expired: ExpiredIndex, root: &Path
     })?;
     let found = packaged_version(&unpacked.join("usr/share/doc/containerd/changelog.Debian.gz"))?;
     ensure!(
-        found[..] >= OLDEST_CONTAINERD[..],
-        "Debian's mirror has containerd {found:?}, and Berth needs {OLDEST_CONTAINERD:?}"
+        found[..] >= OLDEST_CONTAINERD[..] && found[0] == OLDEST_CONTAINERD[0],
+        "Debian's mirror has containerd {found:?}, and Berth needs {OLDEST_CONTAINERD:?} or a later one of that major"
     );
     for program in CONTAINERD_PROGRAMS {
         fs::rename(unpacked.join("usr/bin").join(program), directory.join(program))
             .with_context(|| format!("Debian's package has no {program}"))?;
+    }
+    if Program::read("/proc/self/exe".as_ref())?.architecture == architecture {
+        process::run("containerd", system.command(&directory.join("containerd")).arg("--version"), "", LONG)
+            .with_context(|| format!("the containerd of Debian {SUITE_OF_CONTAINERD} does not run on {SUITE}"))?;
     }
     files::remove(&unpacked)
 }

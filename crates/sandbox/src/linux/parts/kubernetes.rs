@@ -31,6 +31,9 @@ pub fn fetch(version: Version, source: &Source, architecture: Architecture, name
     let packages = conda::kubernetes(version).filter(|_| architecture == Architecture::Amd64);
     files::directory(&directory)?;
     let releases = match (source, packages) {
+        (Source::Usual, Some([_, node, _])) if names == ["kubelet"] => {
+            return conda::fetch(&title, &[node], names, root);
+        }
         (Source::Usual, Some(packages)) => return conda::fetch(&title, &packages, names, root),
         (Source::Usual, None) => UPSTREAM_RELEASES,
         (Source::Releases(url), _) => url.trim_end_matches('/'),
@@ -68,11 +71,11 @@ fn copy(
             source.with_context(|| format!("there is no {name} for {} in {}", architecture.as_str(), places()))?;
         let program = std::fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
         put(&directory.join(name), &program)?;
-        // The others are servers too, or report in other ways.
-        if *name == "kubelet" && Program::read("/proc/self/exe".as_ref())?.architecture == architecture {
-            let said =
-                Command::new(directory.join(name)).arg("--version").output().context("cannot run the kubelet")?;
-            let said = String::from_utf8_lossy(&said.stdout);
+        let reports = name.starts_with("kube-") || *name == "kubelet";
+        if reports && Program::read("/proc/self/exe".as_ref())?.architecture == architecture {
+            let said = Command::new("timeout").arg("1m").arg(directory.join(name)).arg("--version").output();
+            let said = said.with_context(|| format!("cannot run {name}"))?.stdout;
+            let said = String::from_utf8_lossy(&said);
             let reported = said.split_whitespace().last().and_then(berth_api::version::Version::reported);
             ensure!(
                 reported == Some(version.0),
@@ -133,6 +136,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let outcome = fetch(VERSION, source, architecture, &["kubelet"], root.path());
         let kept = std::fs::read(root.path().join("usr/bin/kubelet")).unwrap_or_default();
+        assert!(outcome.is_ok() || kept != b"program", "what was refused is kept");
         outcome.map(|()| kept).map_err(|error| format!("{error:#}"))
     }
 

@@ -12,6 +12,7 @@ use berth_image::Architecture;
 
 use super::lock::Lock;
 use crate::paths::{self, CACHE};
+use crate::system::System;
 use crate::{Source, Version, files, images};
 
 const DRAFT_PREFIX: &str = "draft-";
@@ -29,10 +30,10 @@ pub fn prepare() -> Result<()> {
     std::thread::scope(|scope| {
         let system = scope.spawn(|| {
             debian::install_mmdebstrap()?;
+            fill(&paths::system(), debian::bootstrap)?;
             fill(&paths::containerd(), |root| {
-                debian::containerd(Architecture::Amd64, debian::ExpiredIndex::Accepted, root)
-            })?;
-            fill(&paths::system(), debian::bootstrap)
+                debian::containerd(&System::cached(), debian::ExpiredIndex::Accepted, root)
+            })
         });
         let programs = Version::PACKAGED.into_iter().try_for_each(|version| fill_kubernetes(version, &Source::Usual));
         let programs = programs.and_then(|()| conda::fetch_all());

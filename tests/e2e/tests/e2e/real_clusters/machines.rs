@@ -28,10 +28,10 @@ fn soak_a_host_is_checked_before_it_joins_and_rebooted_after_another_pod_network
         machine.shell(&space.berth("host enroll-command --approve").run()?)?;
         step("the checks", || {
             fails_with("with its CRI plugin on")?;
-            fails_with("allow TCP to 198.19.255.254 port 6443")?;
+            fails_with("drops TCP to 198.19.255.254")?;
             machine.shell(
                 "cp /root/config.toml /etc/containerd; systemctl restart containerd
-                 iptables -A INPUT -p tcp -d 198.19.255.254 --dport 6443 -j ACCEPT
+                 iptables -A INPUT -p tcp -d 198.19.255.254 -j ACCEPT
                  iptables -A INPUT -p udp --dport 8473 -j ACCEPT; iptables -A INPUT -p tcp --dport 10250 -j ACCEPT",
             )?;
             space.kubectl.wait_until(&format!("host {HOST}"), &["Healthy"])?;

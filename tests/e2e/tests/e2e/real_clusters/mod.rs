@@ -12,7 +12,7 @@ use anyhow::Result;
 use berth_e2e::{Lab, Space};
 
 /// One at a time, since they take nodes and DNS away.
-fn in_a_realistic_cluster(name: &str, test: impl FnOnce(&Space) -> Result<()>) -> Result<()> {
+pub fn in_a_realistic_cluster(name: &str, test: impl FnOnce(&Space) -> Result<()>) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     Space::test_in(Lab::realistic()?, name, test)
