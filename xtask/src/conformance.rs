@@ -17,7 +17,7 @@ pub struct Options {
     #[arg(long, default_value = r"\[Conformance\]")]
     focus: String,
     /// How many tests run at once
-    #[arg(long, default_value_t = 6)]
+    #[arg(long, default_value_t = 10)]
     processes: u8,
     /// Use the `berth` beside this program as it is, and leave the sandbox running
     #[arg(long)]

@@ -171,14 +171,19 @@ impl Tool {
         go.current_dir(module).envs([("CGO_ENABLED", "0"), ("GOWORK", "off"), ("GOGC", "400")]);
         let verb: &[_] = if self.package == UPSTREAM_TESTS.package { &["test", "-c", "-vet=off"] } else { &["build"] };
         go.args(verb).args(FLAGS).arg("-o").arg(&draft);
-        if self.package == KUBERNETES_COMMANDS {
+        if [KUBERNETES_COMMANDS, UPSTREAM_TESTS.package].contains(&self.package) {
             // It would otherwise call itself v0.0.0.
             let (version, _) = self.source("k8s.io/kubernetes")?;
-            go.arg(format!("-ldflags=-s -w -X k8s.io/component-base/version.gitVersion={version}"));
-            go.arg(format!("{}/{}", self.package, self.name));
-        } else {
-            go.arg(self.package);
+            let minor = version.split('.').nth(1).unwrap_or_default();
+            let settings = [("Version", &*version), ("Major", "1"), ("Minor", minor)];
+            let settings = settings.map(|(name, value)| format!("-X k8s.io/component-base/version.git{name}={value}"));
+            go.arg(format!("-ldflags=-s -w {}", settings.join(" ")));
         }
+        go.arg(if self.package == KUBERNETES_COMMANDS {
+            format!("{}/{}", self.package, self.name)
+        } else {
+            self.package.into()
+        });
         // With the lock as its input, a build that outlives this process still keeps others away from the draft.
         go.stdin(turn.try_clone()?).stdout(log.try_clone()?).stderr(log);
         let mut build = go.spawn().context("cannot run `go`; these tests need Go on the PATH")?;

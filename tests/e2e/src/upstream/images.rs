@@ -17,6 +17,12 @@ const PACKAGES: &str = "bash,bind9-dnsutils,busybox,curl,iproute2,libc-bin,netba
 const LEFT_OUT: [&str; 4] = ["dev", "usr/share/doc", "usr/share/locale", "usr/share/man"];
 const NGINX: &str = "user root; daemon off; pid /tmp/pid; error_log stderr; events {}
 http { access_log off; server { listen 80; root /usr/share/nginx/html; } }";
+/// Tests expect ash's messages, but Debian's ash drops variables with names like `data-1`, which others print.
+const BUSYBOX_SHELL: &str = r#"#!/usr/bin/bash
+shell=busybox
+grep -qz '^[^=]*[-.][^=]*=' /proc/$$/environ && shell=bash
+exec -a "$0" $shell "$@"
+"#;
 
 /// `list` is what the suite prints for `--list-images`.
 pub fn push(lab: &Lab, list: &str) -> Result<()> {
@@ -30,9 +36,14 @@ pub fn push(lab: &Lab, list: &str) -> Result<()> {
                 own.symlink("/agnhost-2", "agnhost").symlink("/usr/bin/nc", "nc.openbsd");
                 (if name == "agnhost" { &["/agnhost"] } else { &[] }, &["pause"])
             }
-            "busybox" => (&[], &["sh"]),
+            "busybox" => {
+                own.script("/usr/bin/sh", BUSYBOX_SHELL);
+                (&[], &["sh"])
+            }
             "kitten" | "nautilus" => {
                 own.text("/data.json", format!(r#"{{"image": "{name}.jpg"}}"#));
+                // The test of image volumes knows the image by these two files.
+                own.text("/etc/os-release", "NAME=\"A stand-in for Alpine Linux\"");
                 (&["/agnhost", "test-webserver"], &[])
             }
             "nginx" => {
@@ -77,7 +88,6 @@ fn root() -> Result<Layer> {
     for name in ["bin", "lib", "lib64", "sbin"] {
         files.symlink(format!("/{name}"), format!("usr/{name}"));
     }
-    // Debian's ash drops variables with names like `data-1`, which tests print.
     files
         .symlink("/usr/bin/sh", "bash")
         .directory("/tmp", 0o1777)

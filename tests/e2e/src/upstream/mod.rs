@@ -19,18 +19,20 @@ pub fn run(tenant: &Tenant, focus: &str, skip: Option<&str>, processes: u8) -> R
     images::push(space.lab, &Command::new(&suite).arg("--list-images").run()?)?;
     let registries = space.file(
         "registries",
-        &format!("promoterE2eRegistry: sandbox.local/{}\ngcRegistry: sandbox.local", images::PATH),
+        &format!(
+            "promoterE2eRegistry: sandbox.local/{}\ngcRegistry: sandbox.local\ngcEtcdRegistry: sandbox.local",
+            images::PATH
+        ),
     )?;
     let kubectl = tools::kubernetes_from_source(DEFAULT.version.minor)?.join("kubectl");
-    let mut passed = 0;
-    for (is_serial, processes) in [(false, processes), (true, 1)] {
+    let part = |is_serial: bool, processes: u8| {
         let filters = [format!("focus={focus}"), format!("label-filter={}Serial", if is_serial { "" } else { "!" })];
         let filters: Vec<_> = filters.into_iter().chain(skip.map(|it| format!("skip={it}"))).collect();
         let mut trial = Command::new(&suite);
         trial.args(filters.iter().map(|it| format!("--ginkgo.{it}"))).args(["--ginkgo.dry-run", "--ginkgo.no-color"]);
         let wanted = count(&trial.run()?, "Will run ")?;
         if wanted == 0 {
-            continue;
+            return Ok(0);
         }
         let log = std::env::temp_dir().join(format!(
             "berth-{}-{}.log",
@@ -50,9 +52,10 @@ pub fn run(tenant: &Tenant, focus: &str, skip: Option<&str>, processes: u8) -> R
         let summary = report.rfind("Summarizing ").or(report.rfind("\nRan ")).map_or("", |start| &report[start..]);
         outcome.with_context(|| summary.to_owned())?;
         ensure!(count(summary, "SUCCESS! -- ")? == wanted, "not all of {wanted} have run: {summary}");
-        passed += wanted;
-    }
-    Ok(passed)
+        Ok(wanted)
+    };
+    let (parallel, serial) = (part(false, processes), part(true, 1));
+    Ok(parallel? + serial?)
 }
 
 fn count(report: &str, lead_in: &str) -> Result<usize> {
