@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::registries::PASSWORDS;
 
 const NOBODY: u32 = 65534;
-const HELPER: &str = "#!/bin/sh\necho '{\"Username\": \"me\", \"Secret\": \"open sesame\"}'\n";
+const HELPER: &str = "#!/bin/sh\ncat >/dev/null\necho '{\"Username\": \"me\", \"Secret\": \"open sesame\"}'\n";
 
 #[test]
 fn soak_images_for_two_architectures_are_pushed_without_root() -> Result<()> {
