@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/cert-manager/cert-manager/internal/webhook"
-	"github.com/cert-manager/cert-manager/pkg/api"
 	"github.com/cert-manager/cert-manager/pkg/controller"
 	"github.com/cert-manager/cert-manager/pkg/controller/cainjector"
 	_ "github.com/cert-manager/cert-manager/pkg/controller/certificaterequests/approver"
@@ -83,7 +82,9 @@ func admit(ctx context.Context) error {
 }
 
 func inject(ctx context.Context) error {
-	manager, err := runtime.NewManager(runtime.GetConfigOrDie(), runtime.Options{Scheme: api.Scheme})
+	config := runtime.GetConfigOrDie()
+	config.UserAgent = "cainjector" // It takes its field manager from this.
+	manager, err := runtime.NewManager(config, runtime.Options{})
 	if err != nil {
 		return err
 	}
