@@ -32,7 +32,10 @@ pub use images::{COREDNS_TAG, ETCD_TAG, HELM_TAG, core_dns as core_dns_image};
 #[cfg(target_os = "linux")]
 pub use linux::{KUBERNETES_PROGRAMS, NodeImages, conda, extract_debian};
 pub use names::{MachineName, Version};
-pub use paths::{cached_versions, containerd as cached_containerd, coredns as cached_coredns, system as cached_system};
+pub use paths::{
+    cached_versions, containerd as cached_containerd, coredns as cached_coredns, kubernetes as cached_kubernetes,
+    system as cached_system,
+};
 pub use system::command as cached_program;
 pub use task::{Source, Task, UpOptions};
 

@@ -19,7 +19,14 @@ fn soak_a_pushed_worker_pulls_with_a_password_a_mirror_and_a_proxy() -> Result<(
     Space::test("registries", |space| {
         let registry = PrivateRegistry::start(space)?;
         let push = format!("image push {}/pushed --version 1.34.3", space.lab.access.registry_address);
-        let pushed = space.lab.bare_berth(&push).run()?;
+        let programs = space.path("programs");
+        std::fs::create_dir(&programs)?;
+        for layer in
+            [berth_sandbox::cached_containerd(), berth_sandbox::cached_kubernetes(berth_sandbox::Version::V1_34)]
+        {
+            std::process::Command::new("cp").arg("-r").arg(layer.join("usr/bin/.")).arg(&programs).run()?;
+        }
+        let pushed = space.lab.bare_berth(&push).arg("--from").arg(programs).run()?;
         let pushed = pushed.replace(&space.lab.access.registry_address.to_string(), "sandbox.local");
         let (berth, node) = pushed.split_once('\n').context("it did not print two references")?;
 
