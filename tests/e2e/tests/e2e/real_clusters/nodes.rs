@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use berth_e2e::{Run, Tenant, Writer, eventually, step};
-use berth_plan::objects::{is_ready, text};
+use berth_plan::objects::{is_ready, name, text};
 use serde_json::json;
 
 use super::in_a_realistic_cluster;
@@ -50,6 +50,11 @@ fn soak_three_replicas_outlast_a_drained_node_and_a_lost_one() -> Result<()> {
                 lab.kubectl.run("wait node/management-3 --for=condition=Ready=Unknown --timeout=3m")?;
                 writer.check("a loss")?;
                 tenant.wait_until(&["Ready"])?;
+                // Until the tenant has noticed, its scheduler may still choose a worker of that node.
+                for worker in tenant.pods("worker")?.iter().filter(|it| it["spec"]["nodeName"] == "management-3") {
+                    let node = name(worker);
+                    tenant.kubectl.run(&format!("wait node/{node} --for=condition=Ready=Unknown --timeout=3m"))?;
+                }
                 tenant.serve_web("later", 1)?;
                 eventually(|| tenant.kubectl.shell("deploy/later", "wget -qO- -T 3 web.default.svc.cluster.local"))
             })();
