@@ -181,12 +181,11 @@ impl Data {
         }
     }
 
-    /// In the one form of deletion that kine knows.
+    /// kine acknowledges a deletion that names no revision, and on PostgreSQL keeps the key.
     pub async fn delete(&self, key: &[u8]) -> Result<()> {
-        let range = Some(Range { key: self.whole(key), end: Vec::new() });
-        let read = TransactionPart { read: range.clone(), ..TransactionPart::default() };
-        let requests = vec![read, TransactionPart { delete: range, ..TransactionPart::default() }];
-        self.client.call_slowly("KV/Txn", &Transaction { requests, ..Transaction::default() }).await
+        let Some((_, mod_revision)) = self.get(key).await? else { return Ok(()) };
+        let delete = Some(Range { key: self.whole(key), end: Vec::new() });
+        self.change(key, mod_revision, TransactionPart { delete, ..TransactionPart::default() }).await.map(drop)
     }
 
     /// A key's value, and the revision at which it was written.
@@ -196,13 +195,19 @@ impl Data {
         Ok(answer.entries.into_iter().next().map(|found| (found.value, found.mod_revision)))
     }
 
-    /// As an API server writes. Returns false if the key has been written since `mod_revision`.
+    /// Returns false if the key has been written since `mod_revision`.
     pub async fn replace(&self, key: &[u8], value: Vec<u8>, mod_revision: i64) -> Result<bool> {
-        let (key, part) = (self.whole(key), TransactionPart::default);
+        let put = Some(Put { key: self.whole(key), value, lease: 0 });
+        self.change(key, mod_revision, TransactionPart { put, ..TransactionPart::default() }).await
+    }
+
+    /// In the form that an API server uses, since kine knows few others.
+    async fn change(&self, key: &[u8], mod_revision: i64, request: TransactionPart) -> Result<bool> {
+        let read = Some(Range { key: self.whole(key), end: Vec::new() });
         let transaction = Transaction {
-            conditions: vec![Comparison { target: COMPARE_MOD_REVISION, key: key.clone(), mod_revision }],
-            requests: vec![TransactionPart { put: Some(Put { key: key.clone(), value, lease: 0 }), ..part() }],
-            otherwise: vec![TransactionPart { read: Some(Range { key, end: Vec::new() }), ..part() }],
+            conditions: vec![Comparison { target: COMPARE_MOD_REVISION, key: self.whole(key), mod_revision }],
+            requests: vec![request],
+            otherwise: vec![TransactionPart { read, ..TransactionPart::default() }],
         };
         let answer: TransactionAnswer = self.client.call_slowly("KV/Txn", &transaction).await?;
         Ok(answer.has_succeeded)
