@@ -29,6 +29,10 @@ fn soak_three_replicas_outlast_a_drained_node_and_a_lost_one() -> Result<()> {
     in_a_realistic_cluster("nodes", |space| {
         let lab = space.lab;
         lab.berth("install --replicas 2").run()?;
+        // The sandbox has one DNS pod, and no API server finds its etcd without it.
+        let (system, stays) = (lab.kubectl.within("kube-system"), json!({ "kubernetes.io/hostname": "management" }));
+        system.patch("deploy coredns", &json!({ "spec": { "template": { "spec": { "nodeSelector": stays } } } }))?;
+        system.run("rollout status deploy/coredns --timeout=3m")?;
         let tenant = space.create("demo", &json!({ "replicas": 3, "storage": { "etcd": { "members": 3 } } }), 3)?;
         tenant.serve_web("web", 3)?;
         wait_until_whole(&tenant)?;
