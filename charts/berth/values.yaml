@@ -27,6 +27,8 @@ kubernetesVersion: ""
 metricsNeedToken: false
 # The tag of metrics-server's image. With none, only tenants that name an image run it.
 metricsServerVersion: "v0.8.1"
+# Whether new pools may be privileged in namespaces without the label berth.dev/privileged-workers.
+privilegedWorkers: false
 # When to pull images: Always, IfNotPresent or Never.
 pullPolicy: "IfNotPresent"
 # Secrets to pull images with, which each pod's namespace must have.

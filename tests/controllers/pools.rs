@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use berth_testkit::{Run, refusal};
+use anyhow::{Context, Result, ensure};
+use berth_testkit::{Run, eventually, refusal};
 use serde_json::{Value, json};
 
 use crate::test;
@@ -58,6 +58,51 @@ fn pools_that_cannot_work_say_why() -> Result<()> {
         let message = space.kubectl.wait_for_fault("workerpool clash", "Ready", "NetworkOverlap")?;
         assert!(message.starts_with("10.96.0.0/12 in network.serviceCIDRs overlaps 10.96.0.0/16"), "{message}");
         assert_eq!(space.kubectl.run("get statefulsets -l berth.dev/pool --output=name")?, "");
+        Ok(())
+    })
+}
+
+#[test]
+fn privilege_takes_a_grant_and_a_pool_that_has_it_keeps_it() -> Result<()> {
+    test("grant", |space| {
+        let (kubectl, name) = (&space.kubectl, space.name());
+        let grant = |value: &str| {
+            kubectl.run(&format!("label namespace {name} berth.dev/privileged-workers={value} --overwrite"))
+        };
+        let workers = |pool: &str| {
+            kubectl.run(&format!("get statefulset {pool}-worker --output=jsonpath={{.spec.replicas}},{{..hostUsers}}"))
+        };
+        let shows = |pool: &str, expected: &str, confinement: &str| {
+            eventually(|| {
+                let (found, row) = (workers(pool)?, kubectl.run(&format!("get workerpool {pool}"))?);
+                ensure!(found == expected && row.contains(confinement), "{found} {row}");
+                Ok(())
+            })
+        };
+        grant("false")?;
+        refusal(crate::berth(kubectl, "create other --workers 1").run(), "--shared");
+        assert_eq!(kubectl.run("get tc --output=name")?, "");
+
+        space.apply("TenantCluster", "demo", &json!({}))?;
+        space.apply("WorkerPool", "plain", &json!({ "cluster": "demo" }))?;
+        space.apply("WorkerPool", "confined", &json!({ "cluster": "demo", "virtual": { "hostUsers": false } }))?;
+        let message = kubectl.wait_for_fault("workerpool plain", "Ready", "Forbidden")?;
+        assert!(
+            message.contains(&format!("kubectl label namespace {name} berth.dev/privileged-workers=true")),
+            "{message}"
+        );
+        refusal(workers("plain"), "not found");
+        shows("confined", "1,false", "UserNamespace")?;
+        kubectl.patch("workerpool confined", &json!({ "spec": { "virtual": { "hostUsers": true } } }))?;
+        kubectl.wait_for_fault("workerpool confined", "Allowed", "Forbidden")?;
+        shows("confined", "1,false", "UserNamespace")?;
+
+        grant("true")?;
+        shows("plain", "1,", "Privileged")?;
+        grant("false")?;
+        kubectl.run("scale workerpool plain --replicas=2")?;
+        shows("plain", "2,", "Privileged")?;
+        assert!(crate::berth(kubectl, "describe demo").run()?.contains("Privileged"));
         Ok(())
     })
 }

@@ -11,7 +11,7 @@ const SANDBOX: &str = "conformance";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The tenants to test [default: both]
+    /// The tenants to test [default: default, restored]
     tenants: Vec<Shape>,
     /// Run only the tests whose names match this
     #[arg(long, default_value = r"\[Conformance\]")]
@@ -30,6 +30,8 @@ enum Shape {
     Default,
     /// Three replicas, a virtual worker and a joined machine, after a restore from a backup
     Restored,
+    /// Two shared workers. Tests whose pods ask for what those refuse will fail
+    Shared,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -49,6 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
         Space::test_in(Lab::realistic()?, &format!("conformance-{name}"), |space| {
             let (tenant, _machine) = match shape {
                 Shape::Default => (space.create("demo", &json!({}), 2)?, None),
+                Shape::Shared => (shared(space)?, None),
                 Shape::Restored => restored(space).map(|(tenant, machine)| (tenant, Some(machine)))?,
             };
             let passed = upstream::run(&tenant, &options.focus, None, options.processes)?;
@@ -59,6 +62,14 @@ pub fn run(options: &Options) -> Result<()> {
     });
     let outcome = outcomes.fold(Ok(()), Result::and);
     if options.keep { outcome } else { outcome.and(Lab::remove_realistic(&sandbox)) }
+}
+
+fn shared(space: &Space) -> Result<Tenant<'_>> {
+    // The suite fills a Node's CPU, and the management cluster must have room for that.
+    let workers = json!({ "capacity": { "cpu": "1500m" } });
+    space.apply("WorkerPool", "demo", &json!({ "cluster": "demo", "replicas": 2, "shared": workers }))?;
+    let tenant = space.create("demo", &json!({}), 0)?;
+    space.kubectl.wait_until("workerpool demo", &["Ready"]).map(|_| tenant)
 }
 
 fn restored(space: &Space) -> Result<(Tenant<'_>, Machine)> {

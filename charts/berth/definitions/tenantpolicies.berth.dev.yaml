@@ -115,6 +115,7 @@ spec:
                     items:
                       enum:
                       - Virtual
+                      - Shared
                       - Hosts
                       type: string
                     type: array
@@ -1549,7 +1550,9 @@ spec:
                       message: must be at least 15s
                       rule: "!has(self.afterIdle) || duration(self.afterIdle) >= duration('15s')"
                   workers:
-                    description: For virtual workers.
+                    description: >-
+                      For virtual workers. Shared workers get the placement, the RuntimeClass and the
+                      capacity.
                     properties:
                       affinity:
                         description: Replaces the pods' affinity.
@@ -2145,6 +2148,13 @@ spec:
                                 type: array
                             type: object
                         type: object
+                      capacity:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]{1,12}([.][0-9]{1,3})?([mkMGT]|[KMGT]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: Replaces the whole capacity of shared workers.
+                        type: object
                       hostUsers:
                         description: Replaces the workers' hostUsers.
                         type: boolean
@@ -2278,7 +2288,7 @@ spec:
               podSecurity:
                 description: >-
                   The Pod Security level that each namespace enforces. Only Privileged admits
-                  virtual workers as they come.
+                  virtual workers.
                 enum:
                 - Privileged
                 - Baseline

@@ -28,6 +28,9 @@ spec:
     - jsonPath: .status.readyReplicas
       name: Ready
       type: integer
+    - jsonPath: .status.confinement
+      name: Confinement
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Status
       type: string
@@ -292,10 +295,247 @@ spec:
                 maximum: 1000
                 minimum: 0
                 type: integer
+              shared:
+                description: >-
+                  Workers that stand for the management cluster, which runs the tenant's pods as
+                  its own. {} takes the defaults. Such a pool is its tenant's only one.
+                properties:
+                  capacity:
+                    additionalProperties:
+                      minimum: 0
+                      pattern: ^[0-9]{1,12}([.][0-9]{1,3})?([mkMGT]|[KMGT]i)?$
+                      x-kubernetes-int-or-string: true
+                    description: >-
+                      What each worker adds to the tenant's quota. The defaults are cpu 4, memory
+                      4Gi, ephemeral-storage 20Gi, storage 10Gi, pods 110 and services 100. An extended
+                      resource, such as nvidia.com/gpu, is offered only if it is listed.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        must have only cpu, memory, ephemeral-storage, storage, pods, services and
+                        extended resources
+                      rule: >-
+                        self.all(k, k in ['cpu', 'memory', 'ephemeral-storage', 'storage', 'pods',
+                        'services'] || k.contains('/'))
+                  extraStorageClasses:
+                    description: >-
+                      More storage classes of the management cluster, which the tenant gets under the
+                      same names.
+                    items:
+                      description: The name of an object.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be an object's name: lower-case letters, digits, - and ."
+                        rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    maxItems: 16
+                    type: array
+                  nodeAffinity:
+                    description: Which management nodes they may run on.
+                    properties:
+                      preferredDuringSchedulingIgnoredDuringExecution:
+                        description: >-
+                          The scheduler will prefer to schedule pods to nodes that satisfy the affinity
+                          expressions specified by this field, but it may choose a node that violates one or
+                          more of the expressions.
+                        items:
+                          description: >-
+                            An empty preferred scheduling term matches all objects with implicit weight 0
+                            (i.e.
+                          properties:
+                            preference:
+                              description: A node selector term, associated with the corresponding weight.
+                              properties:
+                                matchExpressions:
+                                  description: A list of node selector requirements by node's labels.
+                                  items:
+                                    description: >-
+                                      A node selector requirement is a selector that contains values, a key, and an
+                                      operator that relates the key and values.
+                                    properties:
+                                      key:
+                                        description: The label key that the selector applies to.
+                                        type: string
+                                      operator:
+                                        description: Represents a key's relationship to a set of values.
+                                        type: string
+                                      values:
+                                        description: An array of string values.
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                matchFields:
+                                  description: A list of node selector requirements by node's fields.
+                                  items:
+                                    description: >-
+                                      A node selector requirement is a selector that contains values, a key, and an
+                                      operator that relates the key and values.
+                                    properties:
+                                      key:
+                                        description: The label key that the selector applies to.
+                                        type: string
+                                      operator:
+                                        description: Represents a key's relationship to a set of values.
+                                        type: string
+                                      values:
+                                        description: An array of string values.
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                              type: object
+                            weight:
+                              description: >-
+                                Weight associated with matching the corresponding nodeSelectorTerm, in the
+                                range 1-100.
+                              format: int32
+                              type: integer
+                          required:
+                          - preference
+                          - weight
+                          type: object
+                        type: array
+                      requiredDuringSchedulingIgnoredDuringExecution:
+                        description: >-
+                          If the affinity requirements specified by this field are not met at scheduling
+                          time, the pod will not be scheduled onto the node.
+                        properties:
+                          nodeSelectorTerms:
+                            description: Required.
+                            items:
+                              description: A null or empty node selector term matches no objects.
+                              properties:
+                                matchExpressions:
+                                  description: A list of node selector requirements by node's labels.
+                                  items:
+                                    description: >-
+                                      A node selector requirement is a selector that contains values, a key, and an
+                                      operator that relates the key and values.
+                                    properties:
+                                      key:
+                                        description: The label key that the selector applies to.
+                                        type: string
+                                      operator:
+                                        description: Represents a key's relationship to a set of values.
+                                        type: string
+                                      values:
+                                        description: An array of string values.
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                matchFields:
+                                  description: A list of node selector requirements by node's fields.
+                                  items:
+                                    description: >-
+                                      A node selector requirement is a selector that contains values, a key, and an
+                                      operator that relates the key and values.
+                                    properties:
+                                      key:
+                                        description: The label key that the selector applies to.
+                                        type: string
+                                      operator:
+                                        description: Represents a key's relationship to a set of values.
+                                        type: string
+                                      values:
+                                        description: An array of string values.
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                              type: object
+                            type: array
+                        required:
+                        - nodeSelectorTerms
+                        type: object
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Labels that a management node must have for the tenant's pods.
+                    type: object
+                  podSecurity:
+                    default: Baseline
+                    description: >-
+                      The Pod Security level that the tenant's pods must meet. It is Restricted
+                      wherever this namespace is.
+                    enum:
+                    - Baseline
+                    - Restricted
+                    type: string
+                  priorityClassName:
+                    description: Their PriorityClass in the management cluster.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: cannot be one of the system's
+                      rule: "!self.startsWith('system-')"
+                  runtimeClassName:
+                    description: Their RuntimeClass in the management cluster.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  storageClassName:
+                    description: >-
+                      The management cluster's storage class for the tenant's class berth, if not its
+                      default.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, - and ."
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  tolerations:
+                    description: Taints of management nodes that they tolerate.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: Effect indicates the taint effect to match.
+                          type: string
+                        key:
+                          description: Key is the taint key that the toleration applies to.
+                          type: string
+                        operator:
+                          description: Operator represents a key's relationship to the value.
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint.
+                          format: int64
+                          type: integer
+                        value:
+                          description: Value is the taint value the toleration matches to.
+                          type: string
+                      type: object
+                    type: array
+                type: object
               virtual:
                 description: >-
-                  Workers that are pods, each with a kubelet and containerd. They are privileged
-                  unless set otherwise.
+                  Workers that are pods, each with a kubelet and containerd. Privileged ones need
+                  a grant.
                 properties:
                   containerd:
                     description: How each worker pulls the tenant's images.
@@ -1634,8 +1874,14 @@ spec:
             - fieldPath: .hosts
               message: "the kind of workers cannot be changed: create another pool"
               rule: has(self.hosts) == has(oldSelf.hosts)
-            - message: set only one of virtual and hosts
-              rule: "!has(self.hosts) || !has(self.virtual)"
+            - fieldPath: .shared
+              message: "the kind of workers cannot be changed: create another pool"
+              rule: has(self.shared) == has(oldSelf.shared)
+            - message: set only one of virtual, shared and hosts
+              rule: "[has(self.virtual), has(self.shared), has(self.hosts)].filter(is_set, is_set).size() <= 1"
+            - fieldPath: .replicas
+              message: "a pool has at most 100 shared workers: raise shared.capacity"
+              rule: "!has(self.shared) || self.replicas <= 100"
             - fieldPath: .virtual.volumes.enabled
               message: "cannot be changed, since the workers' claims exist: create another pool"
               rule: "(has(self.virtual) && has(self.virtual.volumes) && has(self.virtual.volumes.enabled) ? self.virtual.volumes.enabled : true) == (has(oldSelf.virtual) && has(oldSelf.virtual.volumes) && has(oldSelf.virtual.volumes.enabled) ? oldSelf.virtual.volumes.enabled : true)"
@@ -1707,6 +1953,18 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              confinement:
+                description: >-
+                  What keeps the tenant's admin from being root on a management node. With
+                  Privileged, nothing does.
+                enum:
+                - Privileged
+                - UserNamespace
+                - Kata
+                - Baseline
+                - Restricted
+                - Machine
+                type: string
               failedVolumeMoves:
                 description: How often the move of a worker's volumes has failed.
                 format: int32
@@ -1767,6 +2025,9 @@ spec:
                 items:
                   type: string
                 type: array
+              workloadNamespace:
+                description: The namespace in which shared workers run the tenant's pods.
+                type: string
             type: object
         required:
         - spec

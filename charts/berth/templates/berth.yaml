@@ -163,11 +163,33 @@ rules:
   - ""
   resources:
   - namespaces
+  - serviceaccounts
   verbs:
   - get
   - list
   - watch
+  - create
   - patch
+  - delete
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - rolebindings
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resourceNames:
+  - berth-syncer
+  resources:
+  - clusterroles
+  verbs:
+  - bind
 - apiGroups:
   - discovery.k8s.io
   resourceNames:
@@ -368,21 +390,9 @@ rules:
   - create
   - patch
 - apiGroups:
-  - ""
-  resources:
-  - serviceaccounts
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-  - delete
-- apiGroups:
   - rbac.authorization.k8s.io
   resources:
   - roles
-  - rolebindings
   verbs:
   - get
   - list
@@ -1586,6 +1596,236 @@ rules:
   - tenantpools
   verbs:
   - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-syncer
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  - persistentvolumeclaims
+  - pods
+  - secrets
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - ""
+  resources:
+  - pods/ephemeralcontainers
+  - pods/resize
+  verbs:
+  - update
+- apiGroups:
+  - ""
+  resources:
+  - pods/attach
+  - pods/exec
+  - pods/portforward
+  verbs:
+  - get
+  - create
+- apiGroups:
+  - ""
+  resources:
+  - pods/log
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - events
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - networkpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - metrics.k8s.io
+  resources:
+  - pods
+  verbs:
+  - list
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-shared-workloads
+spec:
+  matchConditions:
+  - expression: >-
+      request.userInfo.username.startsWith('system:serviceaccount:') &&
+      request.userInfo.username.endsWith('-syncer')
+    name: by-a-syncer
+  - expression: request.namespace.startsWith('berth-')
+    name: made-by-berth
+  matchConstraints:
+    namespaceSelector:
+      matchLabels:
+        app.kubernetes.io/component: workloads
+    resourceRules:
+    - apiGroups:
+      - "*"
+      apiVersions:
+      - "*"
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - "*"
+      scope: Namespaced
+  validations:
+  - expression: >-
+      request.resource.resource != 'pods' || object == null ||
+      (!object.spec.?automountServiceAccountToken.orValue(true) && object.spec.?volumes.orValue([]).all(v,
+      !has(v.csi) && !has(v.ephemeral) && v.?projected.?sources.orValue([]).all(s,
+      has(s.secret) || has(s.configMap) || has(s.downwardAPI))))
+    messageExpression: "\"a tenant's pod gets no token of the management cluster, and no inline volume\""
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'pods' || object == null || (oldObject != null ||
+      !has(object.spec.nodeName) &&
+      (!object.spec.?priorityClassName.orValue('').startsWith('system-') &&
+      namespaceObject.metadata.?annotations[?'berth.dev/priority-class'].orValue('') == '' || object.spec.?priorityClassName.orValue('') ==
+      namespaceObject.metadata.?annotations[?'berth.dev/priority-class'].orValue('')))
+    messageExpression: "\"a tenant's pod names no node, and has its pool's PriorityClass\""
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'services' || object == null || (object.spec.type
+      == 'ClusterIP' && !has(object.spec.externalIPs))
+    messageExpression: "\"a tenant's Service has only a cluster address\""
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'secrets' || object == null || (object.type !=
+      'kubernetes.io/service-account-token')
+    messageExpression: "\"a tenant gets no token of the management cluster\""
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'persistentvolumeclaims' || object == null ||
+      (oldObject != null || !has(object.spec.volumeName) && !has(object.spec.selector) &&
+      !has(object.spec.dataSourceRef) && !has(object.spec.dataSource))
+    messageExpression: "\"a tenant's claim gets a new, empty volume\""
+    reason: Forbidden
+  - expression: "[object, oldObject].all(o, o == null || !o.metadata.?labels[?'berth.dev/set'].hasValue())"
+    messageExpression: "'only the operator changes its own objects'"
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-shared-workloads
+spec:
+  policyName: berth-shared-workloads
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-shared-pools
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - berth.dev
+      apiVersions:
+      - "*"
+      operations:
+      - CREATE
+      resources:
+      - workerpools
+  paramKind:
+    apiVersion: berth.dev/v1alpha1
+    kind: WorkerPool
+  validations:
+  - expression: >-
+      params.spec.cluster != object.spec.cluster || params.metadata.name ==
+      object.metadata.name || !has(params.spec.shared) && !has(object.spec.shared)
+    messageExpression: "'the tenant has the pool ' + params.metadata.name + ', and a pool of shared workers must be the only one, since its pods and Services have addresses of the management cluster'"
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-shared-pools
+spec:
+  paramRef:
+    parameterNotFoundAction: Allow
+    selector: {}
+  policyName: berth-shared-pools
+  validationActions:
+  - Deny
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -29,6 +29,7 @@ mod reason;
 pub mod restore;
 pub mod roles;
 pub mod settings;
+pub mod shared;
 pub mod snapshot;
 pub mod span;
 pub mod tenant;

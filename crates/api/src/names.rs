@@ -20,6 +20,8 @@ pub const OWNER_ANNOTATION: &str = "berth.dev/owner";
 pub const OWNER_UID_ANNOTATION: &str = "berth.dev/owner-uid";
 /// On a Namespace: the custom gateway names that its tenants may use, separated by commas.
 pub const GATEWAY_NAMES_ANNOTATION: &str = "berth.dev/gateway-names";
+/// On a Namespace: "true" lets new pools be privileged, and "false" forbids it whatever the installation says.
+pub const PRIVILEGED_WORKERS_LABEL: &str = "berth.dev/privileged-workers";
 pub const FINALIZER: &str = "berth.dev/clean-up";
 
 /// The name of one of Berth's resources, from which the names of its objects are derived.

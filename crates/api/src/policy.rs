@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::backup::{BackupTarget, Encryption};
 use crate::condition::Condition;
 use crate::pod::{ObjectName, Reference};
+use crate::shared::Amount;
 use crate::span::Span;
 use crate::tenant::{Enabled, Exposure, SleepTimes, TunnelProvider};
 use crate::time::{Cron, ZoneName};
@@ -49,7 +50,7 @@ pub struct TenantPolicySpec {
     pub resource_quota: Option<ResourceQuotaSpec>,
     /// Kept as a LimitRange in each namespace.
     pub limit_range: Option<LimitRangeSpec>,
-    /// The Pod Security level that each namespace enforces. Only Privileged admits virtual workers as they come.
+    /// The Pod Security level that each namespace enforces. Only Privileged admits virtual workers.
     pub pod_security: Option<PodSecurity>,
     /// The NetworkPolicies around each tenant, which it also has where no policy holds.
     #[serde(default)]
@@ -181,6 +182,7 @@ pub struct Allowed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum WorkerKind {
     Virtual,
+    Shared,
     Hosts,
 }
 
@@ -229,7 +231,7 @@ pub struct Isolation {
 pub struct Overrides {
     /// For the pods of control planes and of their etcd.
     pub control_plane: Placement,
-    /// For virtual workers.
+    /// For virtual workers. Shared workers get the placement, the RuntimeClass and the capacity.
     pub workers: WorkerOverrides,
     #[serde(flatten)]
     pub lifecycle: Lifecycle,
@@ -257,6 +259,8 @@ pub struct WorkerOverrides {
     pub runtime_class_name: Option<ObjectName>,
     /// Replaces the workers' hostUsers.
     pub host_users: Option<bool>,
+    /// Replaces the whole capacity of shared workers.
+    pub capacity: Option<BTreeMap<String, Amount>>,
 }
 
 /// What Berth last saw of the policy.

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::condition::Condition;
 use crate::operation::Pace;
 use crate::pod::ObjectName;
+use crate::policy::WorkerKind;
 use crate::schema::{field_or, is_set, not_removed, unchanged};
+use crate::shared::SharedWorkers;
 use crate::span::Span;
 use crate::version::VersionText;
 pub use crate::workers::VirtualWorkers;
@@ -34,13 +36,17 @@ pub use crate::workers::VirtualWorkers;
     printcolumn(name = "Cluster", type_ = "string", json_path = ".spec.cluster"),
     printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"),
     printcolumn(name = "Ready", type_ = "integer", json_path = ".status.readyReplicas"),
+    printcolumn(name = "Confinement", type_ = "string", json_path = ".status.confinement"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules![
     "has(self.hosts) == has(oldSelf.hosts)" => "the kind of workers cannot be changed: create another pool", at ".hosts";
-    "!has(self.hosts) || !has(self.virtual)" => "set only one of virtual and hosts";
+    "has(self.shared) == has(oldSelf.shared)" => "the kind of workers cannot be changed: create another pool", at ".shared";
+    "[has(self.virtual), has(self.shared), has(self.hosts)].filter(is_set, is_set).size() <= 1"
+        => "set only one of virtual, shared and hosts";
+    "!has(self.shared) || self.replicas <= 100" => "a pool has at most 100 shared workers: raise shared.capacity", at ".replicas";
     unchanged("virtual.volumes.enabled", "true") => FIXED, at ".virtual.volumes.enabled";
     not_removed("virtual.volumes.size", "'10Gi'") => WOULD_GROW, at ".virtual.volumes.size";
     not_removed("virtual.imageClaim.size", "'2Gi'") => WOULD_GROW, at ".virtual.imageClaim.size";
@@ -65,11 +71,35 @@ pub struct WorkerPoolSpec {
     /// Kept on the pool's Nodes. A change replaces no worker.
     #[serde(default)]
     pub node: NodeSettings,
-    /// Workers that are pods, each with a kubelet and containerd. They are privileged unless set otherwise.
+    /// Workers that are pods, each with a kubelet and containerd. Privileged ones need a grant.
     #[serde(default, skip_serializing_if = "crate::schema::is_default")]
     pub r#virtual: VirtualWorkers,
     /// Workers that are Hosts of the inventory, in place of virtual ones. {} takes any that is granted to the namespace.
     pub hosts: Option<HostWorkers>,
+    /// Workers that stand for the management cluster, which runs the tenant's pods as its own. {} takes the defaults.
+    /// Such a pool is its tenant's only one.
+    pub shared: Option<SharedWorkers>,
+}
+
+impl WorkerPoolSpec {
+    pub fn kind(&self) -> WorkerKind {
+        match (&self.hosts, &self.shared) {
+            (Some(_), _) => WorkerKind::Hosts,
+            (None, Some(_)) => WorkerKind::Shared,
+            (None, None) => WorkerKind::Virtual,
+        }
+    }
+}
+
+/// What keeps a tenant's admin from being root on a management node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+pub enum Confinement {
+    Privileged,
+    UserNamespace,
+    Kata,
+    Baseline,
+    Restricted,
+    Machine,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -206,6 +236,10 @@ pub struct WorkerPoolStatus {
     /// Ready is true when the pool has as many ready Nodes as it should, and no others.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// What keeps the tenant's admin from being root on a management node. With Privileged, nothing does.
+    pub confinement: Option<Confinement>,
+    /// The namespace in which shared workers run the tenant's pods.
+    pub workload_namespace: Option<String>,
     /// How many workers exist.
     pub replicas: Option<i32>,
     /// How many of them are ready Nodes of the tenant.

@@ -56,6 +56,8 @@ pub mod port {
     pub const BACKUP_JOB: u16 = 7070;
     /// Where a virtual worker serves its volumes to backup jobs.
     pub const VOLUMES: u16 = 7071;
+    /// A kubelet's, and on loopback the syncer's in its place.
+    pub const KUBELET: u16 = 10250;
     /// Where the leading operator talks to the agents of hosts.
     pub const HOSTS: u16 = 8444;
     /// All metrics of a control-plane pod.

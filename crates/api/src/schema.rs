@@ -26,6 +26,7 @@ pub const UPSTREAM_FIELDS: &[&str] = &[
     "env",
     "limitRange",
     "namespaceSelector",
+    "nodeAffinity",
     "resourceQuota",
     "resources",
     "securityContext",

@@ -74,6 +74,8 @@ pub struct Settings {
     pub gateway: GatewaySettings,
     /// Whether a scrape of the operator or the gateway needs a token.
     pub metrics_need_token: bool,
+    /// Whether new pools may be privileged in namespaces without the label berth.dev/privileged-workers.
+    pub privileged_workers: bool,
     /// Where hosts get kubeadm and the kubelet, laid out as the default is.
     #[schemars(regex(pattern = r"^https?://\S+$"))]
     pub releases: String,
@@ -131,6 +133,7 @@ impl Default for Settings {
             rollouts_at_once: 1,
             gateway: GatewaySettings::default(),
             metrics_need_token: false,
+            privileged_workers: false,
             releases: UPSTREAM_RELEASES.into(),
         }
     }

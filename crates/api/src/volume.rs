@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::shared::{SHARED, WORKERS_LABEL};
+
 pub const PROVISIONER: &str = "berth.dev/worker";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// Where a virtual worker's claim for the tenant's volumes is mounted.
@@ -49,6 +51,11 @@ impl Location {
     pub fn path(&self) -> String {
         format!("{WORKER_VOLUME_DIRECTORY}/{}", self.directory)
     }
+
+    /// The label of Nodes that has `worker` as its value.
+    pub fn label(&self) -> &'static str {
+        if self.worker == SHARED { WORKERS_LABEL } else { "kubernetes.io/hostname" }
+    }
 }
 
 /// A volume that a backup holds.
@@ -61,6 +68,25 @@ pub struct SavedVolume {
     pub worker: String,
     pub bytes: u64,
     pub entries: u64,
+    /// Older backups do not have it.
+    pub shape: Option<Shape>,
+}
+
+/// What shared workers need to make a claim for a volume.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Shape {
+    pub size: String,
+    /// In the tenant.
+    pub class: String,
+    pub is_for_many_nodes: bool,
+}
+
+impl Shape {
+    pub fn new<'a>(size: &str, class: &str, mut access_modes: impl Iterator<Item = &'a str>) -> Self {
+        let is_for_many_nodes = access_modes.any(|mode| mode.ends_with("Many"));
+        Self { size: format!("{size:.32}"), class: format!("{class:.253}"), is_for_many_nodes }
+    }
 }
 
 /// One that it does not hold.

@@ -29,6 +29,8 @@ pub mod field {
     pub const INIT_CONTAINERS: u32 = 20;
     pub const CAPACITY: u32 = 1;
     pub const VOLUME_SOURCE: u32 = 2;
+    pub const ACCESS_MODES: u32 = 3;
+    pub const CLASS: u32 = 6;
     pub const LOCAL: u32 = 20;
     pub const CSI: u32 = 22;
     pub const CLAIM_REFERENCE: u32 = 4;

@@ -51,6 +51,8 @@ pub async fn starting_point(target: &Target, fresh: Settings) -> Result<Settings
         settings
     });
     settings.image.clone_from(&sandbox.berth_image);
+    // The sandbox is no security boundary.
+    settings.privileged_workers = true;
     if settings.kubernetes_version.is_empty() && !sandbox.versions.iter().any(|it| it.0 == settings.default_version()) {
         settings.kubernetes_version = sandbox.default_version.to_string();
     }

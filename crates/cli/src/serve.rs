@@ -26,7 +26,11 @@ pub enum Role {
     Mover,
     /// Runs containerd and a kubelet as a virtual worker
     Worker,
-    /// Serves the volumes in a snapshot of a worker's claim to a backup job
+    /// Runs a tenant's pods in the management cluster, for shared workers
+    Syncer,
+    /// Writes the /etc/hosts of such a pod that has a subdomain
+    HostsFile,
+    /// Serves the volumes on a claim, such as a snapshot of a worker's, to a backup job
     Snapshot,
     /// Removes a deleted tenant's data from a node
     Sweeper,
@@ -64,6 +68,8 @@ pub fn run(role: Role) -> Result<()> {
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
+        Role::Syncer => berth_syncer::run(config()?),
+        Role::HostsFile => berth_syncer::write_hosts_file(&config()?),
         Role::Snapshot => berth_agent::run_snapshot(config()?),
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
         Role::Probe if berth_operator::network_probe::is_enforced(&config()?)? => Ok(()),

@@ -1,11 +1,14 @@
 //! Creates tenants and other resources.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use berth_api::condition::{READY, TUNNEL_READY};
 use berth_api::tenant::Exposure;
 use berth_api::version::Version;
 use berth_api::{TenantCluster, WorkerPool, without_empty_fields};
+use berth_kube::Query;
 use berth_plan::objects::{Key, Object, drift, is_terminating, kind};
+use berth_plan::policy;
+use berth_plan::policy::effective::{self, Existing};
 use serde_json::json;
 
 use crate::Target;
@@ -15,8 +18,10 @@ use crate::Target;
 pub struct TenantRequest {
     pub name: String,
     pub version: Option<Version>,
-    /// Virtual ones, in a pool of the same name.
+    /// In a pool of the same name.
     pub workers: u16,
+    /// Whether they are shared, and not virtual.
+    pub is_shared: bool,
     pub replicas: Option<u16>,
     pub exposure: Option<Exposure>,
     pub data_store: Option<String>,
@@ -33,12 +38,16 @@ impl TenantRequest {
         });
         let key = |kind| Key { kind, namespace: namespace.map(str::to_owned), name: self.name.clone() };
         let tenant = Object::verbatim(key(kind::TENANT_CLUSTER), without_empty_fields(json!({ "spec": spec })));
-        let pool = (self.workers > 0).then(|| pool(key(kind::WORKER_POOL), &self.name, self.workers));
+        let pool = (self.workers > 0 || self.is_shared)
+            .then(|| pool(key(kind::WORKER_POOL), &self.name, self.workers, self.is_shared));
         [tenant].into_iter().chain(pool).collect()
     }
 
     pub async fn create(&self, target: &Target) -> Result<()> {
         target.require_berth().await?;
+        if self.workers > 0 && !self.is_shared {
+            require_grant(target, &self.name).await?;
+        }
         for object in self.resources(Some(&target.namespace)) {
             resource(target, &object).await?;
         }
@@ -57,8 +66,27 @@ impl TenantRequest {
     }
 }
 
-pub fn pool(key: Key, tenant: &str, workers: u16) -> Object {
-    Object::verbatim(key, json!({ "spec": { "cluster": tenant, "replicas": workers, "virtual": {} } }))
+pub fn pool(key: Key, tenant: &str, workers: u16, is_shared: bool) -> Object {
+    let kind = if is_shared { "shared" } else { "virtual" };
+    Object::verbatim(key, json!({ "spec": { "cluster": tenant, "replicas": workers, kind: {} } }))
+}
+
+/// Fails if a new virtual `pool` would be refused. Whoever may not read what that depends on hears it from the pool.
+pub async fn require_grant(target: &Target, pool: &str) -> Result<()> {
+    let (namespace, pool) = (target.key(kind::NAMESPACE, &target.namespace), target.key(kind::WORKER_POOL, pool));
+    let (Ok(Some(namespace)), Ok(Some(settings)), Ok(policies), Ok(None)) = tokio::join!(
+        target.cluster.find(&namespace),
+        target.settings(),
+        target.cluster.all(Query::default()),
+        target.cluster.get(&pool),
+    ) else {
+        return Ok(());
+    };
+    let (policy, new) =
+        (policy::holding(&policies, &namespace, &settings), serde_json::from_value(json!({ "cluster": "new" }))?);
+    let judged =
+        effective::pool(&WorkerPool::new(&pool.name, new), &Existing::default(), (&settings, policy), &namespace, &[]);
+    judged.allowed.filter(|_| judged.is_irreplaceable).unwrap_or(Ok(())).map_err(|cause| anyhow!(cause.message))
 }
 
 /// What already exists as it was asked for is fine, so that a command which was interrupted can be run again.

@@ -228,6 +228,11 @@ impl Cluster {
         self.write(key, call.body("application/merge-patch+json", patch)).await
     }
 
+    /// With a `resourceVersion` in `body`, it fails with 409 if the object has changed.
+    pub async fn replace(&self, key: &Key, body: &Value) -> Result<Value> {
+        self.write(key, Call::on(key, Method::PUT, "replace").body(JSON, body)).await
+    }
+
     /// Sends `body` to a subresource.
     pub async fn send_to(&self, key: &Key, method: Method, subresource: &str, body: &Value) -> Result<Value> {
         self.send(Call::on(key, method, &format!("request the {subresource} of")).part(subresource).body(JSON, body))

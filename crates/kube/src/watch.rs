@@ -6,7 +6,7 @@ use berth_api::names::SET_LABEL;
 use berth_plan::objects::Kind;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use kube::core::{ApiResource, DynamicObject, PartialObjectMeta};
+use kube::core::{ApiResource, DynamicObject, DynamicResourceScope, PartialObjectMeta};
 pub use kube::runtime::watcher::{Config, Event};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
@@ -28,7 +28,30 @@ pub fn named(name: &str) -> Config {
 /// `K` is [`DynamicObject`] or [`Metadata`].
 pub fn events<K>(client: &Client, kind: &Kind, config: Config) -> BoxStream<'static, watcher::Result<Event<K>>>
 where
-    K: Resource<DynamicType = ApiResource> + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>
+        + Clone
+        + DeserializeOwned
+        + Debug
+        + Send
+        + 'static,
+{
+    events_in(client, kind, None, config).default_backoff().boxed()
+}
+
+/// The same in one namespace or in all, for a caller that pauses after a failure itself.
+pub fn events_in<K>(
+    client: &Client,
+    kind: &Kind,
+    namespace: Option<&str>,
+    config: Config,
+) -> BoxStream<'static, watcher::Result<Event<K>>>
+where
+    K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>
+        + Clone
+        + DeserializeOwned
+        + Debug
+        + Send
+        + 'static,
 {
     let resource = ApiResource {
         group: kind.group().to_owned(),
@@ -37,8 +60,12 @@ where
         kind: kind.name.to_string(),
         plural: kind.plural.to_string(),
     };
+    let api = match namespace {
+        Some(namespace) => Api::<K>::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::<K>::all_with(client.clone(), &resource),
+    };
     let page = config.page_size.unwrap_or(LARGEST_PAGE).min(LARGEST_PAGE);
-    watcher(Api::<K>::all_with(client.clone(), &resource), config.page_size(page)).default_backoff().boxed()
+    watcher(api, config.page_size(page)).boxed()
 }
 
 /// Whether the cluster has no such kind.

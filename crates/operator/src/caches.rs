@@ -17,7 +17,7 @@ const TIME_TO_LIST: Duration = Duration::from_mins(10);
 /// A cluster may define such a kind in another version only.
 const TIME_TO_LIST_OPTIONAL: Duration = Duration::from_secs(30);
 
-const MADE_BY_BERTH: [Kind; 12] = [
+const MADE_BY_BERTH: [Kind; 13] = [
     kind::ADMISSION_BINDING,
     kind::ADMISSION_POLICY,
     kind::CLAIM,
@@ -26,12 +26,13 @@ const MADE_BY_BERTH: [Kind; 12] = [
     kind::DISRUPTION_BUDGET,
     kind::NETWORK_POLICY,
     kind::POD,
-    kind::RESOURCE_QUOTA,
+    kind::ROLE_BINDING,
     kind::SECRET,
     kind::SERVICE,
+    kind::SERVICE_ACCOUNT,
     kind::STATEFUL_SET,
 ];
-const MADE_BY_ANYONE: [Kind; 17] = [
+const MADE_BY_ANYONE: [Kind; 18] = [
     kind::ACCESS_REQUEST,
     kind::BACKUP,
     kind::DATA_STORE,
@@ -42,6 +43,7 @@ const MADE_BY_ANYONE: [Kind; 17] = [
     kind::NAMESPACE,
     kind::NODE,
     kind::OPERATION,
+    kind::RESOURCE_QUOTA,
     kind::RESTORE,
     kind::SERVICE_CIDR,
     kind::TENANT_CLAIM,

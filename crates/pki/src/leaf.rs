@@ -38,6 +38,11 @@ impl Leaf {
         Self { usage: Usage::Both, ..self }
     }
 
+    pub fn in_group(mut self, group: &str) -> Self {
+        self.groups.insert(group.to_owned());
+        self
+    }
+
     pub(crate) fn serves(&self) -> bool {
         self.usage != Usage::Client
     }

@@ -15,6 +15,7 @@ use crate::render::images::ImageSource;
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 use crate::render::{admission, ids};
+use crate::shared::guard::SYNCER_ROLE;
 use crate::tenant::monitoring::scrape_annotations;
 use crate::tenant::services::named;
 
@@ -58,15 +59,9 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(rbac::grant(OPERATOR, &operator_rules(), &account(OPERATOR)));
     let leases = rule("coordination.k8s.io", &["leases"], &["get", "create", "patch"]);
     // For the agents of Operations on the management cluster.
-    let accounts = rule("", &["serviceaccounts"], MANAGE);
-    let roles = rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE);
+    let roles = rule("rbac.authorization.k8s.io", &["roles"], MANAGE);
     let [ingresses, routes] = published(MANAGE);
-    objects.extend(rbac::grant_in(
-        namespace,
-        OPERATOR,
-        &[leases, accounts, roles, ingresses, routes],
-        &account(OPERATOR),
-    ));
+    objects.extend(rbac::grant_in(namespace, OPERATOR, &[leases, roles, ingresses, routes], &account(OPERATOR)));
     let routes = [rule(GROUP, &["tenantclusters"], READ), rule("discovery.k8s.io", &["endpointslices"], READ)];
     objects.extend(rbac::grant(GATEWAY, &routes, &account(GATEWAY)));
     objects.extend(rbac::grant_in(namespace, GATEWAY, &[rule("", &["services"], READ)], &account(GATEWAY)));
@@ -86,6 +81,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(crate::access::guard::objects());
     objects.extend(crate::policy::exemptions::objects());
     objects.extend(crate::access::roles::objects());
+    objects.extend(crate::shared::guard::objects());
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects.extend(providers::bootstrap_rights());
     objects
@@ -157,7 +153,9 @@ fn operator_rules() -> Vec<Value> {
         rule("", &["pods/eviction"], &["create"]),
         rule("", &["limitranges", "resourcequotas"], MANAGE),
         rule("networking.k8s.io", &["networkpolicies"], MANAGE),
-        rule("", &["namespaces"], &["get", "list", "watch", "patch"]),
+        rule("", &["namespaces", "serviceaccounts"], MANAGE),
+        rule(kind::ROLE.group(), &["rolebindings"], MANAGE),
+        merged(rule(kind::ROLE.group(), &["clusterroles"], &["bind"]), json!({ "resourceNames": [SYNCER_ROLE] })),
         merged(rule("discovery.k8s.io", &["endpointslices"], READ), json!({ "resourceNames": ["kubernetes"] })),
         rule("", &["nodes"], &["get", "list", "watch", "patch"]),
         rule("", &["events"], &["list", "watch"]),

@@ -40,6 +40,7 @@ pub mod registration;
 pub mod restore;
 pub mod rollout;
 pub mod secret_access;
+pub mod shared;
 mod spec_path;
 pub mod tenant;
 pub mod tenant_claim;

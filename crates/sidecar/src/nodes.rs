@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use berth_api::address::is_dns_name;
+use berth_api::shared::NODE_DOMAIN;
 use berth_net::tunnel::Route;
 use futures::StreamExt;
 use ipnet::IpNet;
@@ -60,7 +61,8 @@ impl Nodes {
     /// A kubelet chooses its own host name, so one that could be a name in the world counts only if it is the Node's.
     pub fn host_names(&self) -> impl Iterator<Item = &str> {
         self.by_name.iter().filter_map(|(name, machine)| {
-            machine.hostname.as_deref().filter(|host| is_dns_name(host) && (host == name || !host.contains('.')))
+            let is_harmless = |host: &str| host == name || !host.contains('.') || host.ends_with(NODE_DOMAIN);
+            machine.hostname.as_deref().filter(|host| is_dns_name(host) && is_harmless(host))
         })
     }
 

@@ -25,6 +25,7 @@ impl Management {
         let namespace = Settings::default().namespace;
         let mut install = Command::new(&berth);
         install.args(["install", "--dry-run", "--image=berth.test/berth:1", "--gateway-type=NodePort"]);
+        install.arg("--privileged-workers");
         let manifests = install
             .args(["--gateway-address", &format!("{ADDRESS}:30443")])
             .args(["--gateway-node-address", ADDRESS])

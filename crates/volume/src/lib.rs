@@ -12,12 +12,14 @@
 mod confined;
 #[cfg(target_os = "linux")]
 mod fill;
+pub mod hooks;
 pub mod protocol;
 #[cfg(target_os = "linux")]
 pub mod quota;
 pub mod record;
 #[cfg(target_os = "linux")]
 mod scan;
+pub mod server;
 pub mod syntax;
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! What a backup job and a virtual worker say to each other, over TLS.
+//! What a backup job and a virtual worker, or the syncer of shared ones, say to each other, over TLS.
 //!
 //! ```text
 //! backup:         Copy, Copy… ─► Prepare ─► Freeze ─► Thaw
@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, Read, Write};
 
 use anyhow::{Context, Result, bail};
+use berth_api::volume::Shape;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub type Directories = BTreeMap<String, String>;
 pub enum Request {
     /// Answered with `Claim`.
     Describe,
+    /// The same for shared workers, whose `Describe` takes every volume for one that holds data.
+    Inspect,
     /// A live pass over each that exists. Answered with records and `Done`.
     Copy(Directories),
     /// Waits until no other backup is between this and `Thaw`. Then runs the first hooks of the pods that use the volumes.
@@ -47,6 +50,8 @@ pub enum Request {
     Release(Directories),
     /// Keeps pods from this released directory for good, since its volume is now elsewhere.
     Retire(String),
+    /// Only for shared workers, before `Fill`: what claim each volume gets.
+    Shapes(BTreeMap<String, Shape>),
     /// The records that follow go to new directories of these names.
     Fill(Directories),
     /// Reads those as they are so far, so that `Commit` need only read what follows.

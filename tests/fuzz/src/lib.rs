@@ -11,6 +11,7 @@ use berth_backup::summary;
 use berth_pki::{BootstrapToken, Request};
 use berth_plan::host::health;
 use berth_store::data::Entry;
+use berth_syncer::translate::fuzzing as translation;
 use berth_volume::record;
 use serde_json::json;
 
@@ -26,11 +27,16 @@ pub struct Target {
     pub seeds: fn() -> Result<Vec<Vec<u8>>>,
 }
 
-pub static TARGETS: [Target; 4] = [
+pub static TARGETS: [Target; 5] = [
     Target { name: "hello", feed: berth_net::fuzzing::hello, seeds: || Ok(berth_net::fuzzing::hellos()) },
     Target { name: "tunnel", feed: berth_net::fuzzing::tunnel, seeds: || Ok(berth_net::fuzzing::tunnel_messages()) },
     Target { name: "backup", feed: backup, seeds: backups },
     Target { name: "host", feed: host, seeds: host_messages },
+    Target {
+        name: "shared",
+        feed: translation::feed,
+        seeds: || Ok(translation::samples().map(|it| it.to_string().into_bytes()).into()),
+    },
 ];
 
 pub fn feed_chosen(bytes: &[u8]) {

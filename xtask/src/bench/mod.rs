@@ -12,6 +12,7 @@ mod idle;
 pub mod load;
 mod network_policies;
 mod processes;
+mod shared;
 mod sleepers;
 mod tunnel;
 mod volumes;
@@ -37,6 +38,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("idle", idle::run),
     ("addons", addons::run),
     ("policies", network_policies::run),
+    ("shared", shared::run),
     ("wake", wait::wake),
     ("claim", wait::claim),
     ("backup", backup::run),

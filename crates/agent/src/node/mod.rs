@@ -47,7 +47,7 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
         let agent = tunnel::Agent {
             dialer: Dialer::new(&tunnel.server.to_string(), &proxies)?,
             trust: trust.clone(),
-            token: tunnel.token.clone(),
+            node: std::sync::Arc::new(tunnel::Machine { token: tunnel.token.clone() }),
             replica_name: Box::new(move |id| names.replica(id)),
             sessions: sessions.clone(),
         };

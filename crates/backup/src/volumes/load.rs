@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow, ensure};
 use berth_api::backup_job::{Manifest, VolumeTarget};
-use berth_api::volume::{Location, VolumeChoice, title};
+use berth_api::shared::SHARED;
+use berth_api::volume::{Location, SavedVolume, Shape, VolumeChoice, title};
 use berth_volume::protocol::{Directories, Request};
 use berth_volume::record::Record;
 
@@ -64,6 +65,10 @@ impl Loader {
         for worker in this.workers.values_mut() {
             let own = this.placement.filled.iter().filter(|(_, place)| place.worker == worker.name);
             let own: Directories = own.map(|(name, place)| (name.clone(), place.directory.clone())).collect();
+            if worker.name == SHARED {
+                let shapes = manifest.volumes.iter().flatten().map(|it| (it.name.clone(), shape(it)));
+                worker.ask(&Request::Shapes(shapes.collect()))?;
+            }
             worker.send(&Request::Fill(own))?;
         }
         Ok(this)
@@ -87,13 +92,21 @@ impl Loader {
     }
 }
 
+/// Where the backup does not tell the size, the claim grows to it once the tenant runs.
+fn shape(volume: &SavedVolume) -> Shape {
+    let size = format!("{}Gi", (volume.bytes >> 29) + 1);
+    volume.shape.clone().unwrap_or(Shape { size, ..Shape::default() })
+}
+
 /// Those that answer, without what an earlier try has left on them, and why one does not.
 fn connect(target: &VolumeTarget) -> Result<(BTreeMap<String, Worker>, Option<String>)> {
     let (mut workers, mut absence) = (BTreeMap::new(), None);
     for name in target.workers.all.keys() {
         match Worker::connect(&target.workers, name) {
             Ok(mut worker) => {
-                worker.ask(&Request::Discard(target.suffix.clone())).and_then(|()| worker.describe())?;
+                let must_look = name == SHARED && target.choice == VolumeChoice::KeepIntact;
+                worker.ask(&Request::Discard(target.suffix.clone()))?;
+                worker.describe(&if must_look { Request::Inspect } else { Request::Describe })?;
                 workers.insert(name.clone(), worker);
             }
             Err(error) => absence = Some(format!("{error:#}")),

@@ -57,7 +57,7 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
 
     has_no_more()?;
     // A worker that has started again no longer keeps pods from them.
-    copy.source.describe().with_context(|| format!("worker {}", orders.from))?;
+    copy.source.describe(&Request::Describe).with_context(|| format!("worker {}", orders.from))?;
     // Those that were copied are hidden by now.
     if let Some(late) = own.values().find(|directory| copy.source.claim.directories.contains(directory)) {
         bail!("{late} got its first data meanwhile");
@@ -96,7 +96,9 @@ fn choose(
     let mut fitting = Vec::new();
     for (name, _) in names {
         let mut worker = Worker::connect(&orders.workers, name)?;
-        worker.ask(&Request::Erase(earlier_copies(own, source, &worker.claim))).and_then(|()| worker.describe())?;
+        worker
+            .ask(&Request::Erase(earlier_copies(own, source, &worker.claim)))
+            .and_then(|()| worker.describe(&Request::Describe))?;
         let has_room = worker.claim.free_bytes >= bytes.saturating_add(SPARE_BYTES);
         fitting.extend((has_room && on_worker(all, name).len() + own.len() <= MOST_PER_WORKER).then_some(worker));
     }

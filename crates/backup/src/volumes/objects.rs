@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_api::volume::{BACKUP_ANNOTATION, FOLLOWS_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER};
+use berth_api::shared::SHARED;
+use berth_api::volume::{BACKUP_ANNOTATION, FOLLOWS_ANNOTATION, Location, PROVISIONED_BY, PROVISIONER, Shape};
 use berth_store::data::Data;
 use berth_volume::protocol::Hook;
 use futures::{TryStreamExt, future};
@@ -37,6 +38,7 @@ pub struct Volume {
     pub csi_driver: String,
     /// The only entry of that map, as it is stored.
     pub capacity: Vec<u8>,
+    pub shape: Shape,
     pub is_retained: bool,
     /// Its claim is gone, and it is being erased.
     pub is_abandoned: bool,
@@ -54,7 +56,10 @@ impl Volume {
         let claim =
             format!("{:.63}/{:.253}", claim.text(field::REFERENCE_NAMESPACE), claim.text(field::REFERENCE_NAME));
         let is_retained = spec.text(field::RECLAIM_POLICY) != "Delete";
+        let size = spec.at(&[field::CAPACITY, field::MAP_VALUE])?.text(field::FIRST);
+        let modes = spec.0.iter().filter(|it| it.0 == field::ACCESS_MODES).filter_map(|it| str::from_utf8(&it.2).ok());
         Ok(Self {
+            shape: Shape::new(&size, &spec.text(field::CLASS), modes),
             location: Location::new(&name, &format!("{worker:.253}"), &path).filter(|_| is_ours),
             claim: if claim == "/" { String::new() } else { claim },
             follows: annotations.remove(FOLLOWS_ANNOTATION),
@@ -71,6 +76,7 @@ impl Volume {
 pub fn relocate(volume: &mut Message, to: &Location) -> Result<()> {
     volume.annotate(FOLLOWS_ANNOTATION, None)?;
     volume.set_at(&LOCAL_PATH, &to.path())?;
+    volume.set_at(&[&EXPRESSION[..], &[field::FIRST]].concat(), to.label())?;
     volume.set_at(&[&EXPRESSION[..], &[field::EXPRESSION_VALUES]].concat(), &to.worker)
 }
 
@@ -131,7 +137,8 @@ pub async fn hooks(store: &Data, workers: &BTreeSet<String>) -> Result<BTreeMap<
     let mut all = BTreeMap::<_, Vec<_>>::new();
     each(store, "pods", store.revision().await?, |name, object| {
         let pod = object.context("the tenant's own encryption hides its pods, and with them their hooks")?;
-        let worker = pod.inner(field::SPEC)?.text(field::NODE_NAME);
+        let node = pod.inner(field::SPEC)?.text(field::NODE_NAME);
+        let worker = if workers.contains(SHARED) && !node.is_empty() { SHARED.into() } else { node };
         if workers.contains(&worker) {
             let on_worker = all.entry(worker).or_default();
             on_worker.extend(hook(name, &pod)?);

@@ -271,7 +271,7 @@ impl Capture<'_> {
 
     /// For every volume that the tenant had at that moment.
     fn account(&self, mut moment: Moment, listing: Listing) -> Moment {
-        for (Volume { name, claim, location, .. }, place) in listing {
+        for (Volume { name, claim, location, shape, .. }, place) in listing {
             let captured = place.and_then(|place| {
                 let source = self.workers.get(&place.worker).filter(|it| it.asked.get(&name) == Some(&place.directory));
                 let source = source.ok_or("it was made during the backup")?;
@@ -279,7 +279,14 @@ impl Capture<'_> {
             });
             match captured {
                 Ok((worker, end)) => {
-                    moment.saved.push(SavedVolume { name, claim, worker, bytes: end.bytes, entries: end.entries });
+                    moment.saved.push(SavedVolume {
+                        name,
+                        claim,
+                        worker,
+                        bytes: end.bytes,
+                        entries: end.entries,
+                        shape: Some(shape),
+                    });
                 }
                 Err(why) => moment.left_out.push(LeftOut { name, claim, worker: location.map(|it| it.worker), why }),
             }

@@ -47,7 +47,7 @@ impl Worker {
                 syntax: Syntax::default(),
                 bytes_left: worker.claim_mebibytes.saturating_mul(MOST_CLAIMS << 20),
             };
-            this.describe()?;
+            this.describe(&Request::Describe)?;
             this.set_patience(PATIENCE).map(|()| this)
         };
         let deadline = Instant::now() + TIME_TO_CONNECT;
@@ -59,8 +59,9 @@ impl Worker {
         }
     }
 
-    pub fn describe(&mut self) -> Result<()> {
-        self.connection.send(&Request::Describe)?;
+    /// `request` is one that is answered with a `Claim`.
+    pub fn describe(&mut self, request: &Request) -> Result<()> {
+        self.connection.send(request)?;
         let Frame::Message(Answer::Claim(claim)) = self.connection.receive()? else {
             bail!("it cannot list its claim")
         };

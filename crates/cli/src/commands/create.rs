@@ -14,9 +14,12 @@ pub struct Options {
     /// The Kubernetes version, such as v1.37.2
     #[arg(long)]
     version: Option<Version>,
-    /// How many virtual workers it gets, in a pool of the same name
-    #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=1000))]
+    /// How many workers it gets, in a pool of the same name [with --shared: 1]
+    #[arg(long, default_value_t = 0, default_value_if("shared", "true", "1"), value_parser = clap::value_parser!(u16).range(..=1000))]
     workers: u16,
+    /// Run its pods as pods of the management cluster, and not in virtual workers
+    #[arg(long)]
+    shared: bool,
     /// How many control-plane pods it gets [default: 1]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=15))]
     replicas: Option<u16>,
@@ -49,6 +52,7 @@ impl Options {
             name: self.name.clone(),
             version: self.version,
             workers: self.workers,
+            is_shared: self.shared,
             replicas: self.replicas,
             exposure: self.expose,
             data_store: self.datastore.clone(),

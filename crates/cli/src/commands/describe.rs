@@ -37,7 +37,7 @@ impl Options {
         let sections = [
             Some(table(summary(&tenant))),
             section(&["CONDITION", "STATUS", "REASON", "SINCE", "MESSAGE"], conditions(&tenant)),
-            section(&["POOL", "WORKERS", "STATUS", "MESSAGE"], pools.iter().map(pool).collect()),
+            section(&["POOL", "WORKERS", "CONFINEMENT", "STATUS", "MESSAGE"], pools.iter().map(pool).collect()),
             section(&["OVERRIDDEN", "OF", "BY POLICY"], overrides(&tenant, &pools)),
             section(&["EVENT", "TYPE", "AGE", "MESSAGE"], latest(events.unwrap_or_default())),
         ];
@@ -114,7 +114,8 @@ fn pool(pool: &WorkerPool) -> Vec<String> {
     let mut found = [READY, UP_TO_DATE].into_iter().filter_map(|kind| condition::find(pool.conditions(), kind));
     let telling = found.clone().find(|it| it.status != "True").or_else(|| found.next());
     let (reason, message) = telling.map_or(("New", ""), |it| (&it.reason, &it.message));
-    row(&[&pool.name_any(), &format!("{ready}/{}", pool.spec.replicas), reason, message])
+    let confinement = pool.status.as_ref().and_then(|it| it.confinement).map_or("-".into(), |it| it.to_string());
+    row(&[&pool.name_any(), &format!("{ready}/{}", pool.spec.replicas), &confinement, reason, message])
 }
 
 fn overrides(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<Vec<String>> {

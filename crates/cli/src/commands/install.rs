@@ -75,6 +75,9 @@ pub struct Options {
     /// Serve the operator's and the gateway's metrics only for a token that may get /metrics [default: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     metrics_need_token: Option<bool>,
+    /// Let new pools be privileged in namespaces without the label berth.dev/privileged-workers [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    privileged_workers: Option<bool>,
     /// Print the manifests, and contact no cluster
     #[arg(long)]
     dry_run: bool,
@@ -144,6 +147,7 @@ impl Options {
         set(&mut settings.replicas, self.replicas.as_ref());
         set(&mut settings.rollouts_at_once, self.rollouts_at_once.as_ref());
         set(&mut settings.metrics_need_token, self.metrics_need_token.as_ref());
+        set(&mut settings.privileged_workers, self.privileged_workers.as_ref());
 
         let gateway = &mut settings.gateway;
         let usual_port = Settings::default().gateway.port;

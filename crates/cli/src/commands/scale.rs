@@ -61,7 +61,8 @@ impl Options {
             (None, [only]) => only,
             (None, []) => {
                 let key = target.key(kind::WORKER_POOL, name);
-                target.cluster.create(&create::pool(key.clone(), name, workers)).await?;
+                create::require_grant(target, name).await?;
+                target.cluster.create(&create::pool(key.clone(), name, workers, false)).await?;
                 return Ok(key);
             }
             (None, _) => bail!("tenant {name} has several pools: add --pool with one of {}", pools.join(", ")),

@@ -32,6 +32,8 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
             "metadata": only(&object["metadata"], &["name", "namespace", "uid"]),
             "spec": { "rules": rules, "hostnames": object["spec"]["hostnames"] },
         }));
+    } else if *kind == kind::RESOURCE_QUOTA {
+        object["status"].take();
     } else if [kind::CLUSTER, kind::MACHINE].contains(kind) {
         object["metadata"] =
             only(&object["metadata"], &["name", "namespace", "uid", "labels", "annotations", "deletionTimestamp"]);

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +15,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use super::Node;
 use super::session::Session;
 use crate::dial::Dialer;
 use crate::tls::Trust;
@@ -27,8 +27,7 @@ pub struct Agent {
     pub dialer: Dialer,
     /// Its name is also the server name that leads to any replica.
     pub trust: Trust,
-    /// Read for each session.
-    pub token: PathBuf,
+    pub node: Arc<dyn Node>,
     /// The server name that leads to the replica with an id.
     pub replica_name: Box<dyn Fn(&str) -> String + Send + Sync>,
     /// Set to the number of sessions.

@@ -10,6 +10,7 @@
 mod agent;
 pub(crate) mod control;
 pub(crate) mod egress;
+mod node;
 mod server;
 mod session;
 mod sessions;
@@ -17,4 +18,5 @@ mod stream;
 pub(crate) mod wire;
 
 pub use agent::Agent;
+pub use node::{Machine, Node, Target};
 pub use server::{Directory, Route, Server};

@@ -1,7 +1,7 @@
 //! One session, as the agent sees it: greets a replica, then dials what it asks for.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,23 +16,22 @@ use tokio_rustls::client::TlsStream;
 use super::control::{self, Replicas};
 use super::stream::Side;
 use super::wire::{self, Answer, Greeting};
-use super::{Agent, stream};
+use super::{Agent, Node, Target, stream};
 use crate::dial::bare;
 use crate::pending;
-use crate::socket::{self, within};
+use crate::socket::within;
 
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(5);
 const DIAL_DEADLINE: Duration = Duration::from_secs(12);
 
 pub struct Session {
     pub replica: String,
+    node: Arc<dyn Node>,
     stream: Box<TlsStream<BufReader<TcpStream>>>,
 }
 
 impl Session {
     pub async fn open(agent: &Agent, server_name: &str) -> io::Result<Self> {
-        let token = std::fs::read_to_string(&agent.token)
-            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", agent.token.display())))?;
+        let token = agent.node.token().await?;
         let link = BufReader::with_capacity(wire::READ_BUFFER, agent.dialer.connect().await?);
         let mut stream = Box::new(agent.trust.connect(server_name, link).await?);
         stream.get_mut().1.set_buffer_limit(Some(wire::WRITE_BUFFER));
@@ -41,7 +40,7 @@ impl Session {
             wire::receive(&mut stream).await
         };
         match within(pending::DEADLINE, "the greeting", exchange).await? {
-            Answer::Welcome { replica } => Ok(Self { replica, stream }),
+            Answer::Welcome { replica } => Ok(Self { replica, node: agent.node.clone(), stream }),
             Answer::Refused { cause } => Err(io::Error::other(format!("the server refused: {cause}"))),
         }
     }
@@ -69,7 +68,7 @@ impl Session {
             while let Some(request) = connection.accept().await {
                 let (request, respond) = request.map_err(io::Error::other)?;
                 if request.method() == Method::CONNECT {
-                    tokio::spawn(carry(request, respond));
+                    tokio::spawn(carry(self.node.clone(), request, respond));
                 }
             }
             Ok(())
@@ -82,8 +81,8 @@ impl Session {
     }
 }
 
-async fn carry(request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
-    match Box::pin(within(DIAL_DEADLINE, "the dial", dial(&request))).await {
+async fn carry(node: Arc<dyn Node>, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+    match Box::pin(within(DIAL_DEADLINE, "the dial", dial(&*node, &request))).await {
         Ok(mut target) => {
             if let Ok(outgoing) = respond.send_response(Response::new(()), false) {
                 stream::join(target.split(), outgoing, request.into_body(), Side::Stream).await;
@@ -100,13 +99,8 @@ async fn carry(request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
     }
 }
 
-async fn dial(request: &Request<RecvStream>) -> io::Result<TcpStream> {
+async fn dial(node: &dyn Node, request: &Request<RecvStream>) -> io::Result<TcpStream> {
     let target = request.uri().host().map(bare).zip(request.uri().port_u16());
     let (host, port) = target.ok_or_else(|| io::Error::other("it is not a host and a port"))?;
-    if !request.headers().contains_key(wire::OWN_MACHINE_HEADER) {
-        return socket::connect(host, port, ADDRESS_PATIENCE).await;
-    }
-    // A node's name need not resolve there, and a kubelet may listen on its node's address alone.
-    let addresses = [Some(Ipv4Addr::LOCALHOST.into()), host.parse().ok()];
-    socket::connect_any(addresses.into_iter().flatten().map(|ip| SocketAddr::new(ip, port)), ADDRESS_PATIENCE).await
+    node.dial(Target { host, port, is_own_machine: request.headers().contains_key(wire::OWN_MACHINE_HEADER) }).await
 }

@@ -128,7 +128,7 @@ impl Cluster {
         let mut agent = Agent {
             dialer: direct(link.address),
             trust: self.pki.trust(),
-            token: token.clone(),
+            node: std::sync::Arc::new(berth_net::tunnel::Machine { token: token.clone() }),
             replica_name: Box::new(replica_name),
             sessions: sessions.clone(),
         };

@@ -35,7 +35,8 @@ async fn with_no_replica_the_agent_says_so() {
 async fn a_refused_token_is_explained_and_read_again() {
     let cluster = Cluster::new();
     let replica = cluster.replica("1");
-    let spoil = |agent: &mut berth_net::tunnel::Agent| std::fs::write(&agent.token, "another-tenants").unwrap();
+    let spoil =
+        |_: &mut berth_net::tunnel::Agent| std::fs::write(cluster.pki.path("a.token"), "another-tenants").unwrap();
     let node = cluster.node_with("a", Link::to(cluster.gateway.address), spoil);
     until("several attempts", || node.link.dials().len() >= 3).await;
     let log = node.log();

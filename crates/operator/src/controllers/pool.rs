@@ -2,18 +2,19 @@
 
 use berth_api::host::BindingState;
 use berth_api::names::Name;
+use berth_api::shared::workloads::NAMESPACE_LABEL;
 use berth_api::{Host, TenantCluster, WorkerPool};
 use berth_kube::{Cluster, Query, Result};
 use berth_plan::host::{self, claims, upgrade};
 use berth_plan::install::gateway_service_key;
-use berth_plan::objects::{Filter, Key, Typed, kind, text};
+use berth_plan::objects::{Filter, Key, Typed, is_terminating, kind, text};
 use berth_plan::pool::claims::volume_set;
-use berth_plan::pool::planner::{self, Hosts, HostsInside, Nodes, Observed, Virtual, VirtualInside, Workers};
+use berth_plan::pool::planner::{self, Hosts, HostsInside, Nodes, Observed, Shared, Virtual, VirtualInside, Workers};
 use berth_plan::pool::volume_servers::{PoolPods, VolumeServers, have_volumes};
 use berth_plan::pool::volumes::{self, Volumes, Waiting};
 use berth_plan::pool::{Pool, ROLE, steps};
 use berth_plan::tenant::{Home, services};
-use berth_plan::{bootstrap_token, drain};
+use berth_plan::{bootstrap_token, drain, shared};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -48,13 +49,16 @@ impl Controller for Pools {
         };
         let cluster = cluster.filter(|_| tenant.as_ref().is_some_and(planner::can_be_asked));
         let key = resource.key_beside(kind::TENANT_CLUSTER, &resource.spec.cluster);
+        let entrance = match access.as_ref().filter(|access| access.address.route.is_none()) {
+            Some(_) => services::endpoint_key(&Home::named(&pool.namespace, &key.name)),
+            None => gateway_service_key(context.settings),
+        };
         let workers = if resource.spec.hosts.is_some() {
             Workers::Hosts(hosts(&pool, &key, cluster, context).await?)
+        } else if resource.spec.shared.is_some() {
+            let state = (cluster, tenant.as_ref().is_some_and(planner::is_stopped));
+            Workers::Shared(Box::new(Box::pin(shared_workers(&pool, (&key, &entrance), state, context)).await?))
         } else {
-            let entrance = match access.as_ref().filter(|access| access.address.route.is_none()) {
-                Some(_) => services::endpoint_key(&Home::named(&pool.namespace, &key.name)),
-                None => gateway_service_key(context.settings),
-            };
             let mut found = Box::pin(virtual_workers(&pool, (&key, &entrance), cluster, context)).await?;
             if tenant.as_ref().is_some_and(TenantCluster::is_asleep) {
                 (found.backups, found.restores) = tokio::try_join!(
@@ -68,7 +72,11 @@ impl Controller for Pools {
             Workers::Virtual(Box::new(found))
         };
         let (settings, pass) = (context.settings, context.pass);
-        let observed = Observed { resource, settings, pass, tenant, access, namespace, policy, neighbours, workers };
+        let of_tenant = context.read.all(Some(&pool.namespace), Filter::SharedPoolOf(key.name)).await?;
+        let shared_pool =
+            shared::accepted(&of_tenant).map(|it| it.name().to_owned()).filter(|it| it != resource.name());
+        let observed =
+            Observed { resource, settings, pass, tenant, access, namespace, policy, neighbours, shared_pool, workers };
         Ok(planner::plan(&observed, Timestamp::now()))
     }
 }
@@ -113,6 +121,60 @@ async fn virtual_workers(
         move_jobs,
         image_checks: read.inventory(&pool.image_check_set()).await?,
         tenant_data,
+    })
+}
+
+async fn shared_workers(
+    pool: &Pool<'_>,
+    (tenant, entrance): (&Key, &Key),
+    (cluster, is_stopped): (Option<&Cluster>, bool),
+    context: &Context<'_>,
+) -> Result<Shared> {
+    let (read, namespace, home) = (context.read, &*pool.namespace, Home::named(&pool.namespace, &tenant.name));
+    let (set, workloads) = (pool.set(), shared::namespace::set(&home));
+    let (inventory, workloads, pods, entrance, pools, backups, restores) = tokio::try_join!(
+        read.inventory(&set),
+        read.inventory(&workloads),
+        read.all::<Pod>(Some(namespace), Filter::Set(set.id().into())),
+        read.find(entrance),
+        context.naming(namespace, &tenant.name),
+        context.naming(namespace, &tenant.name),
+        context.naming(namespace, &tenant.name),
+    )?;
+    let events = context.warnings(namespace, pods.iter().filter_map(|pod| pod.metadata.uid.clone()).collect()).await?;
+    let (quotas, limit_ranges) =
+        tokio::try_join!(read.all(Some(namespace), Filter::All), read.all(Some(namespace), Filter::All))?;
+    // Neither is cached, since a tenant may have thousands.
+    let (name, (mut has_claims, mut has_pods)) = (shared::namespace::key(&home).name, (false, false));
+    let (api, query) = (&context.operator.management, Query { only_metadata: true, ..Query::within(&name) });
+    if pool.resource.is_deleted() {
+        api.each(&kind::CLAIM, query, |claim| has_claims |= !is_terminating(&claim)).await?;
+    }
+    if is_stopped {
+        let running = query.labels(NAMESPACE_LABEL).fields("status.phase!=Succeeded,status.phase!=Failed");
+        api.each(&kind::POD, running, |_| has_pods = true).await?;
+    }
+    read.follow(&inside(tenant, kind::NODE));
+    let nodes = match cluster {
+        Some(cluster) => Some(nodes(pool, cluster, |name| pool.ordinal(name).is_some()).await),
+        None => None,
+    };
+    let management = context.operator.network.get(read);
+    Ok(Shared {
+        inventory,
+        workloads,
+        pods,
+        events,
+        entrance,
+        management,
+        quotas,
+        limit_ranges,
+        pools,
+        backups,
+        restores,
+        has_claims,
+        has_pods,
+        nodes,
     })
 }
 

@@ -81,8 +81,8 @@ impl Original {
         let has_data = resource.record().is_some_and(|it| it.version.is_some() && it.transfer.iter().all(is_steady));
         let admission =
             Admission::as_running(resource, self.policy.as_ref(), inventory).filter(|_| is_readable && has_data);
-        let mut tenant = admission.as_ref().and_then(|it| it.tenant(settings)).ok_or_else(|| waiting_for(resource))?;
-        tenant.ids = self.ids;
+        let mut tenant =
+            admission.as_ref().and_then(|it| it.tenant(settings, self.ids)).ok_or_else(|| waiting_for(resource))?;
         if !tenant.record.storage.backend.is_managed_etcd() {
             let link = Link::stored(&tenant.home, &tenant.record.storage, inventory);
             tenant.link = Some(link.ok_or_else(|| waiting_for(resource))?);

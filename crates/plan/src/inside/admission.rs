@@ -5,6 +5,7 @@
 
 use berth_api::minors::Minor;
 use berth_api::names::SET_LABEL;
+use berth_api::shared::SYNCER_USER;
 use berth_api::version::Version;
 use serde_json::{Value, json};
 
@@ -113,6 +114,8 @@ fn expression() -> String {
         controller(&["endpoint-controller", "endpointslice-controller", "root-ca-cert-publisher", "bootstrap-signer"]),
         format!("{infrastructure} && {}", either(&[membership, pod_removal])),
         format!("{operator} && {operators_own}"),
+        // It gives Services their addresses, and a webhook cannot be reached until it is set up.
+        user(&[SYNCER_USER]),
         format!("{} && {in_system}", user(&["system:kube-controller-manager", "system:kube-scheduler"])),
         format!(
             "{} && {in_system} && {}",

@@ -24,7 +24,8 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     let tenant = inside.tenant;
     let found = inside.inventory.find(&kind::DAEMON_SET, NAME);
     let agents = pod::keeping_berth_image(&tenant.settings.image, found, |it| daemon_set(NAME, &template(inside, it)));
-    let mut objects = vec![service_account(NAME), agents];
+    let mut objects = vec![service_account(NAME)];
+    objects.extend((!inside.is_shared).then_some(agents));
     objects.extend(local_api(inside));
     if tenant.spec.addons.pod_network.enabled.0 {
         let account = rbac::service_account(SYSTEM, NAME);

@@ -21,7 +21,8 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     let mut template = template(inside);
     template["metadata"]["annotations"] = json!({ FILES_ANNOTATION: digest(&corefile, 16) });
     let surging = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxSurge": "34%", "maxUnavailable": 0 } });
-    let servers = if let Some(replicas) = settings.replicas {
+    let replicas = settings.replicas.or(inside.is_shared.then_some(1));
+    let servers = if let Some(replicas) = replicas {
         merge(&mut template["spec"], movable(SERVICE));
         workload(kind::DEPLOYMENT, NAME, &template, json!({ "replicas": replicas, "strategy": surging }))
     } else {
@@ -33,8 +34,8 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     let service = json!({
         "metadata": { "labels": { APP_LABEL: SERVICE, "kubernetes.io/cluster-service": "true", "kubernetes.io/name": "CoreDNS" } },
         "spec": {
-            "clusterIP": tenant.dns_service_ip(),
-            "internalTrafficPolicy": if settings.replicas.is_some() { "Cluster" } else { "Local" },
+            "clusterIP": (!inside.is_shared).then(|| tenant.dns_service_ip()),
+            "internalTrafficPolicy": if replicas.is_some() { "Cluster" } else { "Local" },
             "selector": { APP_LABEL: SERVICE },
             "ports": [port("dns", 53, "UDP"), port("dns-tcp", 53, "TCP"), port("metrics", 9153, "TCP")],
         },

@@ -24,6 +24,7 @@ pub(super) fn objects(inside: &Inside) -> Vec<Object> {
     let has = |kind, name, field| inside.inventory.find(&kind, name).is_some_and(|it| count(&it["status"][field]) > 0);
     let is_wanted = settings.enabled.0
         && !inside.has_other_metrics
+        && !inside.is_shared
         && tenant.spec.tunnel.provider != TunnelProvider::None
         && has(kind::DAEMON_SET, agent::NAME, "desiredNumberScheduled");
     let chosen = settings.component.container.image.as_deref().map(str::to_owned);
@@ -39,17 +40,31 @@ pub(super) fn objects(inside: &Inside) -> Vec<Object> {
     objects.extend(rights());
     // An API that is registered and does not answer holds up the deletion of every namespace.
     if has(kind::DEPLOYMENT, NAME, "readyReplicas") {
-        let api = json!({
-            "group": GROUP,
-            "version": "v1beta1",
-            "service": { "namespace": SYSTEM, "name": NAME, "port": 443 },
-            "insecureSkipTLSVerify": true,
-            "groupPriorityMinimum": 100,
-            "versionPriority": 100,
-        });
-        objects.push(Object::verbatim(api_key(), json!({ "spec": api })));
+        let mut api = api(NAME, 443);
+        api.body["spec"]["insecureSkipTLSVerify"] = true.into();
+        objects.push(api);
     }
     objects
+}
+
+/// `service` is in `kube-system`.
+pub fn api(service: &str, port: u16) -> Object {
+    let spec = json!({
+        "group": GROUP,
+        "version": "v1beta1",
+        "service": { "namespace": SYSTEM, "name": service, "port": port },
+        "groupPriorityMinimum": 100,
+        "versionPriority": 100,
+    });
+    Object::verbatim(api_key(), json!({ "spec": spec }))
+}
+
+pub fn viewers_role() -> Object {
+    let body = json!({
+        "metadata": { "labels": { "rbac.authorization.k8s.io/aggregate-to-view": "true" } },
+        "rules": [rule(GROUP, &["nodes", "pods"], READ)],
+    });
+    Object::global(kind::CLUSTER_ROLE, "berth:metrics-reader", body)
 }
 
 fn rights() -> Vec<Object> {
@@ -57,14 +72,8 @@ fn rights() -> Vec<Object> {
     let own = [rule("", &["nodes/metrics"], &["get"]), rule("", &["nodes", "pods"], READ)];
     let mut settings = rule("", &["configmaps"], READ);
     settings["resourceNames"] = json!(["extension-apiserver-authentication"]);
-    let of_viewers = json!({
-        "metadata": { "labels": { "rbac.authorization.k8s.io/aggregate-to-view": "true" } },
-        "rules": [rule(GROUP, &["nodes", "pods"], READ)],
-    });
-    let mut objects = vec![
-        rbac::bind("berth:metrics-server:auth-delegator", "system:auth-delegator", &account),
-        Object::global(kind::CLUSTER_ROLE, "berth:metrics-reader", of_viewers),
-    ];
+    let mut objects =
+        vec![rbac::bind("berth:metrics-server:auth-delegator", "system:auth-delegator", &account), viewers_role()];
     objects.extend(rbac::grant("berth:metrics-server", &own, &account));
     objects.extend(rbac::grant_in(SYSTEM, "berth:metrics-server", &[settings], &account));
     objects

@@ -12,11 +12,12 @@ pub mod mover;
 pub mod pruning;
 pub mod serving_requests;
 
-use berth_api::Reason;
 use berth_api::access::Role;
 use berth_api::names::Name;
+use berth_api::shared::SYNCER_USER;
 use berth_api::tenant::{TunnelProvider, TunnelStatus};
 use berth_api::version::Version;
+use berth_api::{Reason, WorkerPool};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use serde_json::{Value, json};
 
@@ -57,6 +58,10 @@ pub fn set() -> Set {
     Set::new("addons", &Name::new("berth"), KINDS)
 }
 
+pub fn api_service_key() -> Key {
+    Key::new(kind::SERVICE, "default", "kubernetes")
+}
+
 pub struct Inside<'a> {
     pub tenant: &'a Tenant<'a>,
     pub address: &'a Address,
@@ -66,6 +71,8 @@ pub struct Inside<'a> {
     pub inventory: &'a Inventory,
     /// Whether somebody else has registered the API at [`metrics::api_key`].
     pub has_other_metrics: bool,
+    /// Whether its workers are shared. The syncer then does the work of the agents, of kube-proxy and of metrics-server.
+    pub is_shared: bool,
 }
 
 impl Inside<'_> {
@@ -77,14 +84,18 @@ impl Inside<'_> {
         objects.extend(Role::ALL.map(of_role));
         objects.extend(join::objects(self));
         objects.extend(agent::objects(self));
-        if self.tenant.spec.tunnel.provider == TunnelProvider::Konnectivity {
+        if self.tenant.spec.tunnel.provider == TunnelProvider::Konnectivity && !self.is_shared {
             objects.extend(konnectivity::objects(self));
         }
-        if addons.kube_proxy.enabled.0 {
+        if addons.kube_proxy.enabled.0 && !self.is_shared {
             objects.extend(kube_proxy::objects(self));
         }
         if addons.core_dns.enabled.0 {
             objects.extend(core_dns::objects(self));
+        }
+        if self.is_shared {
+            // It owns the syncer's webhooks, which so go with the pool, also from a backup that is restored without it.
+            objects.push(Object::global(kind::CLUSTER_ROLE, SYNCER_USER, json!({})));
         }
         objects.extend(metrics::objects(self));
         // Their pods read the CA and their tokens once, so they are replaced when either has moved.
@@ -94,7 +105,8 @@ impl Inside<'_> {
                 template["metadata"]["annotations"]["berth.dev/keys-moved-at"] = json!(moved);
             }
         }
-        objects.extend(mover::config(self.authorities).iter().flat_map(|config| mover::objects(self, config)));
+        let to_move = mover::config(self.authorities).filter(|_| !self.is_shared);
+        objects.extend(to_move.iter().flat_map(|config| mover::objects(self, config)));
         objects
     }
 
@@ -116,16 +128,21 @@ impl Inside<'_> {
     }
 
     /// Through the Service, a first try before kube-proxy is ready would hang for half a minute.
-    fn local_api_variables(&self) -> [Value; 2] {
-        [
+    fn local_api_variables(&self) -> Vec<Value> {
+        let variables = [
             pod::variable("KUBERNETES_SERVICE_HOST", &self.tenant.local_api_ip().to_string()),
             pod::variable("KUBERNETES_SERVICE_PORT", &agent::local_api_port(self).to_string()),
-        ]
+        ];
+        if self.is_shared { Vec::new() } else { variables.into() }
     }
 }
 
 /// `None` where there is no tunnel.
-pub fn tunnel_health(provider: TunnelProvider, inventory: &Inventory) -> Option<(TunnelStatus, Verdict)> {
+pub fn tunnel_health(
+    provider: TunnelProvider,
+    inventory: &Inventory,
+    shared: Option<&WorkerPool>,
+) -> Option<(TunnelStatus, Verdict)> {
     let name = match provider {
         TunnelProvider::Builtin => agent::NAME,
         TunnelProvider::Konnectivity => konnectivity::AGENT,
@@ -133,10 +150,15 @@ pub fn tunnel_health(provider: TunnelProvider, inventory: &Inventory) -> Option<
     };
     let status = inventory.get::<DaemonSet>(&Key::new(kind::DAEMON_SET, SYSTEM, name)).and_then(|agents| agents.status);
     let (agents, ready_agents) = status.map_or((0, 0), |it| (it.desired_number_scheduled, it.number_ready));
+    let (mut counted, of_pool) = (format!("pods of {SYSTEM}/{name}"), shared.and_then(|pool| pool.status.as_ref()));
+    let (agents, ready_agents) = of_pool.map_or((agents, ready_agents), |status| {
+        counted = "shared workers".into();
+        (status.replicas.unwrap_or_default(), status.ready_replicas.unwrap_or_default())
+    });
     let verdict = if agents == 0 {
         Err(Cause::new(Reason::NoNodes, "the tenant has no nodes, so it cannot reach webhooks"))
     } else if ready_agents < agents {
-        Err(Cause::new(Reason::AgentsNotReady, format!("{ready_agents} of {agents} pods of {SYSTEM}/{name} are ready")))
+        Err(Cause::new(Reason::AgentsNotReady, format!("{ready_agents} of {agents} {counted} are ready")))
     } else {
         Ok(())
     };

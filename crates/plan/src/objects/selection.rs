@@ -25,6 +25,8 @@ pub enum Filter {
     Set(String),
     /// Resources whose spec names this tenant.
     Tenant(String),
+    /// Its pools of shared workers.
+    SharedPoolOf(String),
     /// Tenants that stand ready in the TenantPool with this short name.
     SpareOf(String),
     /// Tenants that it has handed out.
@@ -71,6 +73,8 @@ impl Filter {
             filters.extend(TenantCluster::from_json(found).iter().flat_map(of_tenant));
         } else if kind.group() == berth_api::GROUP {
             filters.extend(["/spec/cluster", "/spec/from/cluster"].into_iter().filter_map(text).map(Self::Tenant));
+            filters
+                .extend(text("/spec/cluster").filter(|_| found["spec"]["shared"].is_object()).map(Self::SharedPoolOf));
         }
         filters
     }

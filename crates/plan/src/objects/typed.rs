@@ -11,7 +11,7 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{
     ConfigMap, ContainerStatus, Event, LimitRange, Namespace, Node, NodeAddress, NodeCondition, NodeSystemInfo,
-    PersistentVolume, PersistentVolumeClaim, Pod, PodCondition, Secret, Service, ServiceAccount, Taint,
+    PersistentVolume, PersistentVolumeClaim, Pod, PodCondition, ResourceQuota, Secret, Service, ServiceAccount, Taint,
 };
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
@@ -100,6 +100,7 @@ typed! {
     PersistentVolume => VOLUME,
     PersistentVolumeClaim => CLAIM,
     Pod => POD,
+    ResourceQuota => RESOURCE_QUOTA,
     Restore => RESTORE,
     Secret => SECRET,
     Service => SERVICE,

@@ -128,7 +128,7 @@ fn tenant_checks(policy: &TenantPolicy) -> Vec<Check> {
 }
 
 fn worker_checks(policy: &TenantPolicy) -> Vec<Check> {
-    let kind = format!("[{} ? 'Hosts' : 'Virtual']", is_set("hosts"));
+    let kind = format!("[{} ? 'Hosts' : {} ? 'Shared' : 'Virtual']", is_set("hosts"), is_set("shared"));
     // What the other pools take is more than an admission policy can see.
     let count = policy.spec.limits.workers.map(|most| Check {
         part: "workers",

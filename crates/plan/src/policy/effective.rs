@@ -8,12 +8,14 @@ use std::collections::BTreeMap;
 
 use berth_api::minors::MINORS;
 use berth_api::pod::PodSettings;
-use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind};
+use berth_api::policy::{Allowed, Placement, PolicyEffect, StorageKind, WorkerKind, WorkerOverrides};
 use berth_api::settings::Settings;
+use berth_api::shared::{Level, SharedWorkers};
 use berth_api::tenant::{Backend, Endpoint, Storage, TenantClusterSpec, Tunnel, TunnelProvider};
 use berth_api::version::{DEFAULT_VERSION, Version, VersionText};
+use berth_api::workers::VirtualWorkers;
 use berth_api::{Reason, TenantCluster, TenantPolicy, WorkerPool};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PodSpec};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -21,6 +23,7 @@ use serde_json::{Value, json};
 use super::namespaces::POD_SECURITY_LABEL;
 use super::{fields, lifecycle};
 use crate::objects::{HasFiles, Inventory, Key, Object, Typed, kind, text};
+use crate::pool::confinement;
 use crate::render::flags;
 use crate::tenant::Home;
 use crate::verdict::{Cause, Verdict};
@@ -171,35 +174,38 @@ fn storage_kind(spec: &TenantClusterSpec) -> StorageKind {
     }
 }
 
-/// `existing` is the size of its StatefulSet, or the number of its hosts. `neighbours` are the namespace's pools, and matter only if the policy
-/// limits their workers.
+/// What a pool has already.
+#[derive(Default)]
+pub struct Existing {
+    /// The size of its StatefulSet, or the number of its hosts or Nodes.
+    pub workers: i32,
+    /// The template of its StatefulSet.
+    pub pods: Option<PodSpec>,
+}
+
+/// `neighbours` are the namespace's pools, and matter only if the policy limits their workers.
 pub fn pool(
     asked: &WorkerPool,
-    existing: i32,
-    policy: Option<&TenantPolicy>,
+    existing: &Existing,
+    (settings, policy): (&Settings, Option<&TenantPolicy>),
     namespace: &Namespace,
     neighbours: &[WorkerPool],
 ) -> Effective<WorkerPool> {
     let (mut resource, mut changes) = (asked.clone(), Changes::default());
     let (spec, rules) = (&mut resource.spec, policy.map(|policy| policy.spec.clone()).unwrap_or_default());
-    let is_virtual = spec.hosts.is_none();
-    let (workers, overrides) =
-        (&mut spec.r#virtual, Some(rules.overrides.workers).filter(|_| is_virtual).unwrap_or_default());
-    changes.place("virtual.pod", &mut workers.pod, &overrides.placement);
-    changes.set("virtual.securityContext", &mut workers.security_context, overrides.security_context.map(Some));
-    changes.set("virtual.runtimeClassName", &mut workers.runtime_class_name, overrides.runtime_class_name.map(Some));
-    changes.set("virtual.hostUsers", &mut workers.host_users, overrides.host_users.map(Some));
-
     let labelled = namespace.label(POD_SECURITY_LABEL).unwrap_or_default().to_owned();
     let level = rules.pod_security.map_or(labelled, super::namespaces::label_value);
-    let is_privileged = workers.security_context.as_ref().is_none_or(|context| context.privileged == Some(true));
-    let security = (is_virtual && is_privileged && ["baseline", "restricted"].contains(&&*level))
-        .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers are privileged"));
-    let kind = refusal(
-        "the worker kind",
-        if is_virtual { WorkerKind::Virtual } else { WorkerKind::Hosts },
-        rules.allowed.workers.as_deref(),
-    );
+    let (mut security, kind) = (None, spec.kind());
+    if let Some(workers) = &mut spec.shared {
+        changes.of_shared(workers, rules.overrides.workers, level == "restricted");
+    } else if kind == WorkerKind::Virtual {
+        changes.of_virtual(&mut spec.r#virtual, rules.overrides.workers);
+        let is_privileged = spec.r#virtual.security_context.as_ref().is_none_or(|it| it.privileged == Some(true));
+        security = (is_privileged && ["baseline", "restricted"].contains(&&*level))
+            .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers are privileged"))
+            .or(confinement::hold_unless_granted(&mut spec.r#virtual, existing.pods.as_ref(), namespace, settings));
+    }
+    let kind = refusal("the worker kind", kind, rules.allowed.workers.as_deref());
 
     let source =
         fields::refused_sources(&json!(spec), &fields::SOURCES_OF_WORKERS, &rules.allowed).pop().map(|it| it.1);
@@ -212,7 +218,7 @@ pub fn pool(
     let count =
         count.map(|most| format!("the namespace may have at most {most} workers, which leaves {room} for this pool"));
     let room = if kind.is_some() || security.is_some() || source.is_some() { 0 } else { room };
-    let replicas = spec.replicas.min(room.max(existing));
+    let replicas = spec.replicas.min(room.max(existing.workers));
     changes.set("replicas", &mut spec.replicas, Some(replicas));
 
     let is_irreplaceable = security.is_some() || source.is_some();
@@ -255,6 +261,23 @@ impl Changes {
         self.set(&format!("{path}.affinity"), &mut pod.affinity, affinity.map(Some));
         self.set(&format!("{path}.nodeSelector"), &mut pod.node_selector, node_selector);
         self.set(&format!("{path}.priorityClassName"), &mut pod.priority_class_name, priority_class_name.map(Some));
+    }
+
+    fn of_virtual(&mut self, workers: &mut VirtualWorkers, overrides: WorkerOverrides) {
+        self.place("virtual.pod", &mut workers.pod, &overrides.placement);
+        self.set("virtual.securityContext", &mut workers.security_context, overrides.security_context.map(Some));
+        self.set("virtual.runtimeClassName", &mut workers.runtime_class_name, overrides.runtime_class_name.map(Some));
+        self.set("virtual.hostUsers", &mut workers.host_users, overrides.host_users.map(Some));
+    }
+
+    fn of_shared(&mut self, workers: &mut SharedWorkers, overrides: WorkerOverrides, is_restricted: bool) {
+        let Placement { affinity, node_selector, priority_class_name } = overrides.placement;
+        self.set("shared.capacity", &mut workers.capacity, overrides.capacity);
+        self.set("shared.nodeAffinity", &mut workers.node_affinity, affinity.map(|it| it.node_affinity));
+        self.set("shared.nodeSelector", &mut workers.node_selector, node_selector);
+        self.set("shared.priorityClassName", &mut workers.priority_class_name, priority_class_name.map(Some));
+        self.set("shared.runtimeClassName", &mut workers.runtime_class_name, overrides.runtime_class_name.map(Some));
+        self.set("shared.podSecurity", &mut workers.pod_security, is_restricted.then_some(Level::Restricted));
     }
 
     fn into_effective<R>(

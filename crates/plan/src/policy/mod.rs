@@ -34,6 +34,8 @@ pub fn holding<'a>(
 pub fn selects(policy: &TenantPolicy, namespace: &Namespace, settings: &Settings) -> bool {
     // A quota or a Pod Security level in these could stop the management cluster, or Berth.
     let is_spared = namespace.name().starts_with("kube-") || namespace.name() == settings.namespace;
+    // That of a tenant's pods follows the policy of the tenant's own.
+    let is_spared = is_spared || crate::shared::namespace::is_of_workloads(namespace);
     !is_spared && !policy.is_deleted() && selector(policy).is_ok_and(|it| it.matches(namespace.labels()))
 }
 

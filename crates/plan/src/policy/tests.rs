@@ -76,6 +76,22 @@ fn running_tenants_come_before_older_ones_and_forbidden_ones_take_no_place() {
     assert_eq!(allowed.collect::<Vec<_>>(), [false, true, false, true]);
 }
 
+fn effective_pool(
+    pool: &WorkerPool,
+    workers: i32,
+    policy: &TenantPolicy,
+    all: &[WorkerPool],
+) -> effective::Effective<WorkerPool> {
+    let settings = berth_api::settings::Settings { privileged_workers: true, ..Default::default() };
+    effective::pool(
+        pool,
+        &effective::Existing { workers, pods: None },
+        (&settings, Some(policy)),
+        &Namespace::default(),
+        all,
+    )
+}
+
 #[test]
 fn older_pools_get_workers_first_and_none_loses_one() {
     let pool = |name, day, wanted: i32, running: i32| -> WorkerPool {
@@ -84,9 +100,8 @@ fn older_pools_get_workers_first_and_none_loses_one() {
     let all = [pool("old", 1, 9, 1), pool("young", 2, 3, 2), pool("new", 3, 1, 0)];
     let replicas = |rules: Value| {
         let rules = policy("p", rules);
-        [(0, 1), (1, 2), (2, 0)].map(|(index, existing)| {
-            effective::pool(&all[index], existing, Some(&rules), &Namespace::default(), &all).resource.spec.replicas
-        })
+        [(0, 1), (1, 2), (2, 0)]
+            .map(|(index, existing)| effective_pool(&all[index], existing, &rules, &all).resource.spec.replicas)
     };
     assert_eq!(replicas(json!({ "limits": { "workers": 5 } })), [3, 2, 0]);
     assert_eq!(replicas(json!({ "allowed": { "workers": [] } })), [1, 2, 0]);
@@ -98,8 +113,7 @@ fn older_pools_get_workers_first_and_none_loses_one() {
 #[test]
 fn a_forbidden_pool_that_loses_a_pod_keeps_its_size() {
     let pool: WorkerPool = made("p", 1, &json!({ "cluster": "t", "replicas": 9 }), &json!({ "replicas": 2 }));
-    let held =
-        effective::pool(&pool, 3, Some(&policy("p", json!({ "podSecurity": "Baseline" }))), &Namespace::default(), &[]);
+    let held = effective_pool(&pool, 3, &policy("p", json!({ "podSecurity": "Baseline" })), &[]);
     assert_eq!((held.resource.spec.replicas, held.is_irreplaceable), (3, true));
 }
 

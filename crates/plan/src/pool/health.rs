@@ -31,10 +31,7 @@ pub fn judge(
     blocker: Option<&str>,
 ) -> Verdicts {
     let ready_workers = workers.range(..wanted).map(|(_, worker)| i32::from(worker.ready)).sum();
-    let draining = |what: &str| match blocker {
-        Some(blocker) => Cause::new(Reason::DrainBlocked, format!("{what} until drainTimeout for {blocker}")),
-        None => Cause::new(Reason::Draining, format!("{what} for their pods to move")),
-    };
+    let draining = |what| draining(what, blocker);
     let ready = if let Some(delay) = delay {
         let joining = || Cause::new(Reason::Joining, format!("{ready_workers} of {wanted} workers are ready; {delay}"));
         Err(evidence.fault().unwrap_or_else(joining))
@@ -52,6 +49,14 @@ pub fn judge(
         (false, None) => Err(Cause::new(Reason::RollingOut, "workers are being brought up to date")),
     };
     Verdicts { ready_workers, ready, up_to_date }
+}
+
+/// `blocker` says why a pod could not be evicted.
+pub fn draining(who_waits: &str, blocker: Option<&str>) -> Cause {
+    match blocker {
+        Some(blocker) => Cause::new(Reason::DrainBlocked, format!("{who_waits} until drainTimeout for {blocker}")),
+        None => Cause::new(Reason::Draining, format!("{who_waits} for their pods to move")),
+    }
 }
 
 /// For a resource that can do nothing until its tenant works.

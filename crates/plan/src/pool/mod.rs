@@ -4,6 +4,7 @@
 //! as the same Node, and leaves no ghost.
 
 pub mod claims;
+pub mod confinement;
 mod containerd;
 pub mod health;
 pub mod image_check;
@@ -27,9 +28,11 @@ use crate::objects::{Key, Kind, Set, kind};
 pub const ROLE: &str = "pool";
 pub const WORKER: &str = "worker";
 const KINDS: &[Kind] = &[kind::CLAIM, kind::DISRUPTION_BUDGET, kind::SECRET, kind::STATEFUL_SET];
+const SHARED_KINDS: &[Kind] =
+    &[kind::DEPLOYMENT, kind::NETWORK_POLICY, kind::SECRET, kind::SERVICE, kind::SERVICE_ACCOUNT];
 const POD_KINDS: &[Kind] = &[kind::POD];
 
-/// The values of the pools' label that mark a Node as a virtual worker of one of these.
+/// The values of the pools' label that mark a Node as a virtual or shared worker of one of these.
 pub fn virtual_labels(pools: &[WorkerPool]) -> Vec<String> {
     pools.iter().filter(|pool| pool.spec.hosts.is_none()).map(|pool| Pool::of(pool).name.short()).collect()
 }
@@ -48,7 +51,7 @@ impl<'a> Pool<'a> {
     }
 
     pub fn set(&self) -> Set {
-        Set::new(ROLE, &self.name, KINDS)
+        Set::new(ROLE, &self.name, if self.resource.spec.shared.is_some() { SHARED_KINDS } else { KINDS })
             .owned_by(self.resource)
             .labelled(POOL_LABEL, self.name.short())
             .labelled(TENANT_LABEL, Name::new(&*self.resource.spec.cluster).short())
@@ -81,7 +84,7 @@ impl<'a> Pool<'a> {
         format!("{POOL_LABEL}={}", self.name.short())
     }
 
-    fn labels(&self) -> Value {
+    pub(crate) fn labels(&self) -> Value {
         json!({ POOL_LABEL: self.name.short(), COMPONENT_LABEL: WORKER })
     }
 

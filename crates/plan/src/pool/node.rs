@@ -32,7 +32,7 @@ pub fn has_stale_address(node: &Node, pods: &[Pod]) -> bool {
 }
 
 /// A Node stays ready for a while after its pod has gone, so the address tells whether it speaks of this pod.
-pub(super) fn has_address_of(node: &Node, pod: &Pod) -> bool {
+pub(crate) fn has_address_of(node: &Node, pod: &Pod) -> bool {
     node.addresses().iter().any(|it| Some(&*it.address) == pod.ip())
 }
 

@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 
 use berth_api::backup_job::Worker;
+use berth_api::condition::{self, Conditioned, READY};
 use berth_api::restore::DRILL_ANNOTATION;
+use berth_api::shared::SHARED;
 use berth_api::tenant::{Record, Transfer, TransferPurpose, TransferStage};
 use berth_api::volume::{SERVER_NAME, VolumeChoice};
 use berth_api::workers::OnRemoval;
@@ -17,7 +19,8 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 
 use super::Pool;
 use crate::objects::{HasFiles, Inventory, PodExt, Typed};
-use crate::render::quantity::mebibytes;
+use crate::render::quantity::{mebibytes, times};
+use crate::shared;
 use crate::tenant::authorities::Signer;
 use crate::verdict::Cause;
 
@@ -114,6 +117,17 @@ pub(super) fn identity(
 }
 
 impl PoolPods {
+    /// The syncer serves all volumes of shared workers.
+    fn workers(&self) -> Vec<(String, Worker)> {
+        let Some(shared) = &self.pool.spec.shared else {
+            return (0..self.stateful_set.as_ref().map_or(0, size)).map(|ordinal| self.worker(ordinal, runs)).collect();
+        };
+        let syncer = self.pods.iter().find(|pod| !pod.is_deleted() && runs(pod));
+        let ip = syncer.and_then(PodExt::ip).map(Into::into).ok_or_else(|| "does not run".into());
+        let storage = times(shared.whole_capacity()["storage"], self.pool.spec.replicas.max(1));
+        vec![(SHARED.into(), Worker { ip, claim_mebibytes: mebibytes(&storage).unwrap_or_default().unsigned_abs() })]
+    }
+
     /// With its name. It has an address if its pod `is_fit`.
     pub fn worker(&self, ordinal: i32, is_fit: fn(&Pod) -> bool) -> (String, Worker) {
         let name = Pool::of(&self.pool).worker_name(ordinal);
@@ -140,11 +154,10 @@ impl VolumeServers {
             let wait = |since: Timestamp, why: String| {
                 if is_needed && now < since + TIME_TO_START { Err(Cause::new(Reason::Waiting, why)) } else { Ok(()) }
             };
-            if stateful_set.is_none() && need == Need::Writing {
+            if stateful_set.is_none() && resource.spec.shared.is_none() && need == Need::Writing {
                 wait(since, format!("pool {} has no workers yet", resource.name()))?;
             }
-            for ordinal in 0..stateful_set.as_ref().map_or(0, size) {
-                let (name, worker) = servers.worker(ordinal, runs);
+            for (name, worker) in servers.workers() {
                 if worker.ip.is_err() {
                     let pod = pods.iter().find(|pod| pod.name() == name && !pod.is_deleted());
                     wait(pod.map_or(since, |pod| since.min(pod.created_at())), format!("worker {name} is starting"))?;
@@ -162,6 +175,7 @@ impl VolumeServers {
         let is_fit = move |it: &&PoolPods| {
             let (spec, node) = (&it.pool.spec, &it.pool.spec.node);
             !it.pool.is_deleted()
+                && spec.shared.is_none()
                 && spec.r#virtual.volumes.on_removal == OnRemoval::Keep
                 && node.taints.iter().all(|taint| own.taints.contains(taint))
                 && own.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
@@ -175,7 +189,14 @@ impl VolumeServers {
     }
 
     pub fn have_stopped(&self) -> bool {
-        self.0.iter().all(|PoolPods { stateful_set, pods, .. }| {
+        self.0.iter().all(|PoolPods { pool, stateful_set, pods, .. }| {
+            // Only its own planner sees the pods of shared workers.
+            let reason = condition::find(pool.conditions(), READY).and_then(Reason::of);
+            if shared::accepted(std::slice::from_ref(pool)).is_some()
+                && !matches!(reason, Some(Reason::Asleep | Reason::Restoring))
+            {
+                return false;
+            }
             let is_idle = |it: &StatefulSet| it.spec.as_ref().is_some_and(|spec| spec.replicas == Some(0));
             stateful_set.iter().all(is_idle) && pods.iter().all(PodExt::has_ended)
         })

@@ -9,9 +9,7 @@ use std::collections::BTreeMap;
 
 use berth_api::Reason;
 use berth_api::roles::{ERASED_ANNOTATION, WorkerOrders};
-use berth_api::volume::{
-    FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER, PROVISIONED_BY, PROVISIONER, WORKER_VOLUME_DIRECTORY, is_volume_name,
-};
+use berth_api::volume::{FOLLOWS_ANNOTATION, Location, MOST_PER_WORKER, PROVISIONED_BY, PROVISIONER, is_volume_name};
 use berth_api::workers::OnRemoval;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -43,7 +41,12 @@ pub fn matters(class: &StorageClass) -> bool {
 
 /// For a tenant that has the `existing` classes. Once it is there it is the tenant's, whose admin may choose another default.
 pub fn storage_class(existing: &[StorageClass]) -> Option<Object> {
-    let has_default = existing.iter().any(|class| class.annotation(DEFAULT_CLASS) == Some("true"));
+    named_class(CLASS, existing)
+}
+
+/// Only [`CLASS`] can become the default.
+pub fn named_class(name: &str, existing: &[StorageClass]) -> Option<Object> {
+    let has_default = name != CLASS || existing.iter().any(|class| class.annotation(DEFAULT_CLASS) == Some("true"));
     let body = json!({
         "metadata": { "annotations": { DEFAULT_CLASS: (!has_default).to_string() } },
         "provisioner": PROVISIONER,
@@ -51,7 +54,7 @@ pub fn storage_class(existing: &[StorageClass]) -> Option<Object> {
         "volumeBindingMode": "WaitForFirstConsumer",
         "allowedTopologies": [{ "matchLabelExpressions": [{ "key": HOLDER_LABEL, "values": ["true"] }] }],
     });
-    existing.iter().all(|class| class.name() != CLASS).then(|| Object::global(kind::STORAGE_CLASS, CLASS, body))
+    existing.iter().all(|class| class.name() != name).then(|| Object::global(kind::STORAGE_CLASS, name, body))
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,16 +88,8 @@ pub struct Volumes(BTreeMap<i32, Vec<Volume>>);
 impl Volumes {
     /// Passes over a PersistentVolume that is not on this pool.
     pub fn add(&mut self, pool: &Pool, found: &PersistentVolume) {
-        let is_ours = found.annotation(PROVISIONED_BY) == Some(PROVISIONER) && is_volume_name(found.name());
-        let Some(spec) = found.spec.as_ref().filter(|_| is_ours) else { return };
-        let terms = spec.node_affinity.iter().flat_map(|it| &it.required).flat_map(|it| &it.node_selector_terms);
-        let mut workers =
-            terms.flat_map(|it| it.match_expressions.iter().flatten()).flat_map(|it| &it.values).flatten();
-        let path = spec.local.as_ref().map_or("", |local| &local.path);
-        let location = workers.next().and_then(|worker| Location::new(found.name(), worker, path));
-        let Some((ordinal, directory)) = location.and_then(|it| Some((pool.ordinal(&it.worker)?, it.directory))) else {
-            return;
-        };
+        let place = location(found).and_then(|it| Some((pool.ordinal(&it.worker)?, it.directory)));
+        let Some((spec, (ordinal, directory))) = found.spec.as_ref().zip(place) else { return };
         let (claim, on_worker) = (spec.claim_ref.clone().unwrap_or_default(), self.0.entry(ordinal).or_default());
         let volume = Volume {
             name: found.name().to_owned(),
@@ -103,8 +98,7 @@ impl Volumes {
             must_follow: found.annotation(FOLLOWS_ANNOTATION).is_some(),
             size: storage(spec.capacity.as_ref()).filter(|size| size.0.len() <= LONGEST_SIZE).cloned(),
             claim: format!("{:.63}/{:.253}", claim.namespace.unwrap_or_default(), claim.name.unwrap_or_default()),
-            is_abandoned: found.status.iter().any(|status| status.phase.as_deref() == Some("Released"))
-                && spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete"),
+            is_abandoned: is_abandoned(found),
         };
         if on_worker.len() < MOST_PER_WORKER && on_worker.iter().all(|it| it.name != volume.name) {
             on_worker.push(volume);
@@ -198,28 +192,48 @@ impl Volumes {
         if ordinal >= staying || !has_room {
             return Answer::ChooseAgain;
         }
-        let on_worker = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": [worker] });
-        let body = json!({
-            "metadata": { "annotations": { PROVISIONED_BY: PROVISIONER } },
-            "spec": {
-                "accessModes": spec.access_modes,
-                "capacity": { "storage": spec.resources.and_then(|it| it.requests?.remove("storage")) },
-                "claimRef": {
-                    "apiVersion": "v1",
-                    "kind": kind::CLAIM.name,
-                    "namespace": claim.metadata.namespace,
-                    "name": claim.name(),
-                    "uid": claim.metadata.uid,
-                },
-                // The kubelet applies fsGroup to a local volume, and not to a hostPath.
-                "local": { "path": format!("{WORKER_VOLUME_DIRECTORY}/{volume}") },
-                "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [on_worker] }] } },
-                "persistentVolumeReclaimPolicy": class.and_then(|it| it.reclaim_policy.as_deref()).unwrap_or("Delete"),
-                "storageClassName": spec.storage_class_name,
-            },
-        });
-        Answer::Make(Object::global(kind::VOLUME, volume, body))
+        Answer::Make(volume_for(claim, class, &Location { worker: worker.into(), directory: volume }))
     }
+}
+
+/// It has the name of its directory.
+pub fn volume_for(claim: &PersistentVolumeClaim, class: Option<&StorageClass>, place: &Location) -> Object {
+    let spec = claim.spec.clone().unwrap_or_default();
+    let on_worker = json!({ "key": place.label(), "operator": "In", "values": [place.worker] });
+    let body = json!({
+        "metadata": { "annotations": { PROVISIONED_BY: PROVISIONER } },
+        "spec": {
+            "accessModes": spec.access_modes,
+            "capacity": { "storage": spec.resources.and_then(|it| it.requests?.remove("storage")) },
+            "claimRef": {
+                "apiVersion": "v1",
+                "kind": kind::CLAIM.name,
+                "namespace": claim.metadata.namespace,
+                "name": claim.name(),
+                "uid": claim.metadata.uid,
+            },
+            // The kubelet applies fsGroup to a local volume, and not to a hostPath.
+            "local": { "path": place.path() },
+            "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [on_worker] }] } },
+            "persistentVolumeReclaimPolicy": class.and_then(|it| it.reclaim_policy.as_deref()).unwrap_or("Delete"),
+            "storageClassName": spec.storage_class_name,
+        },
+    });
+    Object::global(kind::VOLUME, &place.directory, body)
+}
+
+/// `None` for a PersistentVolume that is not Berth's.
+pub fn location(found: &PersistentVolume) -> Option<Location> {
+    let spec = found.spec.as_ref().filter(|_| found.annotation(PROVISIONED_BY) == Some(PROVISIONER))?;
+    let terms = spec.node_affinity.iter().flat_map(|it| &it.required).flat_map(|it| &it.node_selector_terms);
+    let mut workers = terms.flat_map(|it| it.match_expressions.iter().flatten()).flat_map(|it| &it.values).flatten();
+    Location::new(found.name(), workers.next()?, &spec.local.as_ref()?.path)
+}
+
+/// Whether its claim is gone, and its policy is to be deleted.
+pub fn is_abandoned(found: &PersistentVolume) -> bool {
+    found.status.iter().any(|status| status.phase.as_deref() == Some("Released"))
+        && found.spec.iter().any(|spec| spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete"))
 }
 
 pub enum Answer {
@@ -256,8 +270,12 @@ impl Waiting {
 
 /// Whether a claim of the tenant waits for a volume on one of the pool's workers.
 fn is_waiting(pool: &Pool, claim: &PersistentVolumeClaim) -> bool {
+    wants_a_volume(claim) && claim.annotation(SELECTED_NODE).is_some_and(|worker| pool.ordinal(worker).is_some())
+}
+
+/// From Berth.
+pub fn wants_a_volume(claim: &PersistentVolumeClaim) -> bool {
     claim.annotation(WANTED_FROM) == Some(PROVISIONER)
-        && claim.annotation(SELECTED_NODE).is_some_and(|worker| pool.ordinal(worker).is_some())
         && claim.spec.iter().flat_map(|spec| &spec.volume_name).all(String::is_empty)
         && !claim.is_deleted()
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::containerd::Pulling;
 use super::resources::{self, Resources};
-use super::{Pool, WORKER, claims};
+use super::{Pool, WORKER, claims, confinement};
 use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::with_extra;
 use crate::render::images::node_image;
@@ -94,7 +94,7 @@ impl Workers<'_> {
         let settings = &pool.resource.spec.r#virtual;
         let (images, pulling) = (tenant.images.overridden_by(&settings.images), Pulling::of(&settings.containerd));
         // Kata shares an emptyDir from outside its virtual machine, and sockets and mounts do not work on that.
-        let is_kata = settings.runtime_class_name.as_ref().is_some_and(|class| class.contains("kata"));
+        let is_kata = confinement::is_kata(settings.runtime_class_name.as_deref());
         let state = (!is_kata)
             .then(|| (json!({ "name": "state", "emptyDir": {} }), pod::mount("state", WORKER_STATE_DIRECTORY)));
         let bootstrap = (

@@ -8,8 +8,14 @@ use crate::objects::{Key, Object, Typed, kind};
 use crate::reconcile::{Action, Actions, Api, Event, Verb};
 use crate::verdict::Cause;
 
-/// The same subject and event give the same name, and an Event that is there already stays as it is.
-pub fn about(subject: &Key, uid: &str, Event { is_warning, reason, message }: &Event, now: Timestamp) -> Action {
+/// An Event that is there already stays as it is.
+pub fn about(subject: &Key, uid: &str, event: &Event, now: Timestamp) -> Action {
+    let event = object(subject, uid, event, now);
+    Api::Tenant.action(event.key, Verb::Record(event.body))
+}
+
+/// The same subject and event give the same name.
+pub fn object(subject: &Key, uid: &str, Event { is_warning, reason, message }: &Event, now: Timestamp) -> Object {
     let (namespace, time) =
         (subject.namespace.as_deref().unwrap_or_default(), now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string());
     let body = json!({
@@ -27,8 +33,8 @@ pub fn about(subject: &Key, uid: &str, Event { is_warning, reason, message }: &E
         "firstTimestamp": time,
         "lastTimestamp": time,
     });
-    let event = Object::new(kind::EVENT, namespace, format!("berth.{}", digest(&format!("{uid}{message}"), 16)), body);
-    Api::Tenant.action(event.key, Verb::Record(event.body))
+    let place = if namespace.is_empty() { "default" } else { namespace };
+    Object::new(kind::EVENT, place, format!("berth.{}", digest(&format!("{uid}{message}"), 16)), body)
 }
 
 /// Tells a tenant's users why Berth does not serve these.

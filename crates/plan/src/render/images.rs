@@ -33,6 +33,10 @@ impl ImageSource {
         }
     }
 
+    pub fn pull_secret_names(&self) -> &[String] {
+        &self.pull_secrets
+    }
+
     pub fn registry(&self) -> &str {
         &self.registry
     }

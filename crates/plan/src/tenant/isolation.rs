@@ -37,9 +37,7 @@ pub fn objects(
     let all_own = json!({ "podSelector": { "matchLabels": { TENANT_LABEL: home.name.short() } } });
     let berth = |role| berth_pods(tenant.settings, role);
     let ports = tcp(&[port::API, port::TUNNEL, port::RELAY]);
-    let outward = |rules: Vec<Value>| -> Vec<Value> {
-        [rules, dns(), vec![json!({ "to": public(management) })], as_json(&isolation.allow_egress)].concat()
-    };
+    let outward = |rules: Vec<Value>| [rules, outward(management, isolation)].concat();
     let policy = |suffix, component, ingress: Value, egress: Vec<Value>| {
         let spec = json!({ "podSelector": own(component)["podSelector"], "policyTypes": ["Ingress", "Egress"], "ingress": ingress, "egress": egress });
         home.object(kind::NETWORK_POLICY, home.name.workload(suffix), json!({ "spec": spec }))
@@ -66,11 +64,10 @@ pub fn objects(
         found.map(|ip| json!({ "to": [{ "ipBlock": { "cidr": IpNet::from(ip) } }], "ports": ports }))
     };
     let to_restores = json!({ "to": [{ "podSelector": { "matchLabels": restore::pod_labels(&home.name) } }], "ports": tcp(&[port::BACKUP_JOB]) });
-    let node_ports = ["TCP", "UDP", "SCTP"].map(|it| json!({ "protocol": it, "port": 30000, "endPort": 32767 }));
     let to_workers = vec![
         json!({ "from": [own(CONTROL_PLANE), own(WORKER)] }),
         json!({ "from": [own(BACKUP_JOB)], "ports": tcp(&[port::VOLUMES]) }),
-        json!({ "ports": node_ports }),
+        json!({ "ports": node_ports() }),
     ];
     let mut policies = vec![
         policy(
@@ -117,6 +114,11 @@ pub fn objects(
     policies
 }
 
+/// What a tenant may reach beyond its own pods.
+pub(crate) fn outward(management: &Management, isolation: &Isolation) -> Vec<Value> {
+    [dns(), vec![json!({ "to": public(management) })], as_json(&isolation.allow_egress)].concat()
+}
+
 /// Resolvers can be pods, nodes or link-local addresses. Many networks judge a packet by the port of the pod that it
 /// ends at, and OpenShift's resolvers listen on 5353.
 fn dns() -> Vec<Value> {
@@ -129,7 +131,7 @@ fn dns() -> Vec<Value> {
     ]
 }
 
-fn as_json(rules: &[impl serde::Serialize]) -> Vec<Value> {
+pub(crate) fn as_json(rules: &[impl serde::Serialize]) -> Vec<Value> {
     rules.iter().map(|rule| json!(rule)).collect()
 }
 
@@ -139,6 +141,10 @@ pub(crate) fn berth_pods(settings: &Settings, role: &str) -> Value {
         "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": settings.namespace } },
         "podSelector": { "matchLabels": { COMPONENT_LABEL: role } },
     })
+}
+
+pub(crate) fn node_ports() -> [Value; 3] {
+    ["TCP", "UDP", "SCTP"].map(|it| json!({ "protocol": it, "port": 30000, "endPort": 32767 }))
 }
 
 pub(crate) fn tcp(ports: &[u16]) -> Value {

@@ -15,6 +15,10 @@ pub struct Management {
     pub ranges: Vec<IpNet>,
     /// Of its nodes: first the external and then the other addresses of ready ones, and then the rest.
     pub node_addresses: Vec<IpAddr>,
+    /// Those of its Services alone.
+    pub service_ranges: Vec<IpNet>,
+    /// Its API servers listen on these.
+    pub api_ports: Vec<u16>,
     external: usize,
     ready: usize,
 }
@@ -39,11 +43,14 @@ impl Management {
     }
 
     pub fn add_service_range(&mut self, range: &ServiceCIDR) {
+        let known = self.ranges.len();
         self.add_ranges(range.spec.as_ref().and_then(|spec| spec.cidrs.as_ref()));
+        self.service_ranges.extend(&self.ranges[known..]);
     }
 
     /// From the EndpointSlice of its own API.
     pub fn add_api_servers(&mut self, slice: &EndpointSlice) {
+        self.api_ports.extend(listed(slice.ports.as_ref()).iter().filter_map(|it| u16::try_from(it.port?).ok()));
         for address in slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses) {
             self.add_address(address);
         }

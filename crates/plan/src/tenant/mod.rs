@@ -168,12 +168,17 @@ pub enum Stopped {
 }
 
 impl<'a> Tenant<'a> {
-    pub fn new(resource: &'a TenantCluster, settings: &'a Settings, record: Record) -> Result<Self, Cause> {
+    pub fn new(
+        resource: &'a TenantCluster,
+        settings: &'a Settings,
+        record: Record,
+        ids: PodIds,
+    ) -> Result<Self, Cause> {
         let (home, spec) = (Home::of(resource), &resource.spec);
         let no_range = || Cause::new(Reason::RecordDamaged, format!("{} names no service range", record::key(&home)));
         Ok(Self {
             version: version_of(resource, settings)?,
-            ids: PodIds::default(),
+            ids,
             services: *record.service_cidrs.first().ok_or_else(no_range)?,
             images: ImageSource::new(settings).overridden_by(&spec.images),
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),

@@ -11,13 +11,12 @@ use super::fixture::Fixture;
 use crate::charts::{Release, Run};
 use crate::objects::{items, kind, text};
 use crate::render::secret;
-use crate::tenant::Tenant;
 
 #[test]
 fn no_secret_is_in_the_pod_and_only_what_is_installed_changes_the_release() {
     let mut fixture = Fixture::new(&json!({}));
     fixture.plan().unwrap();
-    let tenant = Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
+    let tenant = fixture.tenant();
     let chart: Chart = typed(
         &json!({ "name": "shop", "repository": "https://charts.test", "version": "1.0.0", "valuesSecret": "s", "repositorySecret": "s" }),
     );

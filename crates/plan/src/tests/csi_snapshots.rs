@@ -189,7 +189,10 @@ fn a_spec_cannot_speak_for_the_operator() {
     let annotations = json!({ CLASSES_ANNOTATION: "{}", PROGRESS_ANNOTATION: "{}", "own": "kept" });
     let fixture = Fixture::new(&json!({ "controlPlane": { "pod": { "annotations": annotations } } }));
     let record = record::choose(&fixture.resource, &fixture.settings, &fixture.management).unwrap();
-    let (tenant, mut job) = (Tenant::new(&fixture.resource, &fixture.settings, record).unwrap(), BackupJob::default());
+    let (tenant, mut job) = (
+        Tenant::new(&fixture.resource, &fixture.settings, record, crate::render::ids::PodIds::default()).unwrap(),
+        BackupJob::default(),
+    );
     let task = JobSpec::Touch(job.reach(&tenant));
     assert_eq!(job.pod_for(&tenant, "job", &task).body["metadata"]["annotations"], json!({ "own": "kept" }));
 }

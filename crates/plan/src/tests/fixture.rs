@@ -14,14 +14,17 @@ use serde_json::{Value, json};
 use super::api::{carry_out, typed};
 use crate::Error;
 use crate::data_store;
+use crate::inside::Inside;
 use crate::objects::drift::HASH_ANNOTATION;
 use crate::objects::{Inventory, Key, Object, count, kind, merged};
 use crate::reconcile::{Action, Next, Pass, Verb, status};
+use crate::render::ids::PodIds;
 use crate::render::secret;
 use crate::tenant::address::Address;
+use crate::tenant::authorities::Authorities;
 use crate::tenant::planners::control_plane::{self, Around, Observed};
 use crate::tenant::planners::{Basics, Plan};
-use crate::tenant::{Home, Management};
+use crate::tenant::{Home, Management, Tenant};
 use crate::verdict::Cause;
 
 const MOST_PASSES: usize = 16;
@@ -56,7 +59,8 @@ pub fn resource(namespace: &str, name: &str, spec: &Value) -> TenantCluster {
 
 impl Fixture {
     pub fn new(spec: &Value) -> Self {
-        let settings = Settings { image: "registry.test/berth:1".into(), ..Settings::default() };
+        let settings =
+            Settings { image: "registry.test/berth:1".into(), privileged_workers: true, ..Settings::default() };
         let now: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
         let ready =
             json!({ "type": "Ready", "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": now });
@@ -87,11 +91,29 @@ impl Fixture {
             settings: &self.settings,
             pass,
             policy: None,
-            ids: crate::render::ids::PodIds::default(),
+            ids: PodIds::default(),
             inventory,
             pods,
             events: Vec::new(),
         }
+    }
+
+    /// Once it has been planned.
+    pub fn tenant(&self) -> Tenant<'_> {
+        Tenant::new(&self.resource, &self.settings, self.resource.record().unwrap().clone(), PodIds::default()).unwrap()
+    }
+
+    /// The addons of a new tenant, after `change`.
+    pub fn addons(mut self, inventory: &Inventory, change: impl FnOnce(&mut Inside)) -> Vec<Object> {
+        let address = &self.plan().unwrap().address;
+        let tenant = &self.tenant();
+        let mut authorities = Authorities::stored(&tenant.home, &self.inventory, self.now).unwrap();
+        authorities.cluster.bundle = "BUNDLE".into();
+        let (authorities, version) = (&authorities, tenant.version);
+        let mut inside =
+            Inside { tenant, address, authorities, version, inventory, has_other_metrics: false, is_shared: false };
+        change(&mut inside);
+        inside.objects()
     }
 
     /// What the control plane's planner would do now.

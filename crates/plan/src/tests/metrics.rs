@@ -3,18 +3,11 @@
 use serde_json::{Value, json};
 
 use super::fixture::Fixture;
-use crate::inside::{Inside, SYSTEM, metrics};
+use crate::inside::{SYSTEM, metrics};
 use crate::objects::{Inventory, Key, kind};
-use crate::tenant::Tenant;
-use crate::tenant::authorities::Authorities;
 
 /// Whether there is a Deployment, and whether an APIService.
 fn rendered(spec: &Value, (nodes, ready): (u8, u8), has_other_metrics: bool) -> [bool; 2] {
-    let mut fixture = Fixture::new(spec);
-    let address = &fixture.plan().unwrap().address;
-    let tenant =
-        &Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
-    let authorities = &Authorities::stored(&tenant.home, &fixture.inventory, fixture.now).unwrap();
     let server = Key::new(kind::DEPLOYMENT, SYSTEM, metrics::NAME);
     let inventory = &Inventory(
         [
@@ -26,8 +19,7 @@ fn rendered(spec: &Value, (nodes, ready): (u8, u8), has_other_metrics: bool) -> 
         ]
         .into(),
     );
-    let objects =
-        Inside { tenant, address, authorities, version: tenant.version, inventory, has_other_metrics }.objects();
+    let objects = Fixture::new(spec).addons(inventory, |inside| inside.has_other_metrics = has_other_metrics);
     [server, metrics::api_key()].map(|key| objects.iter().any(|object| object.key == key))
 }
 

@@ -15,6 +15,7 @@ mod properties;
 mod real_clusters;
 mod restarts;
 mod restores;
+mod shared;
 pub mod snapshots;
 mod status;
 mod storage;

@@ -122,6 +122,7 @@ impl World {
             namespace: typed(&json!({})),
             policy: None,
             neighbours: Vec::new(),
+            shared_pool: None,
             workers: Workers::Virtual(Box::new(found)),
         };
         planner::plan(&observed, *now)

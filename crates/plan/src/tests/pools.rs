@@ -17,7 +17,6 @@ use crate::pool::steps::Seen;
 use crate::pool::volume_servers::{PoolPods, VolumeServers};
 use crate::pool::volumes::{Answer, SELECTED_NODE, Volumes, Waiting, storage_class};
 use crate::pool::{Pool, Workers, health, node};
-use crate::tenant::{Tenant, record};
 
 pub(super) fn resource(name: &str, spec: Value) -> WorkerPool {
     let spec = merged(json!({ "cluster": "demo" }), spec);
@@ -31,8 +30,7 @@ pub(super) fn objects(resource: &WorkerPool, inventory: &Inventory) -> Vec<Objec
 fn objects_under(limit_ranges: &[Value], resource: &WorkerPool, inventory: &Inventory) -> Vec<Object> {
     let (mut fixture, pool) = (Fixture::new(&json!({})), Pool::of(resource));
     let address = fixture.plan().unwrap().address;
-    let record = record::choose(&fixture.resource, &fixture.settings, &fixture.management).unwrap();
-    let tenant = Tenant::new(&fixture.resource, &fixture.settings, record).unwrap();
+    let tenant = fixture.tenant();
     let workers = Workers {
         pool: &pool,
         tenant: &tenant,

@@ -56,6 +56,8 @@ fn plan_addons(fixture: &Fixture, inside: &Inventory) -> Plan {
     let (inventory, pass) = (inside.clone(), Pass::default());
     let found = addons::Found {
         has_other_metrics: false,
+        shared_pool: None,
+        api_service: None,
         inventory,
         exemptions: Vec::new(),
         unlisted: Ok(()),

@@ -10,26 +10,18 @@ use super::api::typed;
 use super::fixture::Fixture;
 use super::pools;
 use crate::cluster_api::control_plane::{default_exposure, exposed};
-use crate::inside::{Inside, SYSTEM};
+use crate::inside::SYSTEM;
 use crate::objects::{Inventory, Key, kind};
 use crate::pool::{Pool, Workers, health};
-use crate::tenant::Tenant;
-use crate::tenant::authorities::Authorities;
 use crate::{host, load_balancers};
 
 #[test]
 fn a_tenant_keeps_the_port_of_its_local_api_and_agents_serve_both() {
-    let mut fixture = Fixture::new(&json!({}));
-    let address = &fixture.plan().unwrap().address;
-    let tenant =
-        &Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
-    let authorities = &Authorities::stored(&tenant.home, &fixture.inventory, fixture.now).unwrap();
     let (slice, agents) =
         (Key::new(kind::ENDPOINT_SLICE, "default", "kubernetes"), Key::new(kind::DAEMON_SET, SYSTEM, "berth-agent"));
     for (found, expected) in [(None, 6443), (Some(7443), 7443), (Some(6443), 6443), (Some(22), 6443)] {
         let found = found.map(|port| (slice.clone(), json!({ "ports": [{ "port": port }] })));
-        let (inventory, version) = (&Inventory(found.into_iter().collect()), tenant.version);
-        let objects = Inside { tenant, address, authorities, version, inventory, has_other_metrics: false }.objects();
+        let objects = Fixture::new(&json!({})).addons(&Inventory(found.into_iter().collect()), |_| {});
         let body = |key: &Key| &objects.iter().find(|object| object.key == *key).unwrap().body;
         assert_eq!(body(&slice)["ports"][0]["port"], expected);
         assert!(["6443", "7443"].iter().all(|port| body(&agents).to_string().contains(port)));
@@ -40,8 +32,7 @@ fn a_tenant_keeps_the_port_of_its_local_api_and_agents_serve_both() {
 fn workers_reach_a_balancer_with_a_host_name_by_its_service() {
     let mut fixture = Fixture::new(&json!({}));
     let (mut address, resource) = (fixture.plan().unwrap().address, pools::resource("demo", json!({})));
-    let tenant =
-        &Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
+    let tenant = &fixture.tenant();
     let by_name = json!([{ "ip": "10.96.0.9", "hostnames": ["internal.elb.test"] }]);
     for (host, expected) in [("internal.elb.test", by_name), ("10.1.2.3", Value::Null)] {
         [address.nodes, address.tunnel] = [6443, 8132].map(|port| format!("{host}:{port}").parse().unwrap());

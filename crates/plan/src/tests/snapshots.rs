@@ -3,12 +3,9 @@
 use serde_json::{Value, json};
 
 use super::fixture::Fixture;
-use crate::inside::Inside;
 use crate::install;
 use crate::objects::{Inventory, Object, kind};
 use crate::render::kubeconfig::yaml;
-use crate::tenant::Tenant;
-use crate::tenant::authorities::Authorities;
 
 /// In the order in which they are best read.
 const MAIN_OBJECTS: &[&str] = &[
@@ -64,21 +61,7 @@ fn an_empty_spec() {
 
 #[test]
 fn the_addons_of_an_empty_spec() {
-    let mut fixture = Fixture::new(&json!({}));
-    let address = &fixture.plan().unwrap().address;
-    let tenant =
-        &Tenant::new(&fixture.resource, &fixture.settings, fixture.resource.record().unwrap().clone()).unwrap();
-    let mut authorities = Authorities::stored(&tenant.home, &fixture.inventory, fixture.now).unwrap();
-    authorities.cluster.bundle = "BUNDLE".into();
-    let inside = Inside {
-        tenant,
-        address,
-        authorities: &authorities,
-        version: tenant.version,
-        inventory: &Inventory::default(),
-        has_other_metrics: false,
-    };
-    insta::assert_snapshot!("inside", manifests(&inside.objects()));
+    insta::assert_snapshot!("inside", manifests(&Fixture::new(&json!({})).addons(&Inventory::default(), |_| {})));
 }
 
 #[test]

@@ -58,8 +58,10 @@ fn a_record_of_another_tenant_or_another_store_is_refused() {
     let record = record::choose(&fixture.resource, &fixture.settings, &fixture.management).unwrap();
     let check = |namespace, store: &str| {
         let resource = super::fixture::resource(namespace, "demo", &json!({ "storage": { "dataStore": store } }));
-        storage::check(&Tenant::new(&resource, &fixture.settings, record.clone()).unwrap())
-            .map_err(|cause| cause.reason)
+        storage::check(
+            &Tenant::new(&resource, &fixture.settings, record.clone(), crate::render::ids::PodIds::default()).unwrap(),
+        )
+        .map_err(|cause| cause.reason)
     };
     assert_eq!(
         [check("team", "one"), check("team", "two"), check("other", "one")],

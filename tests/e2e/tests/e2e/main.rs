@@ -37,6 +37,7 @@ mod registries;
 mod restores;
 mod sandbox;
 mod schedules;
+mod shared;
 mod sleep;
 mod starts;
 mod upgrade;

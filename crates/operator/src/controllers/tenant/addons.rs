@@ -4,7 +4,7 @@ use berth_api::TenantCluster;
 use berth_kube::{Cluster, Query, Result};
 use berth_plan::inside::serving_requests::{Answers, SIGNER, ServingRequest};
 use berth_plan::inside::{self, admission, manifests};
-use berth_plan::objects::{Key, Kind, Typed, kind, name};
+use berth_plan::objects::{Filter, Key, Kind, Typed, kind, name};
 use berth_plan::tenant::planners::addons::{self as planner, Found, Observed};
 use berth_plan::tenant::planners::{self, should_serve};
 use futures::future::join_all;
@@ -60,7 +60,11 @@ async fn find(observed: &Observed<'_>, context: &Context<'_>) -> Result<Found> {
         !inventory.has(&metrics) && cluster.get(&metrics).await?.is_some_and(|it| !inside::set().recognises(&it));
     let kinds: Vec<_> = observed.version().into_iter().flat_map(admission::kinds).collect();
     let lists: Vec<_> = kinds.iter().map(|kind| exemptions(cluster, kind)).collect();
-    let (lists, answers, manifests) = tokio::join!(
+    let of_tenant = Filter::SharedPoolOf(resource.name().into());
+    let (pools, api_service) =
+        (context.read.all(Some(resource.namespace_name()), of_tenant).await?, inside::api_service_key());
+    let (api_service, lists, answers, manifests) = tokio::join!(
+        cluster.find(&api_service),
         join_all(lists),
         answers(cluster, observed.reserved_names()),
         find_manifests(resource, cluster, context)
@@ -69,6 +73,8 @@ async fn find(observed: &Observed<'_>, context: &Context<'_>) -> Result<Found> {
     Ok(Found {
         inventory,
         has_other_metrics,
+        shared_pool: berth_plan::shared::accepted(&pools).cloned(),
+        api_service: api_service?,
         exemptions: lists.into_iter().flatten().flatten().collect(),
         unlisted,
         answers,

@@ -1,9 +1,10 @@
 //! Observes who still depends on a tenant's old keys.
 
 use berth_api::TenantCluster;
+use berth_api::shared::KEYS_ANNOTATION;
 use berth_kube::{Query, Result};
 use berth_plan::inside::{SYSTEM, mover};
-use berth_plan::objects::kind;
+use berth_plan::objects::{annotation, kind, name};
 use berth_plan::tenant::planners::certificates::{self as planner, Inside, Observed};
 use berth_plan::tenant::planners::should_serve;
 use berth_plan::tenant::{KINDS, authorities};
@@ -37,7 +38,11 @@ impl Controller for Certificates {
 
 async fn inside(resource: &TenantCluster, context: &Context<'_>) -> Result<Inside> {
     let (cluster, mut inside, movers) = (context.api_of(resource).await?, Inside::default(), mover::selector());
-    inside.nodes.extend(cluster.keys(&kind::NODE).await?.into_iter().map(|key| key.name));
+    let note = |node: Value| {
+        inside.nodes.insert(name(&node).to_owned());
+        inside.moved.extend(annotation(&node, KEYS_ANNOTATION).map(|it| (name(&node).to_owned(), format!("{it:.16}"))));
+    };
+    cluster.each(&kind::NODE, Query { only_metadata: true, ..Query::default() }, note).await?;
     cluster.each_as(Query::within(SYSTEM).labels(&movers), |pod| inside.moved.extend(mover::moved_node(&pod))).await?;
     cluster.each_as(Query::default(), |pod| inside.oldest_pods.add(&pod)).await?;
     Ok(inside)

@@ -78,6 +78,8 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
     }
     if resource.record().is_none() || resource.is_deleted() {
         around.volumes = read.inventory(&volume_set(&home.namespace, &home.name)).await?;
+        let workloads = berth_plan::shared::namespace::set(&home);
+        around.volumes.0.extend(read.inventory_of(&workloads, &[kind::NAMESPACE]).await?.0);
     }
     if resource.is_deleted() {
         for set in [load_balancers::set(resource), ingress::set(&home), registration::argo_cd_set(&home)] {

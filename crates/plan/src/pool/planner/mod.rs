@@ -4,6 +4,7 @@ mod hosts;
 mod moves;
 mod nodes;
 mod observed;
+mod shared;
 mod virtual_workers;
 mod volumes;
 
@@ -13,11 +14,12 @@ use jiff::{SignedDuration, Timestamp};
 
 pub use self::moves::may_move_volumes;
 pub use self::observed::{
-    Hosts, HostsInside, Nodes, Observed, Virtual, VirtualInside, Workers, can_be_asked, inputs, only_host,
+    Hosts, HostsInside, Nodes, Observed, Shared, Virtual, VirtualInside, Workers, can_be_asked, inputs, only_host,
 };
-use super::Pool;
+pub use self::virtual_workers::is_stopped;
+use super::{Pool, confinement};
 use crate::objects::Typed;
-use crate::policy::effective;
+use crate::policy::effective::{self, Existing};
 use crate::reconcile::Next;
 use crate::tenant;
 
@@ -47,6 +49,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             if !has_run || (is_overdue && !is_moving) {
                 return match &observed.workers {
                     Workers::Virtual(found) => virtual_workers::remove(&Pool::of(asked), found, plan),
+                    Workers::Shared(found) => shared::remove(&Pool::of(asked), found, plan),
                     Workers::Hosts(found) => hosts::release_all(asked, found, plan),
                 };
             }
@@ -56,16 +59,37 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             return Ok(Next::SETTLED);
         };
 
+        if let Some(other) =
+            observed.shared_pool.as_ref().filter(|_| plan.status.replicas.is_none() && !asked.is_deleted())
+        {
+            plan.conditions.set(READY, Err(crate::shared::not_alone(other)));
+            return Ok(Next::SETTLED);
+        }
+
         let existing = match &observed.workers {
-            Workers::Virtual(found) => virtual_workers::size(&Pool::of(asked), found, tenant, plan)?,
-            Workers::Hosts(found) => i32::try_from(found.own(asked).len()).unwrap_or(i32::MAX),
+            Workers::Virtual(found) => virtual_workers::existing(&Pool::of(asked), found, tenant, plan)?,
+            Workers::Shared(_) => Existing { workers: plan.status.replicas.unwrap_or_default(), pods: None },
+            Workers::Hosts(found) => {
+                Existing { workers: i32::try_from(found.own(asked).len()).unwrap_or(i32::MAX), pods: None }
+            }
         };
-        let effective =
-            effective::pool(asked, existing, observed.policy.as_ref(), &observed.namespace, &observed.neighbours);
+        let rules = (observed.settings, observed.policy.as_ref());
+        let effective = effective::pool(asked, &existing, rules, &observed.namespace, &observed.neighbours);
         plan.status.policy = effective.effect;
         plan.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
         let pool = Pool::of(&effective.resource);
+        plan.status.confinement = Some(confinement::of(&effective.resource.spec));
         let next = match &observed.workers {
+            // Even an empty StatefulSet would count as a pool that runs privileged.
+            Workers::Virtual(found) if effective.is_irreplaceable && existing.pods.is_none() => {
+                if asked.is_deleted() {
+                    return virtual_workers::remove(&pool, found, plan);
+                }
+                plan.status.confinement = None;
+                plan.conditions.set(READY, effective.allowed.unwrap_or(Ok(())));
+                return Ok(Next::SETTLED);
+            }
+            Workers::Shared(found) => shared::keep(observed, (&pool, tenant), found, plan)?,
             Workers::Virtual(found) => {
                 virtual_workers::keep(observed, (&pool, tenant), found, !effective.is_irreplaceable, plan)?
             }

@@ -7,7 +7,7 @@ use berth_api::condition::{self, Conditioned, READY};
 use berth_api::settings::Settings;
 use berth_api::{Backup, Restore};
 use berth_api::{Host, TenantCluster, TenantPolicy, WorkerPool};
-use k8s_openapi::api::core::v1::{Event, LimitRange, Namespace, Node, Pod, Service};
+use k8s_openapi::api::core::v1::{Event, LimitRange, Namespace, Node, Pod, ResourceQuota, Service};
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::{Value, json};
 
@@ -30,13 +30,38 @@ pub struct Observed<'a> {
     pub policy: Option<TenantPolicy>,
     /// The namespace's pools, if its policy limits their workers.
     pub neighbours: Vec<WorkerPool>,
+    /// The tenant's pool of shared workers, if that is another.
+    pub shared_pool: Option<String>,
     pub workers: Workers,
 }
 
 /// The parts `inside` are there if the tenant [`can_be_asked`].
 pub enum Workers {
     Virtual(Box<Virtual>),
+    Shared(Box<Shared>),
     Hosts(Hosts),
+}
+
+pub struct Shared {
+    pub inventory: Inventory,
+    /// Of [`crate::shared::namespace::set`].
+    pub workloads: Inventory,
+    /// The syncer's.
+    pub pods: Vec<Pod>,
+    pub events: Vec<Event>,
+    pub entrance: Option<Service>,
+    pub management: Arc<Management>,
+    pub quotas: Vec<ResourceQuota>,
+    pub limit_ranges: Vec<LimitRange>,
+    /// Those that name the tenant.
+    pub pools: Vec<WorkerPool>,
+    pub backups: Vec<Backup>,
+    pub restores: Vec<Restore>,
+    /// Whether the workloads' namespace has any. Only for a pool that is deleted.
+    pub has_claims: bool,
+    /// Whether any of the tenant's pods has not ended there. Only if it [`is_stopped`](super::is_stopped).
+    pub has_pods: bool,
+    pub nodes: Option<Result<Nodes>>,
 }
 
 pub struct Virtual {

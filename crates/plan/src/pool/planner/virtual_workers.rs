@@ -8,13 +8,13 @@ use berth_api::tenant::Record;
 use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster};
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Service};
 use serde_json::{Value, json};
 
 use super::{Observed, Plan, Virtual, VirtualInside, moves, volumes};
 use crate::diagnosis::Evidence;
 use crate::objects::{Inventory, Key, Object, Typed, kind};
-use crate::policy::effective;
+use crate::policy::effective::{self, Existing};
 use crate::pool::claims::Purpose;
 use crate::pool::steps::{self, Seen, Worker};
 use crate::pool::token::PoolToken;
@@ -29,18 +29,19 @@ use crate::tenant::authorities::Signer;
 use crate::verdict::{Cause, Verdict};
 use crate::{Error, Result, bootstrap_token, drain};
 
-/// How many workers it has. Those that sleep keep their places, and start again here once their tenant wakes.
-pub fn size(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<i32> {
+/// Workers that sleep keep their places, and start again here once their tenant wakes.
+pub fn existing(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -> Result<Existing> {
     let stateful_set = found.inventory.get::<StatefulSet>(&pool.workers_key());
     let size = stateful_set.as_ref().map_or(0, volume_servers::size);
-    if stateful_set.is_some_and(|it| it.annotation(STOPPED_ANNOTATION).is_some()) && !is_stopped(tenant) {
+    if stateful_set.as_ref().is_some_and(|it| it.annotation(STOPPED_ANNOTATION).is_some()) && !is_stopped(tenant) {
         plan.run(Api::Management.patch(pool.workers_key(), resized(size, None)))?;
         plan.actions.plan_again();
     }
-    Ok(size)
+    Ok(Existing { workers: size, pods: stateful_set.and_then(|it| it.spec?.template.spec) })
 }
 
-fn is_stopped(tenant: &TenantCluster) -> bool {
+/// Whether its workers run no pods for now.
+pub fn is_stopped(tenant: &TenantCluster) -> bool {
     tenant.is_asleep() || volume_servers::are_stopped_for_a_restore(tenant)
 }
 
@@ -62,7 +63,7 @@ fn stop(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -
     Ok(Next::DORMANT)
 }
 
-fn why_stopped(tenant: &TenantCluster) -> Cause {
+pub(super) fn why_stopped(tenant: &TenantCluster) -> Cause {
     if tenant.is_asleep() {
         Cause::new(Reason::Asleep, "its tenant sleeps")
     } else {
@@ -103,8 +104,7 @@ pub fn keep(
         plan.conditions.set(READY, Err(health::waiting_for(resource)));
         return Ok(Next::SETTLED);
     };
-    let mut tenant = Tenant::new(resource, observed.settings, record.clone())?;
-    tenant.ids = PodIds::of(&observed.namespace);
+    let tenant = Tenant::new(resource, observed.settings, record.clone(), PodIds::of(&observed.namespace))?;
     let (stateful_set, is_deleted) = (found.inventory.workload(&pool.workers_key()), pool.resource.is_deleted());
     plan.status.replicas = i32::try_from(found.pods.len()).ok();
     plan.status.volume_claim_class = Purpose::Volumes.bound_class(pool, &found.volume_claims);
@@ -123,7 +123,7 @@ pub fn keep(
         address: &access.address,
         version: version(observed, resource),
         agent_image: resource.status.as_ref().and_then(|status| status.agent_image.as_deref()),
-        service_ip: service_ip(found, &access.address),
+        service_ip: service_ip(found.entrance.as_ref(), &access.address),
         limit_ranges: &found.limit_ranges,
     };
     let mut outside = Outside::new(&workers, found, &access.signer);
@@ -203,8 +203,8 @@ fn version(observed: &Observed, tenant: &TenantCluster) -> Version {
 }
 
 /// Nodes dial a NodePort Service at other ports than its cluster address has.
-fn service_ip<'a>(found: &'a Virtual, address: &Address) -> Option<&'a str> {
-    let spec = found.entrance.as_ref()?.spec.as_ref()?;
+pub(super) fn service_ip<'a>(entrance: Option<&'a Service>, address: &Address) -> Option<&'a str> {
+    let spec = entrance?.spec.as_ref()?;
     spec.cluster_ip.as_deref().filter(|_| address.route.is_some() || spec.type_.as_deref() != Some("NodePort"))
 }
 

@@ -1,9 +1,11 @@
 //! What Berth keeps in the tenant's own API. What goes wrong here is the tenant's state, and no error of Berth's.
 
-use berth_api::TenantCluster;
 use berth_api::condition::{ADDONS_APPLIED, ADDONS_UP_TO_DATE, Conditioned, MANIFESTS_APPLIED, READY, TUNNEL_READY};
+use berth_api::shared::READDRESSED_ANNOTATION;
 use berth_api::version::Version;
+use berth_api::{TenantCluster, WorkerPool};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
 use super::{Admission, Basics, Plan, common_inputs, manifests, resting};
@@ -27,6 +29,10 @@ pub struct Found {
     pub inventory: Inventory,
     /// Whether the API at [`inside::metrics::api_key`] is registered by somebody else.
     pub has_other_metrics: bool,
+    /// As [`crate::shared::accepted`] finds it.
+    pub shared_pool: Option<WorkerPool>,
+    /// The Service at [`inside::api_service_key`].
+    pub api_service: Option<Service>,
     /// The admission rules that could block nodes, each with the patch that exempts those.
     pub exemptions: Vec<(Key, Value)>,
     /// Why not all of them could be read.
@@ -49,7 +55,7 @@ impl Observed<'_> {
     /// The names that no node may have a certificate for.
     pub fn reserved_names(&self) -> Option<Vec<String>> {
         let admission = self.admission()?;
-        let tenant = admission.tenant(self.basics.settings)?;
+        let tenant = admission.tenant(self.basics.settings, self.basics.ids)?;
         Some(credentials::reserved_names(&tenant, &Address::last_found(&tenant.home, &self.basics.inventory)?))
     }
 
@@ -105,13 +111,14 @@ fn run_all(plan: &mut Plan, writes: &[(Key, Value)], verb: fn(Value) -> Verb) ->
 fn apply_addons(observed: &Observed, found: &Found, plan: &mut Plan) -> Option<Result<()>> {
     let Basics { resource, settings, inventory, .. } = &observed.basics;
     let admission = observed.admission()?;
-    let tenant = &admission.tenant(settings)?;
+    let tenant = &admission.tenant(settings, observed.basics.ids)?;
     let address = &Address::last_found(&tenant.home, inventory)?;
     let authorities = &Authorities::stored(&tenant.home, inventory, plan.now).ok()?;
     let (version, has_other_metrics) = (observed.version()?, found.has_other_metrics);
-    let objects =
-        Inside { tenant, address, authorities, version, inventory: &found.inventory, has_other_metrics }.objects();
-    let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, &found.inventory).unzip();
+    let (inventory, shared) = (&found.inventory, found.shared_pool.as_ref());
+    let is_shared = shared.is_some();
+    let objects = Inside { tenant, address, authorities, version, inventory, has_other_metrics, is_shared }.objects();
+    let (status, verdict) = inside::tunnel_health(tenant.spec.tunnel.provider, inventory, shared).unzip();
     (plan.status.tunnel, plan.status.agent_image) = (status, inside::agent_image(&objects));
     plan.conditions.set_if_relevant(TUNNEL_READY, verdict);
 
@@ -124,5 +131,8 @@ fn apply_addons(observed: &Observed, found: &Found, plan: &mut Plan) -> Option<R
         is_ready: resource.is(READY),
     };
     let applied = rollout.apply(&mut plan.actions, &mut members, objects);
-    Some(members.prune_all(&mut plan.actions).and(applied))
+    // Shared workers have given it another address. The API server makes it again.
+    let is_moved = |service: &&Service| service.annotation(READDRESSED_ANNOTATION).is_some() && !is_shared;
+    let moved = found.api_service.as_ref().filter(is_moved).map(|service| Api::Tenant.delete(service));
+    Some(members.prune_all(&mut plan.actions).and(plan.actions.run_all(moved)).and(applied))
 }

@@ -9,6 +9,7 @@ use berth_api::{Reason, TenantCluster, TenantPolicy};
 use crate::Result;
 use crate::objects::Inventory;
 use crate::policy::effective::{self, Admitted};
+use crate::render::ids::PodIds;
 use crate::tenant::storage::{is_elsewhere, spec_of};
 use crate::tenant::upgrade::{self, Kubelet};
 use crate::tenant::{Home, Tenant, record};
@@ -81,8 +82,8 @@ impl Admission {
     }
 
     /// On the stored record.
-    pub fn tenant<'a>(&'a self, settings: &'a Settings) -> Option<Tenant<'a>> {
-        Tenant::new(&self.resource, settings, self.resource.record()?.clone()).ok()
+    pub fn tenant<'a>(&'a self, settings: &'a Settings, ids: PodIds) -> Option<Tenant<'a>> {
+        Tenant::new(&self.resource, settings, self.resource.record()?.clone(), ids).ok()
     }
 
     /// `tenant` as it will be after the move that is under way, but for its link.

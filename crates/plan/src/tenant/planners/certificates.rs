@@ -29,7 +29,7 @@ pub struct Observed<'a> {
 #[derive(Default)]
 pub struct Inside {
     pub nodes: BTreeSet<String>,
-    /// As [`mover::moved_node`] tells.
+    /// As [`mover::moved_node`] tells, or a shared worker of itself.
     pub moved: BTreeSet<(String, String)>,
     pub oldest_pods: OldestPods,
 }
@@ -76,7 +76,9 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
     Plan::for_concern(*resource, pass, now, |plan| {
         let is_due = observed.basics.has_api() && may_advance(resource);
         let admission = Admission::as_running(resource, policy.as_ref(), inventory).filter(|_| is_due);
-        let Some((admission, tenant)) = admission.as_ref().and_then(|it| Some((it, it.tenant(settings)?))) else {
+        let Some((admission, tenant)) =
+            admission.as_ref().and_then(|it| Some((it, it.tenant(settings, observed.basics.ids)?)))
+        else {
             return Ok(resting(resource));
         };
         let authorities = Authorities::ensure(&admission.resource, inventory, &observed.brought, false, now)?;
@@ -138,8 +140,10 @@ fn pass_gate(
             .made_before(since)
             .map(|pods| format!("an hour to pass or these pods to be restarted: {pods}")),
         Gate::NodesMoved => mover::config(authorities).and_then(|config| {
-            let mark = mover::mark(&config);
-            let unmoved = inside.nodes.iter().filter(|node| !inside.moved.contains(&((*node).clone(), mark.clone())));
+            let marks = [mover::mark(&config), crate::shared::keys_mark(&authorities.cluster)];
+            let has_moved =
+                |node: &String| marks.iter().any(|mark| inside.moved.contains(&(node.clone(), mark.clone())));
+            let unmoved = inside.nodes.iter().filter(|node| !has_moved(node));
             listed(&unmoved.cloned().collect::<Vec<_>>()).map(|nodes| format!("these nodes: {nodes}"))
         }),
     };

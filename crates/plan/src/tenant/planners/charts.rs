@@ -69,8 +69,7 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         let (Some(releases), Some(admission)) = (&observed.releases, observed.admission()) else {
             return Ok(Next::SETTLED);
         };
-        let Some(mut tenant) = admission.tenant(settings) else { return Ok(Next::SETTLED) };
-        tenant.ids = observed.basics.ids;
+        let Some(tenant) = admission.tenant(settings, observed.basics.ids) else { return Ok(Next::SETTLED) };
         let releases = releases.as_ref().map_err(Clone::clone);
         let releases = releases.inspect_err(|error| plan.conditions.set(CHARTS_APPLIED, Err(error.cause())))?;
         let is_busy = observed.inventory.all::<Pod>().iter().any(|pod| !pod.has_ended());

@@ -70,7 +70,7 @@ impl Observed<'_> {
 
     /// The tenant on its etcd, and whether its data is there yet.
     fn tenant<'a>(&'a self, admission: &'a Admission) -> Option<(Tenant<'a>, bool)> {
-        let tenant = admission.tenant(self.basics.settings)?;
+        let tenant = admission.tenant(self.basics.settings, self.basics.ids)?;
         let has_etcd = |it: &Tenant| it.record.storage.backend.is_managed_etcd() && storage::check(it).is_ok();
         if has_etcd(&tenant) {
             Some((tenant, true))

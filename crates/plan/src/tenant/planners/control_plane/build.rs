@@ -49,8 +49,7 @@ pub fn build<'a>(
     }
     let (authorities, record) = founded?;
     plan.status.record = Some(record.clone());
-    let mut tenant = Tenant::new(resource, observed.basics.settings, record)?;
-    tenant.ids = observed.basics.ids;
+    let mut tenant = Tenant::new(resource, observed.basics.settings, record, observed.basics.ids)?;
     tenant.stopped = asleep.max(if holds_the_api(&tenant.record) { Stopped::ControlPlane } else { Stopped::None });
     let link = link::prepare_current(observed, &mut tenant, &mut members, plan)?;
     let other = transfer::prepare(observed, admission, &tenant, &mut members, plan);

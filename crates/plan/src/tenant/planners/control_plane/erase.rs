@@ -58,7 +58,8 @@ fn directory(
     if storage::is_elsewhere(&resource.spec.storage, &record.storage) {
         resource.spec.storage = storage::spec_of(&record.storage);
     }
-    let tenant = Tenant::new(&resource, basics.settings, record).ok().filter(|it| storage::check(it).is_ok());
+    let tenant =
+        Tenant::new(&resource, basics.settings, record, basics.ids).ok().filter(|it| storage::check(it).is_ok());
     let Some(mut eraser) = tenant.as_ref().and_then(volume::eraser) else { return Ok(Vec::new()) };
     if !has_another_etcd {
         let key = etcd::key(&basics.home());

@@ -40,7 +40,7 @@ pub struct Around {
     pub data_stores: Vec<DataStore>,
     /// Those of [`Observed::secrets`] that exist.
     pub secrets: BTreeMap<Key, Secret>,
-    /// The claims that hold the volumes of its pools. Only for a tenant that is new or deleted.
+    /// The claims, or the namespace, that hold the volumes of its pools. Only for a tenant that is new or deleted.
     pub volumes: Inventory,
     /// Those that name it.
     pub backups: Vec<Backup>,
