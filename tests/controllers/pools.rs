@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use berth_plan::objects::merged;
 use berth_testkit::{Run, eventually, refusal};
 use serde_json::{Value, json};
 
@@ -104,5 +105,22 @@ fn privilege_takes_a_grant_and_a_pool_that_has_it_keeps_it() -> Result<()> {
         shows("plain", "2,", "Privileged")?;
         assert!(crate::berth(kubectl, "describe demo").run()?.contains("Privileged"));
         Ok(())
+    })
+}
+
+#[test]
+fn the_runtime_of_confined_workers_is_only_for_pods_in_a_user_namespace() -> Result<()> {
+    test("class", |space| {
+        let create = |metadata: Value, spec: Value| {
+            let common =
+                json!({ "metadata": { "name": "a" }, "spec": { "containers": [{ "name": "a", "image": "a" }] } });
+            let pod = merged(common, json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }));
+            space.kubectl.command("create --dry-run=server --filename=-").run_with(&pod.to_string())
+        };
+        eventually(|| create(json!({}), json!({ "runtimeClassName": "berth-confined", "hostUsers": false })))?;
+        refusal(create(json!({}), json!({ "runtimeClassName": "berth-confined" })), "only in a user namespace");
+        let marked = json!({ "annotations": { "berth.dev/needs-user-namespace": "true" } });
+        refusal(create(marked, json!({ "hostUsers": true })), "only in a user namespace");
+        create(json!({}), json!({})).map(drop)
     })
 }

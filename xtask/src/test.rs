@@ -23,6 +23,7 @@ const NEEDS: [Need; 8] = [
 const NEEDS_OF_SOAKS: [Need; 4] =
     [("linux.uml", "user-mode-linux"), ("insmod", "kmod"), ("mkfs.xfs", "xfsprogs"), ("mke2fs", "e2fsprogs")];
 const CLIPPY: &str = ".ci/clippy";
+const SCRIPTS: [&str; 3] = [".ci/run", CLIPPY, "crates/sandbox/src/linux/machine/delegating-runc.sh"];
 const WORKFLOW: &str = ".github/workflows/release.yaml";
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";
@@ -111,7 +112,7 @@ pub fn versions() -> Result<()> {
 
 fn lint() -> Result<()> {
     step("Formatting", || execute(&mut cargo(["fmt", "--all", "--check"])))?;
-    step("shellcheck", || execute(Command::new("shellcheck").current_dir(programs::root()).args([".ci/run", CLIPPY])))?;
+    step("shellcheck", || execute(Command::new("shellcheck").current_dir(programs::root()).args(SCRIPTS)))?;
     step("gofmt and go vet", || {
         let mut shell = Command::new("sh");
         shell.current_dir(programs::root().join("tests/tools")).env("CGO_ENABLED", "0");

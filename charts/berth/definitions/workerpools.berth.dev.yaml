@@ -708,7 +708,9 @@ spec:
                   hostUsers:
                     description: >-
                       False gives each worker a user namespace, in which its root is nobody on the
-                      management node.
+                      management node. True makes it privileged, which takes a grant. If it is left out,
+                      a new pool is confined where the nodes allow that, and a pool that exists stays
+                      as it is.
                     type: boolean
                   image:
                     description: A whole image reference, used in place of the default.
@@ -1716,16 +1718,14 @@ spec:
                   runtimeClassName:
                     description: >-
                       The RuntimeClass of the workers' pods. One with kata in its name is taken for
-                      Kata Containers.
+                      Kata Containers. Confined workers have berth-confined, unless another is named.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: "must be an object's name: lower-case letters, digits, - and ."
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                   securityContext:
-                    description: >-
-                      Replaces the default, which is privileged. A worker runs as root, and must be
-                      able to mount and make cgroups.
+                    description: "Replaces the default: all capabilities in a user namespace, and privileged otherwise. A worker runs as root, and must be able to mount and make cgroups."
                     properties:
                       allowPrivilegeEscalation:
                         description: >-

@@ -1827,6 +1827,64 @@ spec:
   validationActions:
   - Deny
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-confined
+spec:
+  matchConditions:
+  - expression: >-
+      object.spec.?runtimeClassName.orValue('') == 'berth-confined' ||
+      object.metadata.?annotations[?'berth.dev/needs-user-namespace'].hasValue()
+    name: is-confined
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ""
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      resources:
+      - pods
+  validations:
+  - expression: "!object.spec.?hostUsers.orValue(true)"
+    message: "this pod is safe only in a user namespace: set hostUsers to false, and keep the feature gate UserNamespacesSupport on"
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-confined
+spec:
+  policyName: berth-confined
+  validationActions:
+  - Deny
+---
+apiVersion: node.k8s.io/v1
+handler: berth-confined
+kind: RuntimeClass
+metadata:
+  annotations:
+    berth.dev/owner: berth
+  labels:
+    app.kubernetes.io/managed-by: berth
+    berth.dev/set: install.berth
+  name: berth-confined
+scheduling:
+  nodeSelector:
+    berth.dev/confined-workers: "true"
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -89,6 +89,22 @@ pub fn run_worker(config: WorkerConfig) -> anyhow::Result<()> {
     anyhow::bail!("a worker for {} runs only on Linux", config.server)
 }
 
+/// Becomes runc, for the containerd of a confined worker.
+pub fn run_runc(arguments: &[std::ffi::OsString]) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return worker::runc::run(arguments);
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("runc takes {arguments:?} only on Linux")
+}
+
+/// Fails unless a virtual worker could run confined in this container's place.
+pub fn probe_confinement() -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return worker::user_namespace::probe();
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("workers run only on Linux")
+}
+
 /// Serves the volumes in a snapshot of a worker's claim until SIGTERM.
 pub fn run_snapshot(config: VolumeServerConfig) -> anyhow::Result<()> {
     #[cfg(target_os = "linux")]

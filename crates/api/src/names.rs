@@ -22,6 +22,10 @@ pub const OWNER_UID_ANNOTATION: &str = "berth.dev/owner-uid";
 pub const GATEWAY_NAMES_ANNOTATION: &str = "berth.dev/gateway-names";
 /// On a Namespace: "true" lets new pools be privileged, and "false" forbids it whatever the installation says.
 pub const PRIVILEGED_WORKERS_LABEL: &str = "berth.dev/privileged-workers";
+/// On a management Node: "true" says that its runtime has the handler [`CONFINED_RUNTIME`].
+pub const CONFINED_WORKERS_LABEL: &str = "berth.dev/confined-workers";
+/// The RuntimeClass of confined workers, and its handler, which lets a container make cgroups below its own.
+pub const CONFINED_RUNTIME: &str = "berth-confined";
 pub const FINALIZER: &str = "berth.dev/clean-up";
 
 /// The name of one of Berth's resources, from which the names of its objects are derived.

@@ -294,6 +294,11 @@ pub const ERASED_ANNOTATION: &str = "berth.dev/erased";
 pub const INOTIFY_ANNOTATION: &str = "berth.dev/inotify-instances";
 /// All nested kubelets and containers on a computer draw on root's one allowance.
 pub const LEAST_INOTIFY_INSTANCES: u32 = 512;
+/// A confined worker's report of the lesser of its management node's `net.core.wmem_default` and `net.core.wmem_max`.
+pub const SEND_BUFFER_ANNOTATION: &str = "berth.dev/send-buffer-bytes";
+/// kube-proxy sends all its rules in one message, and in a user namespace it cannot ask for a larger buffer. The usual
+/// 208 KiB hold some 30 Services.
+pub const LEAST_SEND_BUFFER: u32 = 16 << 20;
 /// A virtual worker's Node starts with it, and loses it as it gets its pool's labels and taints.
 pub const UNPREPARED_TAINT: &str = "berth.dev/unprepared";
 /// containerd's root in a virtual worker.

@@ -22,11 +22,15 @@ pub struct VirtualWorkers {
     pub pod: PodSettings,
     /// Overrides the tenant's settings for pulling the workers' image and their pause image.
     pub images: Images,
-    /// Replaces the default, which is privileged. A worker runs as root, and must be able to mount and make cgroups.
+    /// Replaces the default: all capabilities in a user namespace, and privileged otherwise. A worker runs as root, and
+    /// must be able to mount and make cgroups.
     pub security_context: Option<SecurityContext>,
-    /// The RuntimeClass of the workers' pods. One with kata in its name is taken for Kata Containers.
+    /// The RuntimeClass of the workers' pods. One with kata in its name is taken for Kata Containers. Confined workers
+    /// have berth-confined, unless another is named.
     pub runtime_class_name: Option<ObjectName>,
-    /// False gives each worker a user namespace, in which its root is nobody on the management node.
+    /// False gives each worker a user namespace, in which its root is nobody on the management node. True makes it
+    /// privileged, which takes a grant. If it is left out, a new pool is confined where the nodes allow that, and a pool
+    /// that exists stays as it is.
     pub host_users: Option<bool>,
     /// The kubelet in each worker.
     pub kubelet: Kubelet,

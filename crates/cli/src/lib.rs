@@ -44,6 +44,13 @@ enum Command {
     Completion { shell: clap_complete::Shell },
     /// Run one of Berth's servers, as its pods do
     Serve { role: serve::Role },
+    /// Stands between containerd and runc in a confined worker
+    #[command(hide = true)]
+    Runc {
+        /// The script that was called, and runc's arguments
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<std::ffi::OsString>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -123,6 +130,7 @@ fn run(Arguments { command, global }: Arguments) -> Result<ExitCode> {
         Command::Sandbox(command) => return sandbox::run(command),
         Command::ClusterApi(options) => options.run()?,
         Command::Serve { role } => serve::run(role)?,
+        Command::Runc { words } => berth_agent::run_runc(&words[1..])?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut definition(), "berth", &mut script);

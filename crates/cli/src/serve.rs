@@ -38,6 +38,8 @@ pub enum Role {
     Seeder,
     /// Finds out whether the management cluster enforces NetworkPolicies
     Probe,
+    /// Finds out whether a management node can confine virtual workers
+    ConfinementProbe,
     /// Enforces NetworkPolicies on a management node of the sandbox
     Policies,
     /// Makes this machine a Host, as the line of `berth host enroll-command` does
@@ -72,8 +74,9 @@ pub fn run(role: Role) -> Result<()> {
         Role::HostsFile => berth_syncer::write_hosts_file(&config()?),
         Role::Snapshot => berth_agent::run_snapshot(config()?),
         Role::Enrol => berth_agent::enrol_host(from_variable(INVITATION_VARIABLE)?),
-        Role::Probe if berth_operator::network_probe::is_enforced(&config()?)? => Ok(()),
+        Role::Probe if berth_operator::probes::network::is_enforced(&config()?)? => Ok(()),
         Role::Probe => std::process::exit(ProbeConfig::NOT_ENFORCED),
+        Role::ConfinementProbe => berth_agent::probe_confinement(),
         Role::Policies => berth_agent::run_policies(config()?),
         Role::Host => berth_agent::run_host(),
         Role::Task => berth_agent::run_task(config()?),

@@ -7,8 +7,8 @@ use berth_api::version::Version;
 use berth_api::{TenantCluster, WorkerPool, without_empty_fields};
 use berth_kube::Query;
 use berth_plan::objects::{Key, Object, drift, is_terminating, kind};
-use berth_plan::policy;
 use berth_plan::policy::effective::{self, Existing};
+use berth_plan::{policy, probes};
 use serde_json::json;
 
 use crate::Target;
@@ -84,8 +84,11 @@ pub async fn require_grant(target: &Target, pool: &str) -> Result<()> {
     };
     let (policy, new) =
         (policy::holding(&policies, &namespace, &settings), serde_json::from_value(json!({ "cluster": "new" }))?);
-    let judged =
-        effective::pool(&WorkerPool::new(&pool.name, new), &Existing::default(), (&settings, policy), &namespace, &[]);
+    let Ok(Some(probed)) = target.cluster.find(&probes::confinement::result_key(&settings)).await else {
+        return Ok(());
+    };
+    let (pool, nodes) = (WorkerPool::new(&pool.name, new), probes::confinement::verdict(&probed));
+    let judged = effective::pool(&pool, &Existing::default(), (&settings, policy), Some(&nodes), &namespace, &[]);
     judged.allowed.filter(|_| judged.is_irreplaceable).unwrap_or(Ok(())).map_err(|cause| anyhow!(cause.message))
 }
 

@@ -13,7 +13,7 @@ mod connections;
 mod controllers;
 mod hosts;
 mod network;
-pub mod network_probe;
+pub mod probes;
 mod reviews;
 mod runtime;
 mod visits;
@@ -116,7 +116,7 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
     tokio::select! {
         never = visits::serve(visits, operator.clone()) => match never {},
         never = hosts::server::serve(operator.clone()) => match never {},
-        never = network_probe::keep_probing(operator) => match never {},
+        never = Box::pin(probes::keep_probing(operator)) => match never {},
         _ = tasks.join_next() => anyhow::bail!("a controller has stopped"),
     }
 }

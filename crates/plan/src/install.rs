@@ -34,6 +34,7 @@ const KINDS: &[Kind] = &[
     kind::NAMESPACE,
     kind::ROLE,
     kind::ROLE_BINDING,
+    kind::RUNTIME_CLASS,
     kind::SERVICE,
     kind::SERVICE_ACCOUNT,
 ];
@@ -82,6 +83,7 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     objects.extend(crate::policy::exemptions::objects());
     objects.extend(crate::access::roles::objects());
     objects.extend(crate::shared::guard::objects());
+    objects.extend(crate::pool::runtime_class::objects());
     objects.extend(providers::ALL.iter().map(providers::Provider::aggregated_role));
     objects.extend(providers::bootstrap_rights());
     objects

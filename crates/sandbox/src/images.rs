@@ -29,9 +29,10 @@ const PAUSE_SCRIPT: &str = "#!/usr/bin/busybox sh\n[ \"$1\" = -v ] || exec /usr/
 pub const NODE_PACKAGES: &str = "base-files,ca-certificates,conntrack,containernetworking-plugins,coreutils,findutils,\
     iproute2,iptables,libc-bin,libgcc-s1,mount,netbase,nftables,runc,util-linux";
 /// What containerd and the kubelet run.
-const NODE_PROGRAMS: [&str; 13] = [
+const NODE_PROGRAMS: [&str; 14] = [
     "/usr/sbin/runc",
     "/usr/bin/du",
+    "/usr/bin/env",
     "/usr/bin/find",
     "/usr/bin/findmnt",
     "/usr/bin/getent",

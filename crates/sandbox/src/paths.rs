@@ -31,9 +31,9 @@ pub fn cached_versions() -> Vec<Version> {
     versions
 }
 
-/// A layer for machines: containerd 2, in `usr/bin`.
+/// A layer for machines: containerd 2 in `usr/bin`, and in `usr/sbin` a runc that can start pods in user namespaces.
 pub fn containerd() -> PathBuf {
-    cached("containerd-2")
+    cached("containerd-2-runc")
 }
 
 /// The Debian system that machines are laid over.

@@ -16,6 +16,7 @@ mod tenant;
 pub mod tls;
 pub mod upstream;
 mod visitor;
+pub mod ways_out;
 mod writer;
 
 pub use berth_testkit::{

@@ -5,6 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use berth_e2e::{BUSYBOX, ways_out};
+use serde_json::{Value, json};
 
 use super::disk::BERTH;
 use crate::programs::{self, step};
@@ -19,7 +21,11 @@ const CHECKS: &[Check] = &[
     ("The computer has cgroup v2", has_cgroup_v2),
     ("The first command makes a tenant", first_command),
     ("The log of a tenant's pod can be read", pod_runs),
-    ("A memory hog is killed inside its worker", memory_hog_dies_alone),
+    ("Its worker is confined, and has no way out", is_confined),
+    ("A pod finds a Service among many, and writes to a volume", services_and_volumes_work),
+    ("A memory hog is killed inside its worker", || memory_hog_dies_alone("hog", "1Gi", false)),
+    ("So it is inside a privileged worker", || memory_hog_dies_alone("other-hog", "1100Mi", true)),
+    ("From there, each of the ways out is open", is_privileged),
     ("The sandbox leaves nothing", sandbox_leaves_nothing),
 ];
 
@@ -60,29 +66,72 @@ fn pod_runs() -> Result<()> {
     Ok(())
 }
 
-fn memory_hog_dies_alone() -> Result<()> {
-    let management = |words: &str| {
-        let words: Vec<_> = "sandbox exec management -- kubectl".split(' ').chain(words.split(' ')).collect();
-        berth(&words)
-    };
-    let limits = r#"{"requests":{"cpu":"50m","memory":"64Mi"},"limits":{"cpu":"1500m","memory":"1Gi"}}"#;
-    management(&format!(
-        r#"patch workerpool demo --type=merge --patch={{"spec":{{"virtual":{{"resources":{limits}}}}}}}"#
-    ))?;
+fn is_confined() -> Result<()> {
+    let confinement = management("get workerpool/demo -o=jsonpath={.status.confinement}")?;
+    let probed = management("get configmap/berth-confinement-probe --namespace=berth-system -o=jsonpath={.data}")?;
+    ensure!(confinement == "UserNamespace", "it is {confinement}, and the probe says {probed}");
+    let open = open_ways()?;
+    ensure!(open.is_empty(), "these are open: {open}");
+    Ok(())
+}
+
+fn is_privileged() -> Result<()> {
+    let open = open_ways()?;
+    ensure!(open.lines().count() == ways_out::WAYS.len(), "only these are open: {open}");
+    Ok(())
+}
+
+fn open_ways() -> Result<String> {
+    create(&[ways_out::pod("demo-worker-0")])?;
+    let open = eventually(|| kubectl(&["exec", "admin", "--", "sh", "-c", &ways_out::script()]))?;
+    kubectl(&["delete", "pod/admin"]).map(|_| open)
+}
+
+/// More Services than fit the send buffer that a kernel has by default.
+fn services_and_volumes_work() -> Result<()> {
+    let object = |kind, name: &str, spec| json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name, "labels": { "app": "web" } }, "spec": spec });
+    let claim = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "1Gi" } } });
+    let container = json!({
+        "name": "main",
+        "image": BUSYBOX,
+        "command": ["sh", "-c", "echo from a volume >/data/index.html && httpd -f -p 8080 -h /data"],
+        "volumeMounts": [{ "name": "data", "mountPath": "/data" }],
+    });
+    let volume = json!({ "name": "data", "persistentVolumeClaim": { "claimName": "data" } });
+    let pod = json!({ "terminationGracePeriodSeconds": 0, "containers": [container], "volumes": [volume] });
+    let service = json!({ "selector": { "app": "web" }, "ports": [{ "port": 80, "targetPort": 8080 }] });
+    let mut objects = vec![object("PersistentVolumeClaim", "data", claim)];
+    objects.extend((0..80).map(|number| object("Service", &format!("web-{number}"), service.clone())));
+    objects.push(object("Pod", "web", pod));
+    create(&objects)?;
+    // A kube-proxy that starts sends all its rules at once.
+    kubectl(&["delete", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-proxy"])?;
+    create(&[object("Service", "last", service)])?;
+    let page =
+        eventually(|| kubectl(&["exec", "web", "--", "wget", "-qO-", "-T", "20", "last.default.svc.cluster.local"]))?;
+    ensure!(page == "from a volume\n", "the page is {page:?}");
+    kubectl(&["delete", "services,pods", "--selector=app=web"]).map(drop)
+}
+
+fn memory_hog_dies_alone(hog: &str, limit: &str, host_users: bool) -> Result<()> {
+    let resources =
+        json!({ "requests": { "cpu": "50m", "memory": "64Mi" }, "limits": { "cpu": "1500m", "memory": limit } });
+    let change = json!({ "spec": { "virtual": { "resources": resources, "hostUsers": host_users } } });
+    management(&format!("patch workerpool demo --type=merge --patch={change}"))?;
     eventually(|| {
         // Not its CPUs, of which an emulated machine has fewer than the limit.
         let size = kubectl(&["get", "node", "demo-worker-0", "-o=jsonpath={.status.capacity.memory}"])?;
-        ensure!(size == "1Gi", "the node reports {size} of memory, and not its limit");
+        ensure!(size == limit, "the node reports {size} of memory, and not its limit");
         Ok(())
     })?;
     management("wait workerpool/demo --for=condition=UpToDate --timeout=20m")?;
 
     // It has no limit of its own, and would end well if the worker's did not hold it.
-    let hog = "run hog --image=sandbox.local/busybox --restart=Never -- dd if=/dev/zero of=/dev/null bs=1500M count=1";
-    kubectl(&hog.split(' ').collect::<Vec<_>>())?;
+    let run = format!("run {hog} --image={BUSYBOX} --restart=Never -- dd if=/dev/zero of=/dev/null bs=1500M count=1");
+    kubectl(&run.split(' ').collect::<Vec<_>>())?;
     let code = eventually(|| {
         let code =
-            kubectl(&["get", "pod/hog", "-o=jsonpath={.status.containerStatuses[0].state.terminated.exitCode}"])?;
+            kubectl(&["get", "pod", hog, "-o=jsonpath={.status.containerStatuses[0].state.terminated.exitCode}"])?;
         ensure!(!code.is_empty(), "the hog has not ended");
         Ok(code)
     })?;
@@ -125,7 +174,17 @@ fn berth(words: &[&str]) -> Result<String> {
     programs::read(Command::new(BERTH).args(words).env("HOME", "/root"))
 }
 
-/// In the tenant.
+fn management(words: &str) -> Result<String> {
+    berth(&"sandbox exec management -- kubectl".split(' ').chain(words.split(' ')).collect::<Vec<_>>())
+}
+
+/// In the tenant, like the next.
+fn create(objects: &[Value]) -> Result<()> {
+    const FILE: &str = "/tmp/objects.json";
+    std::fs::write(FILE, json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string())?;
+    kubectl(&["create", "--validate=false", "--filename", FILE]).map(drop)
+}
+
 fn kubectl(words: &[&str]) -> Result<String> {
     berth(&[&["--sandbox", "connect", "demo", "--", "kubectl"], words].concat())
 }

@@ -10,6 +10,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use berth_api::roles::LEAST_SEND_BUFFER;
 
 use crate::programs::{self, Need, as_root, step};
 
@@ -31,7 +32,8 @@ fn boot() -> Result<()> {
     let kernel_arguments = format!(
         "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.show_status=false systemd.default_timeout_start_sec=0 \
          systemd.run=\"{} guest\" systemd.run_success_action=poweroff-immediate \
-         systemd.run_failure_action=poweroff-immediate",
+         systemd.run_failure_action=poweroff-immediate \
+         sysctl.net.core.wmem_default={LEAST_SEND_BUFFER} sysctl.net.core.wmem_max={LEAST_SEND_BUFFER}",
         disk::XTASK
     );
     let mut qemu = as_root("timeout");

@@ -4,27 +4,32 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{AccessFlags, access};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
+pub const NOT_DELEGATED: &str =
+    "a container cannot make cgroups below its own, which takes a runtime with cgroup_writable and SystemdCgroup";
 
-pub fn enter() -> anyhow::Result<()> {
+pub fn enter(is_confined: bool) -> anyhow::Result<()> {
     let root = Path::new(ROOT);
     let unified = is_unified(root);
     unshare(CloneFlags::CLONE_NEWCGROUP).context("cannot enter a cgroup namespace")?;
     // A mount keeps the view of the namespace in which it was made.
     while umount2(root, MntFlags::MNT_DETACH).is_ok() {}
-    if unified { mount_unified(root) } else { mount_hierarchies(root) }
+    if unified { mount_new("cgroup2", root, "") } else { mount_hierarchies(root) }?;
+    let own = if unified { root.into() } else { root.join("memory") };
+    ensure!(!is_confined || access(&own, AccessFlags::W_OK).is_ok(), NOT_DELEGATED);
+    if unified { delegate(root) } else { Ok(()) }
 }
 
 pub fn is_unified(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
 }
 
-fn mount_unified(root: &Path) -> anyhow::Result<()> {
-    mount_new("cgroup2", root, "")?;
+fn delegate(root: &Path) -> anyhow::Result<()> {
     // Otherwise one process that is killed for the container's memory takes the whole node along. Not always allowed.
     let _ = fs::write(root.join("memory.oom.group"), "0");
     // A group can hand its controllers down only while it has no process of its own.

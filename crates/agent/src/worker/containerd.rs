@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::daemon::Daemon;
+use super::runc;
 use super::settings::CNI_DIRECTORY;
 use crate::cri::SOCKET;
 use crate::files;
@@ -21,22 +22,26 @@ const CAP_SYS_RESOURCE: u32 = 24;
 pub struct Setup {
     may_lower_oom_scores: bool,
     has_overlays: bool,
+    is_confined: bool,
     written: String,
 }
 
 impl Setup {
     /// Writes what never changes. containerd reads a CA's file at each pull.
-    pub fn new(config: &WorkerConfig, has_overlays: bool) -> anyhow::Result<Self> {
+    pub fn new(config: &WorkerConfig, has_overlays: bool, is_confined: bool) -> anyhow::Result<Self> {
         for registry in &config.registries {
             let directory = if registry.host == "*" { "_default" } else { &registry.host };
             ensure!(!directory.contains('/') && !directory.starts_with('.'), "{directory:?} is not a registry's host");
             files::replace(Path::new(HOSTS).join(directory).join("hosts.toml"), &hosts(registry)?)?;
         }
+        is_confined.then(runc::install).transpose()?;
         if !has_overlays {
             tracing::warn!("overlays do not work on this disk, so each container gets a whole copy of its image");
         }
-        let may_lower_oom_scores = has_capability(&read(Path::new("/proc/self/status"))?, CAP_SYS_RESOURCE);
-        Ok(Self { may_lower_oom_scores, has_overlays, written: String::new() })
+        // That takes the capability in the computer's own user namespace.
+        let may_lower_oom_scores =
+            !is_confined && has_capability(&read(Path::new("/proc/self/status"))?, CAP_SYS_RESOURCE);
+        Ok(Self { may_lower_oom_scores, has_overlays, is_confined, written: String::new() })
     }
 
     /// Reads the Secrets' files, and returns whether containerd must start again to see what they now hold.
@@ -57,7 +62,8 @@ impl Setup {
     }
 
     fn settings(&self, config: &WorkerConfig, logins: &Map<String, Value>) -> Value {
-        let runc = json!({"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": false}});
+        let options = json!({"SystemdCgroup": false, "BinaryName": if self.is_confined { runc::PATH } else { "" }});
+        let runc = json!({"runtime_type": "io.containerd.runc.v2", "options": options});
         let images = json!({
             "pinned_images": {"sandbox": config.pause_image},
             "snapshotter": self.snapshotter(),

@@ -25,10 +25,10 @@ const COMPUTER_WIDE: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-pub fn prepare(max_processes: u32) -> anyhow::Result<Capacity> {
+pub fn prepare(max_processes: u32, is_confined: bool) -> anyhow::Result<Capacity> {
     // Private first, so that the shared mounts that pods need have no peer outside the container.
     propagate(MsFlags::MS_PRIVATE)?;
-    cgroups::enter()?;
+    cgroups::enter(is_confined)?;
     // It is read-only in a container that is not privileged, and no mount of its own in one that is.
     let _ = mount(NONE, "/proc/sys", NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND, NONE);
     let capacity = Capacity::read()?;

@@ -12,7 +12,9 @@ mod membership;
 mod orders;
 mod pods;
 mod readiness;
+pub mod runc;
 mod settings;
+pub mod user_namespace;
 mod volumes;
 
 use std::time::Duration;
@@ -57,11 +59,13 @@ pub fn prepare(config: WorkerConfig) -> anyhow::Result<Worker> {
     let address = address.parse().with_context(|| format!("{POD_IP_VARIABLE} is not an IP address"))?;
     let kubelet = Daemon::new("kubelet", settings::kubelet_arguments(&config, &name, address)?);
     let mut containerd = Daemon::new("containerd", vec![format!("--config={}", containerd::CONFIG)]);
-    let capacity =
-        machine::prepare(config.max_processes).context("cannot make this container a node; is it privileged?")?;
+    let is_confined = user_namespace::is_entered()?;
+    let hint = if is_confined { "" } else { "; is it privileged?" };
+    let capacity = machine::prepare(config.max_processes, is_confined)
+        .with_context(|| format!("cannot make this container a node{hint}"))?;
     capacity.require_enough()?;
-    settings::write(&config, &capacity)?;
-    let mut setup = Setup::new(&config, machine::has_overlays()?)?;
+    settings::write(&config, &capacity, is_confined)?;
+    let mut setup = Setup::new(&config, machine::has_overlays()?, is_confined)?;
     setup.refresh(&config, &mut containerd)?;
     Ok(Worker { config, name, daemons: Daemons { containerd, kubelet, setup } })
 }

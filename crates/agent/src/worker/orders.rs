@@ -8,7 +8,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_api::roles::{ERASED_ANNOTATION, INOTIFY_ANNOTATION, ORDERS_ANNOTATION, WorkerConfig, WorkerOrders};
+use berth_api::roles::{
+    ERASED_ANNOTATION, INOTIFY_ANNOTATION, ORDERS_ANNOTATION, SEND_BUFFER_ANNOTATION, WorkerConfig, WorkerOrders,
+};
 use berth_api::volume::{WORKER_VOLUME_DIRECTORY, split_directory};
 use berth_volume::quota;
 use futures::{StreamExt, TryStreamExt};
@@ -21,6 +23,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::membership::{self, JoinState};
+use super::user_namespace;
 use super::volumes::claim;
 use crate::repeated_errors::RepeatedErrors;
 
@@ -74,7 +77,12 @@ async fn obey(nodes: &Api<Node>, node: &Node, told: &Told) -> anyhow::Result<()>
     let erased = orders.erase.join(",");
     tokio::task::spawn_blocking(move || carry_out(Path::new(WORKER_VOLUME_DIRECTORY), &orders)).await??;
     let inotify = fs::read_to_string("/proc/sys/fs/inotify/max_user_instances").unwrap_or_default();
-    let reports = BTreeMap::from([(ERASED_ANNOTATION, &*erased), (INOTIFY_ANNOTATION, inotify.trim())]);
+    let buffer = if user_namespace::is_entered()? { user_namespace::send_buffer()?.to_string() } else { String::new() };
+    let reports = BTreeMap::from([
+        (ERASED_ANNOTATION, &*erased),
+        (INOTIFY_ANNOTATION, inotify.trim()),
+        (SEND_BUFFER_ANNOTATION, &buffer),
+    ]);
     if reports.iter().any(|(name, value)| node.annotations().get(*name).map_or("", String::as_str) != *value) {
         let patch = json!({"metadata": {"annotations": reports}});
         nodes.patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;

@@ -22,11 +22,16 @@ const KUBELET_CONFIG: &str = "/run/berth/kubelet.json";
 const BOOTSTRAP_KUBECONFIG: &str = "/run/berth/bootstrap.json";
 const RESOLV_CONF: &str = "/run/berth/resolv.conf";
 
-pub fn write(config: &WorkerConfig, capacity: &Capacity) -> anyhow::Result<()> {
+pub fn write(config: &WorkerConfig, capacity: &Capacity, is_confined: bool) -> anyhow::Result<()> {
     let read = |path| fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
     let mut reserved = capacity.reserved();
     reserved["ephemeral-storage"] = disk::reserved(config)?.to_string().into();
-    files::replace(KUBELET_CONFIG, &format!("{:#}\n", kubelet(config, &reserved)))?;
+    let mut kubelet = kubelet(config, &reserved);
+    if is_confined {
+        // It cannot lower its score, and would log that without end.
+        kubelet["oomScoreAdj"] = read("/proc/self/oom_score_adj")?.trim().parse::<i32>()?.into();
+    }
+    files::replace(KUBELET_CONFIG, &format!("{kubelet:#}\n"))?;
     files::replace(BOOTSTRAP_KUBECONFIG, &format!("{:#}\n", bootstrap_kubeconfig(config)))?;
     files::replace(RESOLV_CONF, &name_servers(&read("/etc/resolv.conf")?))?;
     fs::create_dir_all(CNI_DIRECTORY).with_context(|| format!("cannot make {CNI_DIRECTORY}"))

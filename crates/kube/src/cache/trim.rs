@@ -1,6 +1,6 @@
 //! What is dropped from an object before it is cached. No planner reads it, and a change of it is no change.
 
-use berth_api::names::SET_LABEL;
+use berth_api::names::{CONFINED_WORKERS_LABEL, SET_LABEL};
 use berth_plan::ingress::ROUTE_KINDS;
 use berth_plan::objects::{Kind, items, kind};
 use serde_json::{Map, Value, json};
@@ -13,8 +13,10 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
     if *kind == kind::NODE {
         let ready = items(&object["status"]["conditions"]).iter().filter(|it| it["type"] == "Ready");
         let conditions: Vec<_> = ready.map(|it| only(it, &["type", "status"])).collect();
+        let mut metadata = only(&object["metadata"], &["name", "deletionTimestamp"]);
+        metadata["labels"] = only(&object["metadata"]["labels"], &[CONFINED_WORKERS_LABEL]);
         return Some(json!({
-            "metadata": only(&object["metadata"], &["name", "deletionTimestamp"]),
+            "metadata": metadata,
             "spec": only(&object["spec"], &["podCIDRs"]),
             "status": { "addresses": object["status"]["addresses"], "conditions": conditions },
         }));

@@ -14,7 +14,7 @@ use berth_plan::pool::volume_servers::{PoolPods, VolumeServers, have_volumes};
 use berth_plan::pool::volumes::{self, Volumes, Waiting};
 use berth_plan::pool::{Pool, ROLE, steps};
 use berth_plan::tenant::{Home, services};
-use berth_plan::{bootstrap_token, drain, shared};
+use berth_plan::{bootstrap_token, drain, probes, shared};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -75,8 +75,20 @@ impl Controller for Pools {
         let of_tenant = context.read.all(Some(&pool.namespace), Filter::SharedPoolOf(key.name)).await?;
         let shared_pool =
             shared::accepted(&of_tenant).map(|it| it.name().to_owned()).filter(|it| it != resource.name());
-        let observed =
-            Observed { resource, settings, pass, tenant, access, namespace, policy, neighbours, shared_pool, workers };
+        let confinement_probe = context.read.cached().find(&probes::confinement::result_key(settings)).await?;
+        let observed = Observed {
+            resource,
+            settings,
+            pass,
+            tenant,
+            access,
+            namespace,
+            policy,
+            neighbours,
+            shared_pool,
+            confinement_probe,
+            workers,
+        };
         Ok(planner::plan(&observed, Timestamp::now()))
     }
 }

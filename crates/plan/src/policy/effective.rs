@@ -183,11 +183,13 @@ pub struct Existing {
     pub pods: Option<PodSpec>,
 }
 
-/// `neighbours` are the namespace's pools, and matter only if the policy limits their workers.
+/// `neighbours` are the namespace's pools, and matter only if the policy limits their workers. `nodes` says whether the
+/// management nodes can confine workers, once that is known.
 pub fn pool(
     asked: &WorkerPool,
     existing: &Existing,
     (settings, policy): (&Settings, Option<&TenantPolicy>),
+    nodes: Option<&Verdict>,
     namespace: &Namespace,
     neighbours: &[WorkerPool],
 ) -> Effective<WorkerPool> {
@@ -200,10 +202,17 @@ pub fn pool(
         changes.of_shared(workers, rules.overrides.workers, level == "restricted");
     } else if kind == WorkerKind::Virtual {
         changes.of_virtual(&mut spec.r#virtual, rules.overrides.workers);
-        let is_privileged = spec.r#virtual.security_context.as_ref().is_none_or(|it| it.privileged == Some(true));
-        security = (is_privileged && ["baseline", "restricted"].contains(&&*level))
-            .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers are privileged"))
-            .or(confinement::hold_unless_granted(&mut spec.r#virtual, existing.pods.as_ref(), namespace, settings));
+        let (workers, run) = (&mut spec.r#virtual, existing.pods.as_ref());
+        let unknown = Err(Cause::new(Reason::Waiting, "Berth is finding out whether the nodes can confine workers"));
+        if nodes.is_none() && run.is_none() && confinement::depends_on_nodes(workers, run) {
+            return Effective { resource, effect: None, allowed: Some(unknown), is_irreplaceable: true };
+        }
+        let nodes = nodes.unwrap_or(&unknown);
+        confinement::choose(workers, run, nodes);
+        let needs_level = workers.security_context.as_ref().is_none_or(|it| it.privileged == Some(true));
+        security = (needs_level && ["baseline", "restricted"].contains(&&*level))
+            .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers need privileged"))
+            .or(confinement::hold_unless_granted(workers, run, namespace, (settings, nodes)));
     }
     let kind = refusal("the worker kind", kind, rules.allowed.workers.as_deref());
 

@@ -87,6 +87,7 @@ fn effective_pool(
         pool,
         &effective::Existing { workers, pods: None },
         (&settings, Some(policy)),
+        Some(&Err(crate::verdict::Cause::new(berth_api::Reason::Forbidden, "no nodes"))),
         &Namespace::default(),
         all,
     )

@@ -1,13 +1,15 @@
 //! What keeps a tenant's admin from being root on a management node. Privilege is granted, never assumed.
 
-use berth_api::names::PRIVILEGED_WORKERS_LABEL;
+use berth_api::names::{CONFINED_RUNTIME, PRIVILEGED_WORKERS_LABEL};
 use berth_api::pool::{Confinement, WorkerPoolSpec};
 use berth_api::settings::Settings;
 use berth_api::shared::Level;
 use berth_api::workers::VirtualWorkers;
 use k8s_openapi::api::core::v1::{Namespace, PodSpec};
+use serde_json::{Value, json};
 
 use crate::objects::Typed;
+use crate::verdict::Verdict;
 
 /// Only the platform's admin makes RuntimeClasses, so the name is theirs.
 pub(super) fn is_kata(runtime_class: Option<&str>) -> bool {
@@ -36,15 +38,38 @@ pub fn of(spec: &WorkerPoolSpec) -> Confinement {
     }
 }
 
+/// Whether it depends on the management nodes how `workers` are confined. `run` is the template that they have.
+pub fn depends_on_nodes(workers: &VirtualWorkers, run: Option<&PodSpec>) -> bool {
+    workers.runtime_class_name.is_none() && workers.host_users.map_or(run.is_none(), |it| !it) && !has_own_class(run)
+}
+
+fn has_own_class(run: Option<&PodSpec>) -> bool {
+    run.is_some_and(|it| it.runtime_class_name.as_deref() == Some(CONFINED_RUNTIME))
+}
+
+/// Fills in what the spec leaves open. New workers are confined if the `nodes` allow it, and others stay as they `run`.
+pub fn choose(workers: &mut VirtualWorkers, run: Option<&PodSpec>, nodes: &Verdict) {
+    let stays = has_own_class(run) && workers.runtime_class_name.is_none() && workers.host_users != Some(true);
+    if stays || (depends_on_nodes(workers, run) && nodes.is_ok()) {
+        workers.runtime_class_name = Some(CONFINED_RUNTIME.into());
+    }
+    if workers.runtime_class_name.as_deref() == Some(CONFINED_RUNTIME) {
+        workers.host_users.get_or_insert(false);
+    }
+}
+
 /// Why a new pool cannot be privileged, if it cannot.
-pub fn missing_grant(namespace: &Namespace, settings: &Settings) -> Option<String> {
+fn missing_grant(namespace: &Namespace, settings: &Settings, nodes: &Verdict) -> Option<String> {
     let is_granted = namespace.label(PRIVILEGED_WORKERS_LABEL).map_or(settings.privileged_workers, |it| it == "true");
+    let confine = match nodes {
+        Ok(()) => "leave virtual.hostUsers and virtual.runtimeClassName out, so that they are confined".to_owned(),
+        Err(why) => format!("have nodes prepared to confine them, as docs/confined-workers.md says ({why})"),
+    };
     (!is_granted).then(|| {
         format!(
             "virtual workers would be privileged, so the tenant's admin could become root on a management node. Use \
-             shared workers (`berth create --shared`), hosts, or a runtime that confines them (virtual.runtimeClassName \
-             or virtual.hostUsers), or have the platform's admin run `kubectl label namespace {} \
-             {PRIVILEGED_WORKERS_LABEL}=true --overwrite`",
+             shared workers (`berth create --shared`) or hosts, or {confine}, or have the platform's admin run `kubectl \
+             label namespace {} {PRIVILEGED_WORKERS_LABEL}=true --overwrite`",
             namespace.name()
         )
     })
@@ -56,16 +81,67 @@ pub fn hold_unless_granted(
     workers: &mut VirtualWorkers,
     run: Option<&PodSpec>,
     namespace: &Namespace,
-    settings: &Settings,
+    (settings, nodes): (&Settings, &Verdict),
 ) -> Option<String> {
     let asked = of_pods(workers.host_users, workers.runtime_class_name.as_deref());
     if asked != Confinement::Privileged || run.map(of_template) == Some(asked) {
         return None;
     }
-    let refusal = missing_grant(namespace, settings)?;
+    let refusal = missing_grant(namespace, settings, nodes)?;
     if let Some(run) = run {
         workers.host_users = run.host_users;
         workers.runtime_class_name = run.runtime_class_name.as_deref().map(Into::into);
     }
     Some(refusal)
+}
+
+/// What a worker needs to mount file systems and run containers. In a user namespace, none of it reaches the node.
+pub(super) fn default_security_context(workers: &VirtualWorkers) -> Value {
+    if workers.host_users != Some(false) {
+        return json!({ "privileged": true });
+    }
+    // The usual profiles forbid pivot_root and mounts, and a /proc with masks cannot be mounted again.
+    json!({
+        "capabilities": { "add": ["ALL"] },
+        "procMount": "Unmasked",
+        "seccompProfile": { "type": "Unconfined" },
+        "appArmorProfile": { "type": "Unconfined" },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_api::Reason;
+
+    use super::*;
+    use crate::verdict::Cause;
+
+    #[test]
+    fn new_pools_are_confined_where_nodes_allow_it_and_others_stay_as_they_are() {
+        let own = json!({ "hostUsers": false, "runtimeClassName": CONFINED_RUNTIME });
+        let (none, kata) = (json!({}), json!({ "runtimeClassName": "kata" }));
+        let (mapped, privileged) = (json!({ "hostUsers": false }), json!({ "hostUsers": true }));
+        let named = json!({ "runtimeClassName": CONFINED_RUNTIME });
+        for (asked, run, is_allowed, expected) in [
+            (&none, None, true, &own),
+            (&none, None, false, &none),
+            (&none, Some(&none), true, &none),
+            (&none, Some(&own), false, &own),
+            (&mapped, Some(&none), true, &own),
+            (&mapped, Some(&own), false, &own),
+            (&mapped, None, false, &mapped),
+            (&named, None, false, &own),
+            (&privileged, None, true, &privileged),
+            (&privileged, Some(&own), true, &privileged),
+            (&kata, None, true, &kata),
+            (&kata, Some(&own), true, &kata),
+        ] {
+            let read = |fields: &Value| serde_json::from_value::<VirtualWorkers>(fields.clone()).unwrap();
+            let pods: Option<PodSpec> = run.map(|it| serde_json::from_value(it.clone()).unwrap());
+            let nodes = if is_allowed { Ok(()) } else { Err(Cause::new(Reason::Forbidden, "no")) };
+            let mut workers = read(asked);
+            choose(&mut workers, pods.as_ref(), &nodes);
+            assert_eq!(workers, read(expected), "{asked} that runs as {run:?}, with {nodes:?}");
+        }
+    }
 }

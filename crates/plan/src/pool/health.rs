@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::condition::{self, Conditioned, READY};
-use berth_api::roles::{INOTIFY_ANNOTATION, LEAST_INOTIFY_INSTANCES};
+use berth_api::roles::{INOTIFY_ANNOTATION, LEAST_INOTIFY_INSTANCES, LEAST_SEND_BUFFER, SEND_BUFFER_ANNOTATION};
 use berth_api::tenant::Record;
 use berth_api::{Reason, TenantCluster};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -89,14 +89,27 @@ pub fn network_distinct(record: &Record, management: &Management) -> Verdict {
 
 /// As the workers report it on their Nodes.
 pub fn low_limit(nodes: &[Node], pods: &[Pod]) -> Option<Cause> {
-    nodes.iter().find_map(|node| {
-        let limit = node.annotation(INOTIFY_ANNOTATION)?.parse::<u32>().ok().filter(|it| *it < LEAST_INOTIFY_INSTANCES)?;
-        let place = pods.iter().find(|pod| pod.name() == node.name())?.spec.as_ref()?.node_name.as_ref()?;
-        let message = format!(
-            "fs.inotify.max_user_instances is {limit} on management node {place}, so with a few workers there, pods fail \
-             with \"too many open files\": raise it to {LEAST_INOTIFY_INSTANCES} or more"
-        );
-        Some(Cause::new(Reason::LowLimit, message))
+    let limits = [
+        (
+            INOTIFY_ANNOTATION,
+            LEAST_INOTIFY_INSTANCES,
+            "fs.inotify.max_user_instances",
+            "with a few workers there, pods fail with \"too many open files\": raise it",
+        ),
+        (
+            SEND_BUFFER_ANNOTATION,
+            LEAST_SEND_BUFFER,
+            "net.core.wmem_default or net.core.wmem_max",
+            "kube-proxy in a confined worker fails with \"Message too long\" as Services are added: raise both",
+        ),
+    ];
+    limits.into_iter().find_map(|(annotation, least, setting, harm)| {
+        nodes.iter().find_map(|node| {
+            let limit = node.annotation(annotation)?.parse::<u32>().ok().filter(|it| *it < least)?;
+            let place = pods.iter().find(|pod| pod.name() == node.name())?.spec.as_ref()?.node_name.as_ref()?;
+            let message = format!("{setting} is {limit} on management node {place}, so {harm} to {least} or more");
+            Some(Cause::new(Reason::LowLimit, message))
+        })
     })
 }
 

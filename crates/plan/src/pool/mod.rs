@@ -11,6 +11,7 @@ pub mod image_check;
 pub mod node;
 pub mod planner;
 pub(crate) mod resources;
+pub mod runtime_class;
 pub mod steps;
 pub mod token;
 pub mod volume_servers;

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::containerd::Pulling;
 use super::resources::{self, Resources};
+use super::runtime_class::NEEDS_USER_NAMESPACE_ANNOTATION;
 use super::{Pool, WORKER, claims, confinement};
 use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::flags::with_extra;
@@ -105,7 +106,8 @@ impl Workers<'_> {
             [Some(bootstrap), state, pulling.volume()].into_iter().flatten().unzip();
         mounts.extend(claims::mounts(pool).chain(pod::secret_mounts(&settings.pod)));
 
-        let powers = settings.security_context.as_ref().map_or(json!({ "privileged": true }), |context| json!(context));
+        let powers = settings.security_context.as_ref();
+        let powers = powers.map_or_else(|| confinement::default_security_context(settings), |context| json!(context));
         let own = json!({
             "securityContext": merged(json!({ "runAsUser": 0 }), powers),
             "volumeMounts": mounts,
@@ -132,7 +134,10 @@ impl Workers<'_> {
             "containers": [container],
             "volumes": volumes,
         });
-        let metadata = pool.set().with_common(&tenant.spec.common_metadata).metadata();
+        let mut metadata = pool.set().with_common(&tenant.spec.common_metadata).metadata();
+        if settings.host_users == Some(false) {
+            metadata["annotations"][NEEDS_USER_NAMESPACE_ANNOTATION] = json!("true");
+        }
         pod::template(merged(metadata, json!({ "labels": pool.labels() })), spec, &settings.pod, &images)
     }
 }

@@ -123,6 +123,7 @@ impl World {
             policy: None,
             neighbours: Vec::new(),
             shared_pool: None,
+            confinement_probe: Some(typed(&json!({ "data": { "obstacle": "no nodes" } }))),
             workers: Workers::Virtual(Box::new(found)),
         };
         planner::plan(&observed, *now)

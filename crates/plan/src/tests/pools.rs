@@ -70,8 +70,7 @@ fn a_pool_with_every_setting() {
 #[test]
 fn confined_pools() {
     let kata = resource("kata", json!({ "virtual": { "runtimeClassName": "kata-qemu" } }));
-    let powers = json!({ "capabilities": { "add": ["ALL"] }, "procMount": "Unmasked", "seccompProfile": { "type": "Unconfined" } });
-    let mapped = resource("mapped", json!({ "virtual": { "hostUsers": false, "securityContext": powers } }));
+    let mapped = resource("mapped", json!({ "virtual": { "hostUsers": false, "runtimeClassName": "berth-confined" } }));
     let [kata, mapped] = [kata, mapped].map(|pool| objects(&pool, &Inventory::default()));
     assert!(!manifests(&kata).contains("emptyDir") && !manifests(&mapped).contains("privileged"));
     insta::assert_snapshot!(manifests(kata.iter().chain(&mapped)));

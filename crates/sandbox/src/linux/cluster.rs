@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use berth_api::names::CONFINED_WORKERS_LABEL;
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 
@@ -85,7 +86,10 @@ pub fn registration(state: &State, name: &MachineName) -> Result<Value> {
     let addresses: Vec<_> = state.machine(name)?.addresses(state.ipv6).iter().map(ToString::to_string).collect();
     Ok(json!({
         "taints": [],
-        "kubeletExtraArgs": [{"name": "node-ip", "value": addresses.join(",")}],
+        "kubeletExtraArgs": [
+            {"name": "node-ip", "value": addresses.join(",")},
+            {"name": "node-labels", "value": format!("{CONFINED_WORKERS_LABEL}=true")},
+        ],
         // These judge the computer, which the sandbox has to take as it is.
         "ignorePreflightErrors": ["SystemVerification", "NumCPU", "Mem"],
     }))

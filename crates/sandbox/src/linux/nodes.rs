@@ -1,6 +1,7 @@
 //! What `sandbox up --nodes` adds to the management cluster: further nodes, zones, and the enforcement of NetworkPolicies.
 
 use anyhow::Result;
+use berth_api::names::CONFINED_WORKERS_LABEL;
 use berth_api::roles::{
     CNI_RESULT_DIRECTORY, CONFIG_VARIABLE, NODE_NAME_VARIABLE, POD_ADDRESS_DIRECTORY, PoliciesConfig,
 };
@@ -23,7 +24,8 @@ pub fn join(paths: &Paths, state: &State) -> Result<()> {
     for (name, zone) in nodes {
         // Before its kubelet, so that it has the ranges that the switch routes to it.
         let spec = json!({ "podCIDRs": families(&pod_ranges(state.machine(&name)?.number), state.ipv6) });
-        let metadata = json!({ "name": name, "labels": { "topology.kubernetes.io/zone": zone } });
+        let metadata =
+            json!({ "name": name, "labels": { "topology.kubernetes.io/zone": zone, CONFINED_WORKERS_LABEL: "true" } });
         cluster::apply(paths, &json!([{ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec }]))?;
         if name != MachineName::first() {
             step(&format!("Joining node {name}"), |_| join_one(paths, state, &name))?;

@@ -11,6 +11,7 @@ mod chart;
 mod charts;
 mod claims;
 mod cluster_api;
+mod confined;
 mod data_stores;
 mod declared;
 mod drill;

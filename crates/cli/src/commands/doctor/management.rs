@@ -11,7 +11,7 @@ use berth_kube::Query;
 use berth_net::tls::Identity;
 use berth_plan::host::endpoint::{EnrolmentInfo, info_key};
 use berth_plan::objects::{Key, Typed, annotation, kind, name};
-use berth_plan::{load_balancers, network_probe};
+use berth_plan::{load_balancers, probes};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 
@@ -41,7 +41,9 @@ pub async fn check(target: &Target) -> Result<Vec<Finding>> {
         findings.push(Finding::or_unknown(role, server(target, &settings, name, role).await));
     }
     findings.push(Finding::or_unknown("reachability", reachability(target, &settings).await));
-    findings.extend([Finding::or_unknown("isolation", isolation(target, &settings).await), default_version(&settings)]);
+    findings.push(Finding::or_unknown("isolation", isolation(target, &settings).await));
+    findings.push(Finding::or_unknown("confinement", confinement(target, &settings).await));
+    findings.push(default_version(&settings));
     Ok(findings)
 }
 
@@ -80,8 +82,8 @@ fn default_version(settings: &Settings) -> Finding {
 
 async fn isolation(target: &Target, settings: &Settings) -> Result<Finding> {
     const CHECK: &str = "isolation";
-    let result = target.cluster.find(&network_probe::result_key(settings)).await?;
-    Ok(match result.as_ref().map(network_probe::verdict) {
+    let result = target.cluster.find(&probes::network::result_key(settings)).await?;
+    Ok(match result.as_ref().map(probes::network::verdict) {
         Some(Ok(())) => Finding::ok(CHECK, "the management cluster enforces NetworkPolicies"),
         Some(Err(cause)) if target.sandbox.is_some() => {
             Finding::warning(CHECK, cause.message, "make the sandbox anew with `berth sandbox up --nodes 1`")
@@ -91,6 +93,24 @@ async fn isolation(target: &Target, settings: &Settings) -> Result<Finding> {
             CHECK,
             "the operator has not yet found out whether NetworkPolicies are enforced",
             "run this again in a minute; if it stays so, the operator's log says why",
+        ),
+    })
+}
+
+async fn confinement(target: &Target, settings: &Settings) -> Result<Finding> {
+    const CHECK: &str = "confinement";
+    let result = target.cluster.find(&probes::confinement::result_key(settings)).await?;
+    Ok(match result.as_ref().map(probes::confinement::verdict) {
+        Some(Ok(())) => Finding::ok(CHECK, "new virtual workers get a user namespace"),
+        Some(Err(cause)) => Finding::warning(
+            CHECK,
+            format!("virtual workers cannot be confined, so they need a grant of privilege: {cause}"),
+            "prepare nodes as docs/confined-workers.md says, or use shared workers",
+        ),
+        None => Finding::warning(
+            CHECK,
+            "the operator has not yet found out whether virtual workers can be confined",
+            "run this again in two minutes; if it stays so, the operator's log says why",
         ),
     })
 }

@@ -9,7 +9,7 @@ use berth_plan::pool::claims::volume_set;
 use berth_plan::tenant::planners::control_plane::{self as planner, Around, DEPENDENTS, Observed};
 use berth_plan::tenant::upgrade::{Kubelet, kubelet_of};
 use berth_plan::tenant::{Home, KINDS, gateway_names};
-use berth_plan::{data_store, ingress, load_balancers, network_probe, registration};
+use berth_plan::{data_store, ingress, load_balancers, probes, registration};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -65,7 +65,7 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         namespace: namespace.unwrap_or_default(),
         management,
         gateway,
-        network_probe: read.cached().find(&network_probe::result_key(context.settings)).await?,
+        network_probe: read.cached().find(&probes::network::result_key(context.settings)).await?,
         backups,
         restores,
         ..Around::default()

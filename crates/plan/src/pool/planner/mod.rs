@@ -21,7 +21,7 @@ use super::{Pool, confinement};
 use crate::objects::Typed;
 use crate::policy::effective::{self, Existing};
 use crate::reconcile::Next;
-use crate::tenant;
+use crate::{probes, tenant};
 
 /// After a drain that ran to its deadline, for the workers to stop and their Nodes to be removed.
 const TIME_TO_STOP: SignedDuration = SignedDuration::from_mins(3);
@@ -74,7 +74,9 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             }
         };
         let rules = (observed.settings, observed.policy.as_ref());
-        let effective = effective::pool(asked, &existing, rules, &observed.namespace, &observed.neighbours);
+        let nodes = observed.confinement_probe.as_ref().map(probes::confinement::verdict);
+        let effective =
+            effective::pool(asked, &existing, rules, nodes.as_ref(), &observed.namespace, &observed.neighbours);
         plan.status.policy = effective.effect;
         plan.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
         let pool = Pool::of(&effective.resource);

@@ -7,7 +7,7 @@ use berth_api::condition::{self, Conditioned, READY};
 use berth_api::settings::Settings;
 use berth_api::{Backup, Restore};
 use berth_api::{Host, TenantCluster, TenantPolicy, WorkerPool};
-use k8s_openapi::api::core::v1::{Event, LimitRange, Namespace, Node, Pod, ResourceQuota, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Namespace, Node, Pod, ResourceQuota, Service};
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::{Value, json};
 
@@ -32,6 +32,8 @@ pub struct Observed<'a> {
     pub neighbours: Vec<WorkerPool>,
     /// The tenant's pool of shared workers, if that is another.
     pub shared_pool: Option<String>,
+    /// At [`crate::probes::confinement::result_key`].
+    pub confinement_probe: Option<ConfigMap>,
     pub workers: Workers,
 }
 

@@ -46,7 +46,8 @@ pub fn create(paths: &Paths, state: &State, name: &MachineName) -> Result<()> {
     };
     let identity = files::read("/proc/sys/kernel/random/uuid")?.replace('-', "");
     for (path, content) in settings::files(state, name, identity)? {
-        files::write(place(&path)?, content)?;
+        let mode = if path == settings::DELEGATING_RUNC { 0o755 } else { 0o644 };
+        files::replace(&place(&path)?, content.as_bytes(), mode)?;
     }
     for (path, target) in settings::links() {
         files::symlink(&place(&path)?, target)?;

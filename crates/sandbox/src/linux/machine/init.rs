@@ -48,6 +48,9 @@ pub fn run(paths: &Paths, name: &MachineName) -> Result<()> {
     // From here on, relative paths are the machine's and absolute ones the computer's.
     mount_disk(paths, name, state.machine(name)?)?;
     mount("tmpfs", "run", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
+    if state.is_management_node(name) {
+        mount_unmasked()?;
+    }
     mount_proc()?;
     mount("sysfs", "sys", MsFlags::MS_RDONLY, "")?;
     if state.is_management_node(name) {
@@ -87,6 +90,16 @@ fn mount_disk(paths: &Paths, name: &MachineName, machine: &Machine) -> Result<()
     })?;
     chdir(&root)?;
     bind(disk.join("data"), "var/lib")
+}
+
+/// The kernel lets a user namespace mount proc and sysfs only where one of each is mounted with nothing hidden.
+fn mount_unmasked() -> Result<()> {
+    let place = Path::new("run/unmasked");
+    files::directory_with_mode(place, 0o700)?;
+    ["proc", "sysfs"].into_iter().try_for_each(|kind| {
+        files::directory(place.join(kind))?;
+        mount(kind, place.join(kind), MsFlags::empty(), "")
+    })
 }
 
 /// Of the kernel's settings, a machine may change only those of its own network.

@@ -3,14 +3,17 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use berth_api::names::CONFINED_RUNTIME;
 use berth_api::roles::{POD_ADDRESS_DIRECTORY, POD_NETWORK};
 use serde_json::{Value, json};
 
 use crate::MachineName;
 use crate::addresses::{DOMAIN, SWITCH, families, pod_ranges};
 use crate::images::{self, CNI_DIRECTORY, PAUSE};
+use crate::linux::cgroup;
 use crate::state::State;
 
+pub const DELEGATING_RUNC: &str = "/usr/local/sbin/delegating-runc";
 /// Units that would touch the computer's kernel or devices, and servers that are installed only to be used elsewhere.
 const MASKED: [&str; 24] = [
     "apt-daily-upgrade.timer",
@@ -72,6 +75,7 @@ pub fn files(state: &State, name: &MachineName, identity: String) -> Result<Vec<
         ("/etc/hosts", hosts),
         ("/etc/resolv.conf", format!("nameserver {SWITCH}\n")),
         ("/etc/containerd/config.toml", containerd()),
+        (DELEGATING_RUNC, include_str!("delegating-runc.sh").into()),
         ("/etc/kubelet.conf.d/10-sandbox.conf", format!("{:#}\n", kubelet())),
         ("/etc/systemd/system/kubelet.service", KUBELET_UNIT.into()),
         ("/etc/systemd/system.conf.d/sandbox.conf", "[Manager]\nDefaultTimeoutStopSec=10s\n".into()),
@@ -93,6 +97,11 @@ pub fn links() -> impl Iterator<Item = (String, &'static str)> {
 }
 
 fn containerd() -> String {
+    let delegation = if cgroup::is_v2() {
+        "cgroup_writable = true".into()
+    } else {
+        format!("options.BinaryName = {DELEGATING_RUNC:?}")
+    };
     format!(
         r#"version = 3
 
@@ -111,6 +120,11 @@ cni.bin_dirs = ["{CNI_DIRECTORY}"]
 [plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options.SystemdCgroup = true
+
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.{CONFINED_RUNTIME}]
+runtime_type = "io.containerd.runc.v2"
+options.SystemdCgroup = true
+{delegation}
 "#
     )
 }

@@ -100,7 +100,7 @@ pub enum ExpiredIndex {
     Accepted,
 }
 
-/// Puts its programs in `usr/bin` below `root`. Of `system`, they need only the C library.
+/// Puts its programs in `usr/bin` below `root`, and its runc in `usr/sbin`. They run on `system`.
 pub fn containerd(system: &System, expired: ExpiredIndex, root: &Path) -> Result<()> {
     let architecture = system.architecture;
     let (unpacked, directory) = (root.join("unpacked"), root.join("usr/bin"));
@@ -119,6 +119,8 @@ pub fn containerd(system: &System, expired: ExpiredIndex, root: &Path) -> Result
         fs::rename(unpacked.join("usr/bin").join(program), directory.join(program))
             .with_context(|| format!("Debian's package has no {program}"))?;
     }
+    files::directory(root.join("usr/sbin"))?;
+    fs::rename(unpacked.join("usr/sbin/runc"), root.join("usr/sbin/runc")).context("Debian's packages have no runc")?;
     if Program::read("/proc/self/exe".as_ref())?.architecture == architecture {
         process::run("containerd", system.command(&directory.join("containerd")).arg("--version"), "", LONG)
             .with_context(|| format!("the containerd of Debian {SUITE_OF_CONTAINERD} does not run on {SUITE}"))?;

@@ -98,7 +98,11 @@ fn closed_places(space: &Space, tenant: &Tenant) -> Result<Vec<String>> {
     ] {
         places.push(format!("{}:{port}", address(&owner.pods(component)?[0])));
     }
-    for pod in space.kubectl.within("berth-system").list("pods -l app.kubernetes.io/component!=probe")? {
+    for pod in space
+        .kubectl
+        .within("berth-system")
+        .list("pods -l app.kubernetes.io/component!=probe,app.kubernetes.io/component!=confinement-probe")?
+    {
         places.push(format!("{}:8080", address(&pod)));
     }
     Ok(places)

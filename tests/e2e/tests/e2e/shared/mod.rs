@@ -2,7 +2,7 @@
 
 mod lifecycle;
 mod ways_out;
-mod workloads;
+pub mod workloads;
 
 use anyhow::{Result, ensure};
 use berth_e2e::{BUSYBOX, Kubectl, Run, Space, Tenant, eventually, step};
@@ -42,7 +42,7 @@ fn container(more: Value) -> Value {
 }
 
 /// Waits until `script` prints `expected` in the pod.
-fn prints(kubectl: &Kubectl, pod: &str, script: &str, expected: &str) -> Result<()> {
+pub fn prints(kubectl: &Kubectl, pod: &str, script: &str, expected: &str) -> Result<()> {
     eventually(|| {
         let output = kubectl.shell(pod, script)?;
         ensure!(output == expected, "`{script}` prints {output:?}, and not {expected:?}");

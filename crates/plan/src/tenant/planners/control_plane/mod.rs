@@ -32,7 +32,7 @@ use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
 use crate::tenant::{CONTROL_PLANE, Stopped, storage};
 use crate::verdict::{self, Cause, Verdict};
-use crate::{Error, Result, network_probe};
+use crate::{Error, Result, probes};
 
 const LEFTOVER_LOOK: SignedDuration = SignedDuration::from_mins(1);
 
@@ -179,7 +179,7 @@ fn judge_surroundings(Observed { basics, around }: &Observed, version: Version, 
     plan.conditions.set(SUPPORTED, ended.map_or(Ok(()), |why| Err(Cause::new(Reason::OutOfSupport, why))));
     let has_policies = basics.policy.as_ref().is_none_or(|policy| policy.spec.isolation.enabled.0);
     let probed = around.network_probe.as_ref().filter(|_| has_policies);
-    plan.conditions.set_if_relevant(ISOLATED, probed.map(network_probe::verdict));
+    plan.conditions.set_if_relevant(ISOLATED, probed.map(probes::network::verdict));
 }
 
 /// Which workloads of a tenant that sleeps have no pods. A backup or a fork needs only the storage.

@@ -30,7 +30,7 @@ pub struct Around {
     pub neighbours: Vec<TenantCluster>,
     pub management: Arc<Management>,
     pub gateway: Option<Service>,
-    /// What the operator's probe has found, at [`crate::network_probe::result_key`].
+    /// What the operator's probe has found, at [`crate::probes::network::result_key`].
     pub network_probe: Option<ConfigMap>,
     /// All tenants that hold gateway names of their own choosing, if this one asks for any.
     pub name_holders: Vec<TenantCluster>,

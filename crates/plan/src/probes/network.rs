@@ -5,8 +5,6 @@
 use std::net::IpAddr;
 
 use berth_api::Reason;
-use berth_api::names::Name;
-use berth_api::pod::{Container, PodSettings};
 use berth_api::roles::{ProbeConfig, port};
 use berth_api::settings::Settings;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -14,21 +12,14 @@ use serde_json::json;
 
 use crate::diagnosis::last_end;
 use crate::install;
-use crate::objects::{HasFiles, Key, Kind, Object, PodExt, Set, kind, merged};
-use crate::render::images::ImageSource;
-use crate::render::{ids, pod};
+use crate::objects::{HasFiles, Key, Object, PodExt, kind};
+use crate::render::pod;
 use crate::tenant::isolation::{berth_pods, tcp};
 use crate::verdict::{Cause, Verdict};
 
 const ROLE: &str = "probe";
 const NAME: &str = "berth-network-probe";
 const RESULT: &str = "policiesEnforced";
-const KINDS: &[Kind] = &[kind::CONFIG_MAP, kind::NETWORK_POLICY, kind::POD];
-
-/// They belong to the ConfigMap of Berth's `settings`, so that they go with Berth however it is removed.
-pub fn set(settings: &ConfigMap) -> Set {
-    Set::new(ROLE, &Name::new("berth"), KINDS).owned_by(settings)
-}
 
 pub fn result_key(settings: &Settings) -> Key {
     Key::new(kind::CONFIG_MAP, &settings.namespace, NAME)
@@ -47,22 +38,13 @@ pub fn verdict(result: &ConfigMap) -> Verdict {
 
 /// The policy, and then the pod.
 pub fn objects(settings: &Settings, operator: IpAddr) -> [Object; 2] {
-    let (labels, images) = (install::labels(ROLE), ImageSource::new(settings));
     let policy = json!({
-        "podSelector": { "matchLabels": labels },
+        "podSelector": { "matchLabels": install::labels(ROLE) },
         "policyTypes": ["Egress"],
         "egress": [{ "to": [berth_pods(settings, "operator")], "ports": tcp(&[port::REVIEW]) }],
     });
     let config = ProbeConfig { allowed: (operator, port::REVIEW).into(), forbidden: (operator, port::HEALTH).into() };
-    let own = json!({ "resources": pod::requests("10m", "8Mi"), "securityContext": pod::confined(&[]) });
-    let container = merged(pod::berth_role(ROLE, &settings.image, &config), own);
-    let spec = json!({
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 1,
-        "securityContext": ids::as_the_image_says(),
-        "containers": [pod::container(container, &Container::default(), &images)],
-    });
-    let body = pod::template(json!({ "labels": labels }), spec, &PodSettings::default(), &images);
+    let body = super::pod(settings, ROLE, pod::berth_role(ROLE, &settings.image, &config), json!({}));
     [(kind::NETWORK_POLICY, json!({ "spec": policy })), (kind::POD, body)]
         .map(|(kind, body)| Object::new(kind, &settings.namespace, NAME, body))
 }

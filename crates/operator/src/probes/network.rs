@@ -1,4 +1,4 @@
-//! Runs the probe of `berth_plan::network_probe` now and then, and is the program in its pod.
+//! Whether NetworkPolicies are enforced: the operator's part, and the program in the pod.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -6,23 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::roles::{POD_IP_VARIABLE, ProbeConfig};
-use berth_api::settings::SETTINGS_CONFIG_MAP;
-use berth_plan::network_probe as probe;
-use berth_plan::objects::{Key, kind};
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use berth_plan::probes::network as probe;
 use tokio::time::{sleep, timeout};
 
+use super::{FAILURES_UNTIL_UNKNOWN, INTERVAL, POLL, RETRY_PAUSE, remove};
 use crate::Operator;
 
-const INTERVAL: Duration = Duration::from_hours(1);
-const RETRY_PAUSE: Duration = Duration::from_mins(5);
 const POD_DEADLINE: Duration = Duration::from_mins(5);
-const FAILURES_UNTIL_UNKNOWN: u32 = 3;
-const POLL: Duration = Duration::from_secs(2);
 /// Some networks let a new pod dial anything until they have caught up with it.
 const TRIES: u32 = 15;
 
-pub(crate) async fn keep_probing(operator: &Operator) -> Infallible {
+pub(super) async fn keep_probing(operator: &Operator) -> Infallible {
     // Outside a pod, no pod could dial it.
     let Some(address) = std::env::var(POD_IP_VARIABLE).ok().and_then(|it| it.parse().ok()) else {
         return std::future::pending().await;
@@ -46,30 +40,15 @@ pub(crate) async fn keep_probing(operator: &Operator) -> Infallible {
     }
 }
 
-async fn run(Operator { settings, management, .. }: &Operator, address: std::net::IpAddr) -> Result<()> {
-    let owner = Key::new(kind::CONFIG_MAP, &settings.namespace, SETTINGS_CONFIG_MAP);
-    let set = probe::set(&management.find::<ConfigMap>(&owner).await?.context("Berth's settings are gone")?);
+async fn run(operator: &Operator, address: std::net::IpAddr) -> Result<()> {
+    let (Operator { settings, management, .. }, set) = (operator, super::set(operator).await?);
     let [policy, pod] = probe::objects(settings, address).map(|object| set.stamp(object));
-    let remove = async |key| {
-        while let Some(found) = management.get(key).await? {
-            management.delete(key, &found).await?;
-            sleep(POLL).await;
-        }
-        anyhow::Ok(())
-    };
-    remove(&pod.key).await?;
     management.apply(&policy).await?;
-    management.create(&pod).await?;
-    let outcome = loop {
-        sleep(POLL).await;
-        if let Some(outcome) = probe::outcome(&management.find::<Pod>(&pod.key).await?.context("its pod is gone")?) {
-            break outcome;
-        }
-    };
+    let outcome = super::run(operator, &pod, probe::outcome).await?;
     if let Ok(is_enforced) = outcome {
         management.apply(&set.stamp(probe::result(settings, is_enforced))).await?;
     }
-    remove(&pod.key).await.and(remove(&policy.key).await)?;
+    remove(operator, &pod.key).await.and(remove(operator, &policy.key).await)?;
     outcome.map(drop).map_err(|why| anyhow!(why))
 }
 
