@@ -5101,8 +5101,8 @@ spec:
                             description: >-
                               False gives each worker a user namespace, in which its root is nobody on the
                               management node. True makes it privileged, which takes a grant. If it is left out,
-                              a new pool is confined where the nodes allow that, and a pool that exists stays
-                              as it is.
+                              a pool that exists stays as it is, and a new one that names no RuntimeClass is
+                              confined where the nodes allow that.
                             type: boolean
                           image:
                             description: A whole image reference, used in place of the default.

@@ -29,8 +29,8 @@ pub struct VirtualWorkers {
     /// have berth-confined, unless another is named.
     pub runtime_class_name: Option<ObjectName>,
     /// False gives each worker a user namespace, in which its root is nobody on the management node. True makes it
-    /// privileged, which takes a grant. If it is left out, a new pool is confined where the nodes allow that, and a pool
-    /// that exists stays as it is.
+    /// privileged, which takes a grant. If it is left out, a pool that exists stays as it is, and a new one that names no
+    /// RuntimeClass is confined where the nodes allow that.
     pub host_users: Option<bool>,
     /// The kubelet in each worker.
     pub kubelet: Kubelet,

@@ -20,8 +20,8 @@ type Check = (&'static str, fn() -> Result<()>);
 const CHECKS: &[Check] = &[
     ("The computer has cgroup v2", has_cgroup_v2),
     ("The first command makes a tenant", first_command),
-    ("The log of a tenant's pod can be read", pod_runs),
     ("Its worker is confined, and has no way out", is_confined),
+    ("The log of a tenant's pod can be read", pod_runs),
     ("A pod finds a Service among many, and writes to a volume", services_and_volumes_work),
     ("A memory hog is killed inside its worker", || memory_hog_dies_alone("hog", "1Gi", false)),
     ("So it is inside a privileged worker", || memory_hog_dies_alone("other-hog", "1100Mi", true)),
@@ -162,6 +162,7 @@ fn show_state() {
     show("kubectl get pods --all-namespaces --request-timeout=2m");
     show("kubectl events --all-namespaces --types=Warning --request-timeout=2m");
     show("kubectl logs --selector=app.kubernetes.io/component=worker --tail=60 --request-timeout=2m");
+    show("kubectl get configmap berth-confinement-probe --namespace=berth-system --output=jsonpath={.data}");
     show("journalctl --no-pager --lines=40");
     let _ = berth(&["--sandbox", "describe", "demo"]).map(|description| eprint!("{description}"));
 }

@@ -66,6 +66,19 @@ pub fn prepare(max_processes: u32, is_confined: bool) -> anyhow::Result<Capacity
     Ok(capacity)
 }
 
+/// In a user namespace, overlays mark deleted files in another way, so what was unpacked for one kind of worker would
+/// be wrong for the other.
+pub fn drop_images_of_another_kind(is_confined: bool) -> anyhow::Result<()> {
+    let (images, mark) = (Path::new(WORKER_IMAGE_DIRECTORY), Path::new(WORKER_IMAGE_DIRECTORY).join("berth-confined"));
+    if mark.exists() == is_confined {
+        return Ok(());
+    }
+    for path in fs::read_dir(images).into_iter().flatten().flatten().map(|it| it.path()).filter(|it| it.is_dir()) {
+        fs::remove_dir_all(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+    }
+    if is_confined { files::replace(mark, "") } else { files::remove(mark) }
+}
+
 /// Whether an overlay can be mounted on containerd's disk. It cannot on another overlay, nor on what Kata shares.
 pub fn has_overlays() -> anyhow::Result<bool> {
     let trial = Path::new(WORKER_IMAGE_DIRECTORY).join("berth-trial");

@@ -65,6 +65,7 @@ pub fn prepare(config: WorkerConfig) -> anyhow::Result<Worker> {
         .with_context(|| format!("cannot make this container a node{hint}"))?;
     capacity.require_enough()?;
     settings::write(&config, &capacity, is_confined)?;
+    machine::drop_images_of_another_kind(is_confined)?;
     let mut setup = Setup::new(&config, machine::has_overlays()?, is_confined)?;
     setup.refresh(&config, &mut containerd)?;
     Ok(Worker { config, name, daemons: Daemons { containerd, kubelet, setup } })

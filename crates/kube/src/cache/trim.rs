@@ -23,7 +23,7 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
     } else if *kind == kind::EVENT && !DIAGNOSED.iter().any(|it| object["involvedObject"]["kind"] == *it) {
         return None;
     } else if *kind == kind::POD {
-        let mut spec = only(&object["spec"], &["nodeName"]);
+        let mut spec = only(&object["spec"], &["hostUsers", "nodeName", "runtimeClassName"]);
         for list in ["initContainers", "containers"] {
             spec[list] = items(&object["spec"][list]).iter().map(|it| only(it, &["name", "image"])).collect();
         }

@@ -1,11 +1,11 @@
-//! Whether the management nodes can confine workers. A new pool waits for the first result, so there always is one soon.
+//! Whether the management nodes can confine workers. A new pool waits for the first result.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
 use berth_kube::Query;
-use berth_plan::objects::{Object, Selection, Typed, kind};
+use berth_plan::objects::{NodeExt, Object, Selection, Typed, kind};
 use berth_plan::probes::confinement as probe;
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Node};
 use tokio::time::{sleep, timeout};
@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::{FAILURES_UNTIL_UNKNOWN, INTERVAL, POLL, RETRY_PAUSE, remove};
 use crate::Operator;
 
+const SHORT_PAUSE: Duration = Duration::from_secs(10);
 const POD_DEADLINE: Duration = Duration::from_mins(2);
 /// For a run that has only the API to wait for, on top of that.
 const API_DEADLINE: Duration = Duration::from_mins(2);
@@ -21,15 +22,11 @@ pub(super) async fn keep_probing(operator: &Operator) -> Infallible {
     let mut failures = 0;
     loop {
         let has_nodes = has_prepared_nodes(operator);
-        let passed = timeout(POD_DEADLINE + API_DEADLINE, Box::pin(run(operator, has_nodes, &mut failures))).await;
-        let pause = match passed.map_err(Into::into).flatten() {
-            Ok(passed) if passed || !has_nodes => INTERVAL,
-            Ok(_) => RETRY_PAUSE,
-            Err(error) => {
-                tracing::warn!("cannot tell whether workers can be confined: {error:#}");
-                5 * POLL
-            }
-        };
+        let pause = timeout(POD_DEADLINE + API_DEADLINE, Box::pin(run(operator, has_nodes, &mut failures))).await;
+        let pause = pause.map_err(Into::into).flatten().unwrap_or_else(|error| {
+            tracing::warn!("cannot tell whether workers can be confined: {error:#}");
+            SHORT_PAUSE
+        });
         let nodes_change = async {
             while has_prepared_nodes(operator) == has_nodes {
                 sleep(POLL).await;
@@ -39,35 +36,49 @@ pub(super) async fn keep_probing(operator: &Operator) -> Infallible {
     }
 }
 
-fn has_prepared_nodes(operator: &Operator) -> bool {
-    let nodes = operator.cache.select(&Selection::all(kind::NODE)).unwrap_or_default();
-    nodes.iter().filter_map(Node::from_json).any(|node| probe::is_prepared(&node))
+fn prepared_nodes(operator: &Operator) -> impl Iterator<Item = Node> {
+    let nodes = operator.cache.select(&Selection::all(kind::NODE)).into_iter().flatten();
+    nodes.filter_map(|it| Node::from_json(&it)).filter(probe::is_prepared)
 }
 
-/// `failures` counts the pods in a row that did not end. Returns whether this one passed.
-async fn run(operator: &Operator, has_nodes: bool, failures: &mut u32) -> Result<bool> {
+fn has_prepared_nodes(operator: &Operator) -> bool {
+    prepared_nodes(operator).next().is_some()
+}
+
+/// `failures` counts the pods in a row that told nothing. Returns the time until the next run.
+async fn run(operator: &Operator, has_nodes: bool, failures: &mut u32) -> Result<Duration> {
     let (Operator { settings, management, .. }, set) = (operator, super::set(operator).await?);
-    let (pod, key) = (set.stamp(probe::object(settings)), probe::result_key(settings));
     let record = async |obstacle: Option<&str>| management.apply(&set.stamp(probe::result(settings, obstacle))).await;
     if !has_nodes {
         record(Some(&probe::no_nodes())).await?;
-        return remove(operator, &pod.key).await.map(|()| false);
+        return remove(operator, &probe::pod_key(settings)).await.map(|()| INTERVAL);
     }
-    let last = management.find::<ConfigMap>(&key).await?.as_ref().map(probe::verdict);
-    if last.as_ref().is_some_and(|last| last.as_ref().is_err_and(|it| it.message == probe::no_nodes())) {
-        remove(operator, &key).await?;
+    let last = management.find::<ConfigMap>(&probe::result_key(settings)).await?;
+    if last.is_some_and(|last| probe::verdict(&last).is_err_and(|it| it.message == probe::no_nodes())) {
+        remove(operator, &probe::result_key(settings)).await?;
     }
-    let ended = match timeout(POD_DEADLINE, super::run(operator, &pod, probe::outcome)).await {
-        Ok(ended) => ended.map_err(|error| format!("the probe failed: {error:#}")),
-        Err(_) => Err(why_stuck(operator, &pod).await?),
+    let ready: Vec<_> = prepared_nodes(operator).filter(NodeExt::is_ready).collect();
+    let outcome = match ready.iter().cycle().nth(usize::try_from(*failures)?) {
+        Some(node) => try_on(operator, &set.stamp(probe::object(settings, node.name()))).await?,
+        None => Err("no management node that is labelled for them is ready".into()),
     };
-    *failures = if ended.is_ok() { 0 } else { *failures + 1 };
-    let outcome = ended.flatten();
+    *failures = if outcome.is_ok() { 0 } else { *failures + 1 };
     // One node that is slow must not make new pools privileged.
-    if last != Some(Ok(())) || !(1..FAILURES_UNTIL_UNKNOWN).contains(failures) {
-        record(outcome.as_ref().err().map(String::as_str)).await?;
-    }
-    remove(operator, &pod.key).await.map(|()| outcome.is_ok())
+    let pause = if (1..FAILURES_UNTIL_UNKNOWN).contains(failures) {
+        SHORT_PAUSE
+    } else {
+        let obstacle = outcome.unwrap_or_else(Some);
+        record(obstacle.as_deref()).await?;
+        if obstacle.is_some() { RETRY_PAUSE } else { INTERVAL }
+    };
+    remove(operator, &probe::pod_key(settings)).await.map(|()| pause)
+}
+
+async fn try_on(operator: &Operator, pod: &Object) -> Result<Result<Option<String>, String>> {
+    Ok(match timeout(POD_DEADLINE, super::run(operator, pod, probe::outcome)).await {
+        Ok(ended) => ended.map_err(|error| format!("the probe failed: {error:#}")).flatten(),
+        Err(_) => Err(why_stuck(operator, pod).await?),
+    })
 }
 
 async fn why_stuck(operator: &Operator, pod: &Object) -> Result<String> {

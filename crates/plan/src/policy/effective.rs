@@ -208,10 +208,11 @@ pub fn pool(
             return Effective { resource, effect: None, allowed: Some(unknown), is_irreplaceable: true };
         }
         let nodes = nodes.unwrap_or(&unknown);
-        confinement::choose(workers, run, nodes);
+        let contradiction = confinement::choose(workers, run, nodes);
         let needs_level = workers.security_context.as_ref().is_none_or(|it| it.privileged == Some(true));
         security = (needs_level && ["baseline", "restricted"].contains(&&*level))
             .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers need privileged"))
+            .or(contradiction)
             .or(confinement::hold_unless_granted(workers, run, namespace, (settings, nodes)));
     }
     let kind = refusal("the worker kind", kind, rules.allowed.workers.as_deref());

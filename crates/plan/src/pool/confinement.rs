@@ -40,29 +40,52 @@ pub fn of(spec: &WorkerPoolSpec) -> Confinement {
 
 /// Whether it depends on the management nodes how `workers` are confined. `run` is the template that they have.
 pub fn depends_on_nodes(workers: &VirtualWorkers, run: Option<&PodSpec>) -> bool {
-    workers.runtime_class_name.is_none() && workers.host_users.map_or(run.is_none(), |it| !it) && !has_own_class(run)
+    let is_open = run.is_none() && !asks_for_privilege(workers);
+    workers.runtime_class_name.is_none() && workers.host_users.map_or(is_open, |it| !it) && !is_mapped(run)
 }
 
-fn has_own_class(run: Option<&PodSpec>) -> bool {
-    run.is_some_and(|it| it.runtime_class_name.as_deref() == Some(CONFINED_RUNTIME))
+fn is_mapped(run: Option<&PodSpec>) -> bool {
+    run.is_some_and(|it| it.host_users == Some(false))
+}
+
+fn asks_for_privilege(workers: &VirtualWorkers) -> bool {
+    workers.security_context.as_ref().is_some_and(|it| it.privileged == Some(true))
 }
 
 /// Fills in what the spec leaves open. New workers are confined if the `nodes` allow it, and others stay as they `run`.
-pub fn choose(workers: &mut VirtualWorkers, run: Option<&PodSpec>, nodes: &Verdict) {
-    let stays = has_own_class(run) && workers.runtime_class_name.is_none() && workers.host_users != Some(true);
-    if stays || (depends_on_nodes(workers, run) && nodes.is_ok()) {
+/// Returns why the spec is refused, if its fields contradict each other. They are then left at the safe side.
+pub fn choose(workers: &mut VirtualWorkers, run: Option<&PodSpec>, nodes: &Verdict) -> Option<String> {
+    let is_own = |class: Option<&str>| class == Some(CONFINED_RUNTIME);
+    let keeps_class = run.is_some_and(|it| is_own(it.runtime_class_name.as_deref()))
+        && workers.runtime_class_name.is_none()
+        && workers.host_users != Some(true);
+    if keeps_class || (depends_on_nodes(workers, run) && nodes.is_ok()) {
         workers.runtime_class_name = Some(CONFINED_RUNTIME.into());
     }
-    if workers.runtime_class_name.as_deref() == Some(CONFINED_RUNTIME) {
+    let (class, mut refusal) = (workers.runtime_class_name.as_deref(), None);
+    if is_own(class) && workers.host_users.replace(false) == Some(true) {
+        refusal = Some(format!("the RuntimeClass {CONFINED_RUNTIME} cannot be used with virtual.hostUsers: true"));
+    } else if is_mapped(run) && !is_kata(class) {
         workers.host_users.get_or_insert(false);
     }
+    // It would get the node's devices, and no cgroup namespace.
+    if workers.host_users == Some(false) && asks_for_privilege(workers) && !is_kata(class) {
+        workers.security_context = None;
+        refusal = Some("a worker in a user namespace cannot be privileged: leave virtual.securityContext out".into());
+    }
+    refusal
+}
+
+/// That of the `spec`, once no worker that runs or could start has less. `run` are their template and their pods.
+pub fn in_effect<'a>(spec: &WorkerPoolSpec, mut run: impl Iterator<Item = &'a PodSpec>) -> Confinement {
+    if run.any(|it| of_template(it) == Confinement::Privileged) { Confinement::Privileged } else { of(spec) }
 }
 
 /// Why a new pool cannot be privileged, if it cannot.
 fn missing_grant(namespace: &Namespace, settings: &Settings, nodes: &Verdict) -> Option<String> {
     let is_granted = namespace.label(PRIVILEGED_WORKERS_LABEL).map_or(settings.privileged_workers, |it| it == "true");
     let confine = match nodes {
-        Ok(()) => "leave virtual.hostUsers and virtual.runtimeClassName out, so that they are confined".to_owned(),
+        Ok(()) => "have them confined, with virtual.hostUsers: false".to_owned(),
         Err(why) => format!("have nodes prepared to confine them, as docs/confined-workers.md says ({why})"),
     };
     (!is_granted).then(|| {
@@ -114,7 +137,12 @@ mod tests {
     use berth_api::Reason;
 
     use super::*;
+    use crate::objects::merged;
     use crate::verdict::Cause;
+
+    fn read(fields: &Value) -> VirtualWorkers {
+        serde_json::from_value(fields.clone()).unwrap()
+    }
 
     #[test]
     fn new_pools_are_confined_where_nodes_allow_it_and_others_stay_as_they_are() {
@@ -122,6 +150,8 @@ mod tests {
         let (none, kata) = (json!({}), json!({ "runtimeClassName": "kata" }));
         let (mapped, privileged) = (json!({ "hostUsers": false }), json!({ "hostUsers": true }));
         let named = json!({ "runtimeClassName": CONFINED_RUNTIME });
+        let other = json!({ "runtimeClassName": "other" });
+        let context = json!({ "securityContext": { "privileged": true } });
         for (asked, run, is_allowed, expected) in [
             (&none, None, true, &own),
             (&none, None, false, &none),
@@ -135,13 +165,21 @@ mod tests {
             (&privileged, Some(&own), true, &privileged),
             (&kata, None, true, &kata),
             (&kata, Some(&own), true, &kata),
+            (&mapped, Some(&mapped), true, &mapped),
+            (&none, Some(&mapped), true, &mapped),
+            (&other, Some(&own), true, &merged(other.clone(), mapped.clone())),
+            (&context, None, true, &context),
         ] {
-            let read = |fields: &Value| serde_json::from_value::<VirtualWorkers>(fields.clone()).unwrap();
             let pods: Option<PodSpec> = run.map(|it| serde_json::from_value(it.clone()).unwrap());
             let nodes = if is_allowed { Ok(()) } else { Err(Cause::new(Reason::Forbidden, "no")) };
             let mut workers = read(asked);
-            choose(&mut workers, pods.as_ref(), &nodes);
+            assert_eq!(choose(&mut workers, pods.as_ref(), &nodes), None);
             assert_eq!(workers, read(expected), "{asked} that runs as {run:?}, with {nodes:?}");
+        }
+        for contradiction in [privileged, context] {
+            let mut workers = read(&merged(named.clone(), contradiction));
+            assert!(choose(&mut workers, None, &Ok(())).is_some());
+            assert_eq!(workers, read(&own));
         }
     }
 }

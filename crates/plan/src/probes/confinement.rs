@@ -1,6 +1,7 @@
 //! Finds out whether the management nodes can confine virtual workers.
 //!
-//! A pod starts as a confined worker does, and says what it lacks.
+//! A pod with the runtime, the user namespace and the kinds of volumes of a confined worker says what it lacks. It has
+//! none of a worker's capabilities, which Berth's namespace may forbid.
 
 use berth_api::Reason;
 use berth_api::names::{CONFINED_RUNTIME, CONFINED_WORKERS_LABEL};
@@ -22,6 +23,10 @@ pub fn result_key(settings: &Settings) -> Key {
     Key::new(kind::CONFIG_MAP, &settings.namespace, NAME)
 }
 
+pub fn pod_key(settings: &Settings) -> Key {
+    Key { kind: kind::POD, ..result_key(settings) }
+}
+
 pub fn result(settings: &Settings, obstacle: Option<&str>) -> Object {
     Object::verbatim(result_key(settings), json!({ "data": { OBSTACLE: obstacle.unwrap_or_default() } }))
 }
@@ -41,11 +46,13 @@ pub fn no_nodes() -> String {
     format!("no management node has the label {CONFINED_WORKERS_LABEL}=true")
 }
 
-pub fn object(settings: &Settings) -> Object {
+pub fn object(settings: &Settings, node: &str) -> Object {
+    let on_node = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [node] }] });
     let mounts = json!({ "volumeMounts": [pod::mount("disk", "/disk"), pod::mount("memory", "/memory")] });
     let spec = json!({
         "runtimeClassName": CONFINED_RUNTIME,
         "hostUsers": false,
+        "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [on_node] } } },
         // Nodes that are set aside for workers have taints, which the pools tolerate.
         "tolerations": [{ "operator": "Exists" }],
         // A worker has both, and with a kernel that cannot map their owners, the pod does not start.
@@ -55,10 +62,13 @@ pub fn object(settings: &Settings) -> Object {
     Object::new(kind::POD, &settings.namespace, NAME, super::pod(settings, ROLE, container, spec))
 }
 
-/// The obstacle, if there is one. `None` until the pod has ended.
-pub fn outcome(pod: &Pod) -> Option<Result<(), String>> {
+/// The obstacle if there is one, or why that is not known. `None` until the pod has ended.
+pub fn outcome(pod: &Pod) -> Option<Result<Option<String>, String>> {
     let end = pod.container_statuses().find_map(last_end)?;
-    let node = pod.spec.as_ref()?.node_name.as_deref()?;
-    let words = end.message.as_deref().unwrap_or_default().trim().trim_start_matches("error: ");
-    Some(if end.exit_code == 0 { Ok(()) } else { Err(format!("on management node {node}, {words}")) })
+    let (node, words) = (pod.spec.as_ref()?.node_name.as_deref()?, end.message.as_deref().unwrap_or_default().trim());
+    Some(match (end.exit_code, words.strip_prefix("error: ")) {
+        (0, _) => Ok(None),
+        (1, Some(obstacle)) => Ok(Some(format!("on management node {node}, {obstacle}"))),
+        (code, _) => Err(format!("on management node {node}, the probe's pod ended with code {code}: {words}")),
+    })
 }

@@ -27,7 +27,8 @@ fn pod(settings: &Settings, role: &str, container: Value, spec: Value) -> Value 
     let own = json!({ "resources": pod::requests("10m", "8Mi"), "securityContext": pod::confined(&[]) });
     let common = json!({
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 1,
+        // So that it can be deleted from a node that is gone.
+        "terminationGracePeriodSeconds": 0,
         "securityContext": ids::as_the_image_says(),
         "containers": [pod::container(merged(container, own), &Container::default(), &images)],
     });

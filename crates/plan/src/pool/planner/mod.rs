@@ -80,7 +80,11 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         plan.status.policy = effective.effect;
         plan.conditions.set_if_relevant(ALLOWED, effective.allowed.clone());
         let pool = Pool::of(&effective.resource);
-        plan.status.confinement = Some(confinement::of(&effective.resource.spec));
+        let mut run: Vec<_> = existing.pods.iter().collect();
+        if let Workers::Virtual(found) = &observed.workers {
+            run.extend(virtual_workers::running(&pool, found));
+        }
+        plan.status.confinement = Some(confinement::in_effect(&effective.resource.spec, run.into_iter()));
         let next = match &observed.workers {
             // Even an empty StatefulSet would count as a pool that runs privileged.
             Workers::Virtual(found) if effective.is_irreplaceable && existing.pods.is_none() => {

@@ -8,7 +8,7 @@ use berth_api::tenant::Record;
 use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster};
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::{Node, Service};
+use k8s_openapi::api::core::v1::{Node, PodSpec, PodTemplateSpec, Service};
 use serde_json::{Value, json};
 
 use super::{Observed, Plan, Virtual, VirtualInside, moves, volumes};
@@ -16,6 +16,7 @@ use crate::diagnosis::Evidence;
 use crate::objects::{Inventory, Key, Object, Typed, kind};
 use crate::policy::effective::{self, Existing};
 use crate::pool::claims::Purpose;
+use crate::pool::runtime_class::NEEDS_USER_NAMESPACE_ANNOTATION;
 use crate::pool::steps::{self, Seen, Worker};
 use crate::pool::token::PoolToken;
 use crate::pool::volume_servers::{self, STOPPED_ANNOTATION};
@@ -37,7 +38,22 @@ pub fn existing(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut
         plan.run(Api::Management.patch(pool.workers_key(), resized(size, None)))?;
         plan.actions.plan_again();
     }
-    Ok(Existing { workers: size, pods: stateful_set.and_then(|it| it.spec?.template.spec) })
+    // Its pods outlast a StatefulSet that is made anew for another storage class.
+    let left = || running(pool, found).next().cloned();
+    Ok(Existing { workers: size, pods: stateful_set.and_then(|it| as_written(it.spec?.template)).or_else(left) })
+}
+
+/// Where user namespaces are off, the API server drops the field. Admission then lets no such pod start.
+fn as_written(template: PodTemplateSpec) -> Option<PodSpec> {
+    let is_mapped = template
+        .metadata
+        .and_then(|it| it.annotations)
+        .is_some_and(|it| it.contains_key(NEEDS_USER_NAMESPACE_ANNOTATION));
+    template.spec.map(|spec| if is_mapped { PodSpec { host_users: Some(false), ..spec } } else { spec })
+}
+
+pub fn running<'a>(pool: &Pool, found: &'a Virtual) -> impl Iterator<Item = &'a PodSpec> {
+    found.pods.iter().filter(|pod| pool.ordinal(pod.name()).is_some()).filter_map(|pod| pod.spec.as_ref())
 }
 
 /// Whether its workers run no pods for now.
