@@ -53,11 +53,11 @@ fn the_chart_makes_what_berth_install_does() -> Result<()> {
     let all = json!({
         "image": "r.test/b:2", "registry": "m.test", "pullPolicy": "Always", "pullSecrets": ["a", "b"], "replicas": 3,
         "kubernetesVersion": "v1.36.1", "etcdVersion": "3.6.9", "coreDnsVersion": "1.2", "releases": "https://m.test/r", "rolloutsAtOnce": 4,
-        "metricsNeedToken": true, "metricsServerVersion": "v0.9", "helmImage": "r.test/helm:4", "gateway": gateway,
+        "privilegedWorkers": true, "metricsNeedToken": true, "metricsServerVersion": "v0.9", "helmImage": "r.test/helm:4", "gateway": gateway,
     });
     let flags = "--image r.test/b:2 --registry m.test --pull-policy Always --pull-secret a --pull-secret b --replicas 3 \
         --etcd-version 3.6.9 --coredns-version 1.2 --releases https://m.test/r --rollouts-at-once 4 --metrics-need-token \
-        --metrics-server-version v0.9 --helm-image r.test/helm:4 --kubernetes-version 1.36.1 \
+        --privileged-workers --metrics-server-version v0.9 --helm-image r.test/helm:4 --kubernetes-version 1.36.1 \
         --gateway-type NodePort --gateway-port 31000 --gateway-domain k8s.example.com --gateway-address [fd00::1]:8443 \
         --gateway-node-address 192.0.2.1 --gateway-annotation";
     // A new setting must be given here too.

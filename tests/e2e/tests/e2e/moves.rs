@@ -1,5 +1,8 @@
 //! A live tenant's data goes from store to store.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
 use anyhow::Result;
 use berth_api::data_store::Driver;
 use berth_e2e::databases::{Database, PASSWORD_IN_URL};
@@ -101,6 +104,25 @@ fn leaves_nothing_behind(journey: &Journey, old: &Database) -> Result<()> {
     journey.is_whole("its own etcd")
 }
 
+/// Replaces one ConfigMap by the next all through `work`, so that a move's second pass has one to delete.
+fn while_deleting(tenant: &Tenant, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (kubectl, is_done) = (&tenant.kubectl, AtomicBool::new(false));
+    let churn = || {
+        for number in (0..1000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
+            // Both fail while the tenant pauses.
+            let _ = kubectl.run(&format!("create configmap went-{} --request-timeout=5s", number + 1));
+            let _ = kubectl.run(&format!("delete configmap went-{number} --wait=false --request-timeout=5s"));
+            std::thread::sleep(Duration::from_millis(500));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(churn);
+        let outcome = work();
+        is_done.store(true, Ordering::Relaxed);
+        outcome
+    })
+}
+
 fn own_etcd() -> Value {
     json!({ "storage": { "dataStore": null } })
 }
@@ -112,9 +134,11 @@ fn a_round_trip_through_postgresql_and_mariadb_loses_nothing() -> Result<()> {
         let ((postgres, to_postgres), (mariadb, to_mariadb)) =
             (journey.store(Driver::PostgreSQL)?, journey.store(Driver::MySQL)?);
 
-        journey.tenant.edit(&to_postgres)?;
-        journey.tenant.wait_for_fault("UpToDate", "Moving")?;
-        journey.arrive("PostgreSQL", &to_postgres)?;
+        while_deleting(&journey.tenant, || {
+            journey.tenant.edit(&to_postgres)?;
+            journey.tenant.wait_for_fault("UpToDate", "Moving")?;
+            journey.arrive("PostgreSQL", &to_postgres)
+        })?;
         space.kubectl.wait_until_gone("pvc,statefulsets")?;
         step("a name that MariaDB cannot hold", || {
             let name = "long".repeat(160);

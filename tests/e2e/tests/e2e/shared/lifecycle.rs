@@ -73,7 +73,13 @@ fn soak_shared_workers_are_restored_rotated_upgraded_and_replaced() -> Result<()
         workloads::start(&tenant)?;
         let back_up = |file| space.berth("backup demo --no-encrypt --to").arg(space.path(file)).run();
         step("a volume that is never quiet needs hooks", || {
-            kubectl.shell(DB, "(while :; do test -e /tmp/hold || echo more >>/data/log; done) >/dev/null 2>&1 &")?;
+            // Passes that are long, and a writer that a busy computer does not starve for so long.
+            kubectl.shell(DB, "mkdir /data/.many && cd /data/.many && seq 3000 | xargs touch")?;
+            workloads::request_cpu(&tenant, "300m")?;
+            kubectl.shell(
+                DB,
+                "(until test -e /tmp/hold; do echo more >>/data/log; usleep 5000; done) >/dev/null 2>&1 &",
+            )?;
             refusal(back_up("torn"), "default/data-db-0");
             let hooks = json!({ "berth.dev/backup-hook-before": r#"["touch", "/tmp/hold"]"#, "berth.dev/backup-hook-after": r#"["touch", "/data/after"]"# });
             kubectl.patch(&format!("pod {DB}"), &json!({ "metadata": { "annotations": hooks } }))?;

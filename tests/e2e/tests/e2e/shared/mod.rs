@@ -1,6 +1,7 @@
 //! Shared workers: the tenant's pods run in the management cluster.
 
 mod lifecycle;
+mod platform;
 mod ways_out;
 pub mod workloads;
 

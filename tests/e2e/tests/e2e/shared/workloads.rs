@@ -96,11 +96,20 @@ pub fn stream(tenant: &Tenant) -> Result<()> {
     kubectl.run("delete service balanced").map(drop)
 }
 
+pub fn request_cpu(tenant: &Tenant, cpu: &str) -> Result<()> {
+    let resized =
+        json!({ "spec": { "containers": [{ "name": "main", "resources": { "requests": { "cpu": cpu } } }] } });
+    tenant
+        .kubectl
+        .command(&format!("patch pod {DB} --subresource=resize --patch"))
+        .arg(resized.to_string())
+        .run()
+        .map(drop)
+}
+
 pub fn change(tenant: &Tenant) -> Result<()> {
     let kubectl = &tenant.kubectl;
-    let resized =
-        json!({ "spec": { "containers": [{ "name": "main", "resources": { "requests": { "cpu": "20m" } } }] } });
-    kubectl.command(&format!("patch pod {DB} --subresource=resize --patch")).arg(resized.to_string()).run()?;
+    request_cpu(tenant, "20m")?;
     kubectl.run(&format!("debug {DB} --profile=baseline --container=looker --image={BUSYBOX} -- echo looked"))?;
     eventually(|| {
         let pod = kubectl.get(&format!("pod {DB}"))?;
