@@ -3,6 +3,7 @@
 pub mod events;
 pub mod files;
 pub mod nodes;
+mod own_files;
 mod pods;
 pub mod services;
 pub mod setup;

@@ -3,34 +3,26 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use berth_api::names::digest;
+use anyhow::{Context, Result};
 use berth_api::shared::SHARED;
 use berth_api::shared::workloads::PODS_OWNER;
 use berth_plan::objects::{Key, Typed, annotation, has_ended, is_terminating, kind, text};
 use berth_plan::pool::volumes::location;
 use berth_plan::reconcile::Deletion;
-use berth_plan::render::secret;
 use futures::future::try_join_all;
 use http::Method;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use serde_json::{Value, json};
 
-use super::{Next, files, now};
+use super::{Next, files, now, own_files};
 use crate::item::uid;
-use crate::translate::files::{File, used_by};
+use crate::translate::files::used_by;
 use crate::translate::network_policy::{DIRECTIONS, isolates};
 use crate::translate::pod::{
     self, Directory, FILES_ANNOTATION, LONGEST_GRACE_SECONDS, Surroundings, Translated, UID_ANNOTATION,
 };
 use crate::translate::{allowed, changes, dns, status};
 use crate::{Item, Syncer, What};
-
-/// On a pod's Secret.
-const RENEWAL_ANNOTATION: &str = "berth.dev/renew-at";
-/// As a kubelet has it.
-const LONGEST_TOKEN_USE: Duration = Duration::from_hours(24);
 
 pub async fn keep(syncer: &Syncer, item: &Item, source: Option<&Value>) -> Result<Next> {
     let is_own = |pod: &&Value| syncer.inside.get(&kind::NODE, "", text(&pod["spec"]["nodeName"])).is_some();
@@ -98,7 +90,7 @@ async fn start(syncer: &Syncer, item: &Item, pod: &Value) -> Result<()> {
     // First, since a kubelet that misses one of them waits before it looks again.
     let used = used_by(pod);
     let copies = try_join_all(used.iter().map(|used| files::keep(syncer, used)));
-    let (renewal, _) = tokio::try_join!(keep_own_files(syncer, item, pod, &files), copies)?;
+    let (renewal, _) = tokio::try_join!(own_files::keep(syncer, item, pod, &files), copies)?;
     body["metadata"]["annotations"][FILES_ANNOTATION] = renewal.to_string().into();
     changes::leave_out_ephemeral_containers(&mut body);
     match syncer.management.create(&syncer.object(item, kind::POD, PODS_OWNER, body)?).await {
@@ -128,10 +120,10 @@ async fn follow(syncer: &Syncer, item: &Item, (key, pod): (&Key, &Value), runnin
     changed.map(|()| next)
 }
 
-/// Returns how long its tokens last.
+/// Returns how long its files last.
 async fn change(syncer: &Syncer, item: &Item, pod: &Value, mut running: Value) -> Result<Duration> {
     let Translated { mut body, files } = translate(syncer, item, pod)?;
-    let renewal = keep_own_files(syncer, item, pod, &files).await?;
+    let renewal = own_files::keep(syncer, item, pod, &files).await?;
     body["metadata"]["annotations"][FILES_ANNOTATION] = renewal.to_string().into();
     let key = syncer.key(kind::POD, &item.management_name());
     for (subresource, lay_over) in changes::ALL {
@@ -144,7 +136,7 @@ async fn change(syncer: &Syncer, item: &Item, pod: &Value, mut running: Value) -
             };
         }
     }
-    Ok(Timestamp::now().duration_until(renewal).try_into().unwrap_or_default())
+    Ok(own_files::pause(&files, renewal))
 }
 
 /// Never at once, since the containers would then outlive their pod.
@@ -165,49 +157,4 @@ async fn report(syncer: &Syncer, key: &Key, pod: &Value, status: Value) -> Resul
     let body = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"], "spec": pod["spec"], "status": status });
     let written = syncer.tenant.send_to(key, Method::PUT, "status", &body).await?;
     Ok(written["metadata"]["resourceVersion"] != pod["metadata"]["resourceVersion"])
-}
-
-/// Returns when they must be written again.
-async fn keep_own_files(
-    syncer: &Syncer,
-    item: &Item,
-    pod: &Value,
-    files: &BTreeMap<String, File>,
-) -> Result<Timestamp> {
-    if files.is_empty() {
-        return Ok(Timestamp::MAX);
-    }
-    let (version, now) = (digest(&json!([uid(pod), files, syncer.config.keys]).to_string(), 16), Timestamp::now());
-    let renewal =
-        |secret: &Value| annotation(secret, RENEWAL_ANNOTATION)?.parse::<Timestamp>().ok().filter(|it| *it > now);
-    if let Some(renewal) = syncer.current(item, &kind::SECRET, &version).as_ref().and_then(renewal) {
-        return Ok(renewal);
-    }
-    let (mut data, mut lasts) = (BTreeMap::new(), LONGEST_TOKEN_USE);
-    for (key, file) in files {
-        let content = match file {
-            File::Text(text) => text.clone(),
-            File::Token { audience, seconds } => {
-                let answer = request_token(syncer, item, pod, audience, *seconds).await?;
-                let given = answer["spec"]["expirationSeconds"].as_u64().unwrap_or_default();
-                lasts = lasts.min(Duration::from_secs(given.max(600)) * 4 / 5);
-                text(&answer["status"]["token"]).to_owned()
-            }
-        };
-        data.insert(key, content);
-    }
-    let annotations = json!({ RENEWAL_ANNOTATION: now + lasts });
-    let body = json!({ "metadata": { "annotations": annotations }, "data": secret::data(data) });
-    syncer.write(item, kind::SECRET, &version, body).await.map(|_| now + lasts)
-}
-
-/// Bound to the tenant's pod, so it is void once that is gone.
-async fn request_token(syncer: &Syncer, item: &Item, pod: &Value, audience: &str, seconds: i64) -> Result<Value> {
-    let account = text(&pod["spec"]["serviceAccountName"]);
-    ensure!(!account.is_empty(), "the pod has no ServiceAccount");
-    let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": item.name, "uid": uid(pod) });
-    let audiences = Vec::from_iter(Some(audience).filter(|it| !it.is_empty()));
-    let request = json!({ "spec": { "audiences": audiences, "expirationSeconds": seconds, "boundObjectRef": bound } });
-    let account = Key::new(kind::SERVICE_ACCOUNT, &item.namespace, account);
-    Ok(syncer.tenant.send_to(&account, Method::POST, "token", &request).await?)
 }

@@ -112,6 +112,7 @@ const VOLUME: Rule = Object(&[
                 List(&Object(&[
                     ("configMap secret", REFERENCE),
                     ("downwardAPI", Object(&[("items", DOWNWARD)])),
+                    ("clusterTrustBundle", Object(&[("name signerName labelSelector optional path", Copy)])),
                     ("serviceAccountToken", Object(&[("audience expirationSeconds path", Copy)])),
                 ])),
             ),

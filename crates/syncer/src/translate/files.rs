@@ -4,11 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::names::digest;
+use berth_pki::{der_blocks, to_pem};
 use berth_plan::objects::{annotation, items, text};
+use berth_plan::render::flags::literal;
 use serde_json::{Value, json};
 
 use super::pod::CONTAINER_LISTS;
-use super::{each, fields};
+use super::{each, fields, labels};
 use crate::item::namespace;
 use crate::{Item, What};
 
@@ -16,7 +18,12 @@ use crate::{Item, What};
 #[derive(Debug, PartialEq, serde::Serialize)]
 pub enum File {
     Text(String),
-    Token { audience: String, seconds: i64 },
+    Token {
+        audience: String,
+        seconds: i64,
+    },
+    /// The source of a projected volume that chooses ClusterTrustBundles.
+    TrustBundles(Value),
 }
 
 /// Gives each reference in `spec` the name of its copy. Returns what they were to.
@@ -76,7 +83,7 @@ pub fn copy(source: &Value) -> Value {
 }
 
 /// The value of a `fieldRef`. `None` for a field that is the same in the management cluster.
-pub(super) fn own_field(pod: &Value, reference: &Value, node_address: &str) -> Option<String> {
+fn own_field(pod: &Value, reference: &Value, node_address: &str) -> Option<String> {
     let path = text(&reference["fieldPath"]);
     let subscript = |map: &str| path.strip_prefix(map)?.strip_prefix("['")?.strip_suffix("']");
     // Each value is quoted, so that it stays on its line.
@@ -94,11 +101,42 @@ pub(super) fn own_field(pod: &Value, reference: &Value, node_address: &str) -> O
     })
 }
 
+/// Gives a variable that names a field of the tenant's pod its value. A container reads labels and annotations anew at each
+/// start, so those go through the `files` of the pod's Secret.
+pub(super) fn resolve(variable: &mut Value, pod: &Value, node_address: &str, files: &mut BTreeMap<String, File>) {
+    let reference = variable["valueFrom"]["fieldRef"].clone();
+    let Some(value) = own_field(pod, &reference, node_address).filter(|_| reference.is_object()) else { return };
+    *variable = if text(&reference["fieldPath"]).ends_with(']') {
+        let source = json!({ "name": What::Pod.of(pod).management_name(), "key": key(&reference) });
+        files.insert(key(&reference), File::Text(value));
+        json!({ "name": variable["name"], "valueFrom": { "secretKeyRef": source } })
+    } else {
+        json!({ "name": variable["name"], "value": literal(&value) })
+    };
+}
+
+fn key(what: &Value) -> String {
+    digest(&what.to_string(), 12)
+}
+
+/// What a kubelet would write for this `source`, given the tenant's ClusterTrustBundles. Without the file, the
+/// volume cannot be mounted, as on any node.
+pub fn trust_anchors(source: &Value, bundles: &[Value]) -> Option<String> {
+    let is_chosen = |bundle: &&Value| match source.get("labelSelector") {
+        _ if source["name"].is_string() => bundle["metadata"]["name"] == source["name"],
+        Some(selector) => bundle["spec"]["signerName"] == source["signerName"] && labels::selects(selector, bundle),
+        None => false,
+    };
+    let blocks: BTreeSet<_> =
+        bundles.iter().filter(is_chosen).flat_map(|it| der_blocks(text(&it["spec"]["trustBundle"]))).collect();
+    (!blocks.is_empty() || source["optional"] == true).then(|| blocks.iter().map(|block| to_pem(block)).collect())
+}
+
 /// Points the volumes that hold tokens or fields at the pod's `secret`. Returns the files of that.
 pub(super) fn project(spec: &mut Value, pod: &Value, secret: &str, node_address: &str) -> BTreeMap<String, File> {
     let mut files = BTreeMap::new();
     let mut file = |asked: &Value, what: &Value, content: File| {
-        let key = digest(&what.to_string(), 12);
+        let key = key(what);
         files.insert(key.clone(), content);
         json!({ "secret": { "name": secret, "items": [{ "key": key, "path": asked["path"], "mode": asked["mode"] }] } })
     };
@@ -114,6 +152,9 @@ pub(super) fn project(spec: &mut Value, pod: &Value, secret: &str, node_address:
             if token.is_object() {
                 let seconds = token["expirationSeconds"].as_i64().unwrap_or(3600);
                 translated.push(file(token, token, File::Token { audience: text(&token["audience"]).into(), seconds }));
+            }
+            if let Some(bundles) = source.get("clusterTrustBundle") {
+                translated.push(file(bundles, bundles, File::TrustBundles(bundles.clone())));
             }
             for field in items(&source["downwardAPI"]["items"]) {
                 let reference = &field["fieldRef"];

@@ -8,7 +8,6 @@ use berth_api::roles::CONFIG_VARIABLE;
 use berth_api::shared::workloads::OPEN_LABELS;
 use berth_api::shared::{HostsFileConfig, Level, SharedWorkers, SyncerConfig};
 use berth_plan::objects::{append, items, merge, merged, name, text};
-use berth_plan::render::flags::literal;
 use berth_plan::render::{pod as render, quantity};
 use berth_plan::shared::{ARCHITECTURE_LABEL, architecture};
 use serde_json::{Value, json};
@@ -74,10 +73,13 @@ pub fn translate(pod: &Value, around: &Surroundings) -> Result<Translated, Refus
     let (config, asked) = (around.config, &pod["spec"]);
     let mut spec = allowed::pod_fields(asked, "spec")?;
     files::rename(&mut spec, namespace(pod));
-    let files = files::project(&mut spec, pod, &What::Pod.of(pod).management_name(), around.node_address);
+    let mut files = files::project(&mut spec, pod, &What::Pod.of(pod).management_name(), around.node_address);
     let directories = volumes(&mut spec, pod, around)?;
     for list in CONTAINER_LISTS {
-        each(spec.get_mut(list)).for_each(|it| container(it, pod, &directories, around));
+        for it in each(spec.get_mut(list)) {
+            container(it, pod, &directories, around);
+            each(it.get_mut("env")).for_each(|variable| files::resolve(variable, pod, around.node_address, &mut files));
+        }
     }
     if let Some(whole) = dns::whole_name(pod, &config.domain) {
         spec["hostnameOverride"] = json!((asked["setHostnameAsFQDN"] == true).then_some(&whole));
@@ -184,12 +186,6 @@ fn container(container: &mut Value, pod: &Value, directories: &BTreeMap<String, 
     // First, so that the pod's own variables win. They also cover those that tell of the management cluster's API.
     let links = json!({ "configMapRef": { "name": files::service_links(pod).management_name() } });
     container["envFrom"] = [links].iter().chain(items(&container["envFrom"])).cloned().collect();
-    for variable in each(container.get_mut("env")) {
-        let reference = Some(&variable["valueFrom"]["fieldRef"]).filter(|it| it.is_object());
-        if let Some(value) = reference.and_then(|it| files::own_field(pod, it, around.node_address)) {
-            *variable = json!({ "name": variable["name"], "value": literal(&value) });
-        }
-    }
     // A volume is a directory on its claim, as it is on a virtual worker's, so that a restore can fill another and rename it.
     for mount in each(container.get_mut("volumeMounts")) {
         if let Some(directory) = directories.get(text(&mount["name"])) {

@@ -243,3 +243,24 @@ fn a_running_pod_changes_only_as_the_tenants_does() {
     let spec = changed(&running, &edited);
     assert_eq!([&spec["containers"][0]["image"], &spec["ephemeralContainers"][0]["name"]], ["app:2", "new"]);
 }
+
+#[test]
+fn trust_bundles_are_chosen_by_name_or_by_signer_and_labels() {
+    let anchor = |byte: u8| berth_pki::to_pem(&[byte]);
+    let bundle = |name: &str, signer: &str, anchors: &[u8]| {
+        let spec =
+            json!({ "signerName": signer, "trustBundle": anchors.iter().copied().map(anchor).collect::<String>() });
+        json!({ "metadata": { "name": name, "labels": { "own": name } }, "spec": spec })
+    };
+    let bundles = [bundle("a", "x/y", &[1, 2]), bundle("b", "x/y", &[2, 3]), bundle("c", "x/z", &[4])];
+    for (source, expected) in [
+        (json!({ "name": "c" }), Some(&[4][..])),
+        (json!({ "signerName": "x/y", "labelSelector": {} }), Some(&[1, 2, 3])),
+        (json!({ "signerName": "x/y", "labelSelector": { "matchLabels": { "own": "b" } } }), Some(&[2, 3])),
+        (json!({ "signerName": "x/y", "optional": true }), Some(&[])),
+        (json!({ "name": "d" }), None),
+    ] {
+        let expected = expected.map(|anchors| anchors.iter().copied().map(anchor).collect());
+        assert_eq!(super::files::trust_anchors(&source, &bundles), expected, "{source}");
+    }
+}

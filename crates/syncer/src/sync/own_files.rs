@@ -1,0 +1,87 @@
+//! The Secret that each pod has for its tokens, its trust bundles and its own fields.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berth_api::names::digest;
+use berth_kube::Query;
+use berth_plan::objects::{Key, annotation, kind, text};
+use berth_plan::render::secret;
+use http::Method;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::item::uid;
+use crate::translate::files::{File, trust_anchors};
+use crate::{Item, Syncer};
+
+/// On a pod's Secret.
+const RENEWAL_ANNOTATION: &str = "berth.dev/renew-at";
+/// As a kubelet has it.
+const LONGEST_TOKEN_USE: Duration = Duration::from_hours(24);
+/// Few pods use them, and older tenants have no such kind, so they are not watched.
+const TRUST_BUNDLE_INTERVAL: Duration = Duration::from_mins(1);
+
+/// How long until `files` need another look, if their tokens last until `renewal`.
+pub fn pause(files: &BTreeMap<String, File>, renewal: Timestamp) -> Duration {
+    let left: Duration = Timestamp::now().duration_until(renewal).try_into().unwrap_or_default();
+    if files.values().any(|it| matches!(it, File::TrustBundles(_))) { left.min(TRUST_BUNDLE_INTERVAL) } else { left }
+}
+
+/// By the keys of their files.
+async fn trust_bundles<'a>(syncer: &Syncer, files: &'a BTreeMap<String, File>) -> Result<BTreeMap<&'a String, String>> {
+    let (mut contents, mut bundles) = (BTreeMap::new(), None);
+    for (key, file) in files {
+        if let File::TrustBundles(source) = file {
+            if bundles.is_none() {
+                bundles = Some(syncer.tenant.list(&kind::TRUST_BUNDLE, Query::default()).await?);
+            }
+            contents.extend(trust_anchors(source, bundles.as_deref().unwrap_or_default()).map(|it| (key, it)));
+        }
+    }
+    Ok(contents)
+}
+
+/// Returns when they must be written again.
+pub async fn keep(syncer: &Syncer, item: &Item, pod: &Value, files: &BTreeMap<String, File>) -> Result<Timestamp> {
+    if files.is_empty() {
+        return Ok(Timestamp::MAX);
+    }
+    let mut data = trust_bundles(syncer, files).await?;
+    let (version, now) =
+        (digest(&json!([uid(pod), files, data, syncer.config.keys]).to_string(), 16), Timestamp::now());
+    let renewal =
+        |secret: &Value| annotation(secret, RENEWAL_ANNOTATION)?.parse::<Timestamp>().ok().filter(|it| *it > now);
+    if let Some(renewal) = syncer.current(item, &kind::SECRET, &version).as_ref().and_then(renewal) {
+        return Ok(renewal);
+    }
+    let mut lasts = LONGEST_TOKEN_USE;
+    for (key, file) in files {
+        let content = match file {
+            File::Text(text) => text.clone(),
+            File::TrustBundles(_) => continue,
+            File::Token { audience, seconds } => {
+                let answer = request_token(syncer, item, pod, audience, *seconds).await?;
+                let given = answer["spec"]["expirationSeconds"].as_u64().unwrap_or_default();
+                lasts = lasts.min(Duration::from_secs(given.max(600)) * 4 / 5);
+                text(&answer["status"]["token"]).to_owned()
+            }
+        };
+        data.insert(key, content);
+    }
+    let annotations = json!({ RENEWAL_ANNOTATION: now + lasts });
+    let body = json!({ "metadata": { "annotations": annotations }, "data": secret::data(data) });
+    syncer.write(item, kind::SECRET, &version, body).await.map(|_| now + lasts)
+}
+
+/// Bound to the tenant's pod, so it is void once that is gone.
+async fn request_token(syncer: &Syncer, item: &Item, pod: &Value, audience: &str, seconds: i64) -> Result<Value> {
+    let account = text(&pod["spec"]["serviceAccountName"]);
+    ensure!(!account.is_empty(), "the pod has no ServiceAccount");
+    let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": item.name, "uid": uid(pod) });
+    let audiences = Vec::from_iter(Some(audience).filter(|it| !it.is_empty()));
+    let request = json!({ "spec": { "audiences": audiences, "expirationSeconds": seconds, "boundObjectRef": bound } });
+    let account = Key::new(kind::SERVICE_ACCOUNT, &item.namespace, account);
+    Ok(syncer.tenant.send_to(&account, Method::POST, "token", &request).await?)
+}
