@@ -65,8 +65,8 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn shared(space: &Space) -> Result<Tenant<'_>> {
-    // The suite fills a Node's CPU, and the management cluster must have room for that.
-    let workers = json!({ "capacity": { "cpu": "1500m" } });
+    // The suite fills a Node's CPU, and the management cluster must have room for that. One test makes 200 Services.
+    let workers = json!({ "capacity": { "cpu": "1500m", "services": 200 } });
     space.apply("WorkerPool", "demo", &json!({ "cluster": "demo", "replicas": 2, "shared": workers }))?;
     let tenant = space.create("demo", &json!({}), 0)?;
     space.kubectl.wait_until("workerpool demo", &["Ready"]).map(|_| tenant)

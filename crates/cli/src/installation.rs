@@ -80,8 +80,11 @@ pub async fn apply(target: &Target, settings: &Settings) -> Result<()> {
     }
     let (cluster, namespace) = (&target.cluster, install::namespace(settings));
     let is_missing = cluster.get(&namespace.key).await?.is_none();
-    let objects = is_missing.then_some(namespace).into_iter().chain(install::objects(settings)).collect();
-    cluster.sync_set(install::set(), objects, install::holds_resources).await?;
+    let objects: Vec<_> = is_missing.then_some(namespace).into_iter().chain(install::objects(settings)).collect();
+    // A small API server can take longer over all the CRDs than one request may. Each try leaves less to do.
+    let write =
+        async || Ok(Check::Done(cluster.sync_set(install::set(), objects.clone(), install::holds_resources).await?));
+    target.wait_for("the API to take Berth's objects", write).await?;
 
     for (name, role) in [(OPERATOR, "operator"), (GATEWAY, "gateway")] {
         let check = async || {

@@ -106,6 +106,8 @@ fn webhooks(syncer: &Syncer) -> [Object; 2] {
             "name": "shared-workers.berth.dev",
             "admissionReviewVersions": ["v1"],
             "sideEffects": "NoneOnDryRun",
+            // The longest that is allowed, since an address takes a write to the management cluster.
+            "timeoutSeconds": 30,
             "clientConfig": { "url": format!("https://{SYNCER_ADDRESS}:{}{path}", port::KUBELET), "caBundle": encode(&syncer.ca) },
             "matchConditions": [{ "name": "not-by-the-system", "expression": by_others }],
             "rules": rules,
