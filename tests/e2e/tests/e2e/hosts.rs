@@ -100,9 +100,10 @@ fn an_unapproved_host_learns_nothing(tenant: &Tenant, machine: &Machine) -> Resu
 fn an_older_agent_replaces_itself(space: &Space, machine: &Machine) -> Result<()> {
     let (current, older) = (machine.shell("ls /opt/berth/agents")?, "0".repeat(64));
     let unit = "/etc/systemd/system/berth-host.service";
+    // An agent that starts between the move and the edit would remove the build.
     machine.shell(&format!(
-        "cd /opt/berth/agents; mv {current} {older}; sed -i s/{current}/{older}/g {unit}
-         systemctl daemon-reload; systemctl restart berth-host"
+        "systemctl stop berth-host; cd /opt/berth/agents; mv {current} {older}; sed -i s/{current}/{older}/g {unit}
+         systemctl daemon-reload; systemctl start berth-host"
     ))?;
     eventually(|| {
         let (left, host) = (machine.shell("ls /opt/berth/agents")?, space.kubectl.get("host metal-1")?);
