@@ -155,8 +155,14 @@ fn several_kubeconfigs_are_read_as_by_kubectl(space: &Space) -> Result<()> {
 fn the_doctor_finds_nothing_but_what_is_broken(tenant: &Tenant) -> Result<()> {
     let space = tenant.space;
     let report: Value = serde_json::from_str(&eventually(|| space.berth("doctor demo -o json").run())?)?;
+    // What the probe finds depends on the computer's kernel.
+    let (probed, findings): (Vec<_>, Vec<_>) =
+        items(&report["findings"]).iter().partition(|it| it["check"] == "confinement");
+    assert!(
+        ["get a user namespace", "on management node management"].iter().any(|it| probed[0].to_string().contains(it))
+    );
     let checks = |level: &str| -> Vec<_> {
-        items(&report["findings"]).iter().filter(|it| it["level"] == level).map(|it| text(&it["check"])).collect()
+        findings.iter().filter(|it| it["level"] == level).map(|it| text(&it["check"])).collect()
     };
     let management = ["storage class", "Berth", "operator", "gateway", "reachability"];
     assert_eq!(
