@@ -90,7 +90,7 @@ fn what_is_forbidden_does_not_start(space: &Space) -> Result<()> {
     assert_eq!(space.kubectl.list("secrets,services -l berth.dev/tenant=second")?, [Value::Null; 0]);
 
     space.apply("WorkerPool", "demo", &json!({ "cluster": "demo" }))?;
-    described(space, "demo", "Pod Security level is restricted, and virtual workers are privileged")?;
+    described(space, "demo", "Pod Security level is restricted, and virtual workers need privileged")?;
     space.kubectl.run("delete tc/second workerpool/demo").map(drop)
 }
 
