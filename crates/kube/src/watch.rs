@@ -69,7 +69,7 @@ where
 }
 
 /// Whether the cluster has no such kind.
-pub(crate) fn is_unserved(error: &watcher::Error) -> bool {
+pub fn is_unserved(error: &watcher::Error) -> bool {
     use watcher::Error::{InitialListFailed, WatchStartFailed};
     matches!(error, InitialListFailed(kube::Error::Api(it)) | WatchStartFailed(kube::Error::Api(it)) if it.code == 404)
 }

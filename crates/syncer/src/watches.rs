@@ -23,6 +23,8 @@ use crate::{Item, Syncer, What, translate};
 
 /// Short and even, since every pod of the tenant waits meanwhile.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// For a kind that the tenant gets only with an upgrade.
+const UNSERVED_PAUSE: Duration = Duration::from_mins(1);
 const PAGE: u32 = 50;
 const NOT_FROM_SELECTORS: &str = "endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io";
 
@@ -44,6 +46,7 @@ pub async fn follow_management(syncer: &Arc<Syncer>) {
 pub async fn follow_tenant(syncer: &Arc<Syncer>) {
     let whole = [kind::CLAIM, kind::DISRUPTION_BUDGET, kind::NETWORK_POLICY, kind::POD, kind::SERVICE, kind::VOLUME];
     let mut whole = Vec::from(whole.map(|kind| (kind, Config::default())));
+    whole.push((kind::TRUST_BUNDLE, Config::default()));
     whole.push((kind::NODE, Config::default().labels(&syncer.config.nodes)));
     whole.push((kind::ENDPOINT_SLICE, Config::default().labels(NOT_FROM_SELECTORS)));
     let mut outlines =
@@ -95,6 +98,10 @@ where
                     }
                     listed.take().map(|listed| listed.send(()));
                 }
+                Err(error) if kind == kind::TRUST_BUNDLE && watch::is_unserved(&error) => {
+                    listed.take().map(|listed| listed.send(()));
+                    tokio::time::sleep(UNSERVED_PAUSE).await;
+                }
                 Err(error) => {
                     if std::mem::replace(&mut last_error, error.to_string()) != last_error {
                         tracing::warn!("cannot watch {}: {error}", kind.plural);
@@ -131,6 +138,7 @@ fn in_tenant(syncer: &Syncer, kind: &Kind, old: Option<&Value>, new: Option<&Val
         "Service" => vec![own(What::Service), vec![What::ServiceLinks.at(namespace(object), "")]],
         "NetworkPolicy" => vec![own(What::NetworkPolicy), beside(What::Pod)],
         "Namespace" => vec![all(What::NetworkPolicy)],
+        "ClusterTrustBundle" => vec![all(What::Pod)],
         "ConfigMap" => vec![own(What::ConfigMap)],
         "Secret" => vec![own(What::Secret)],
         "PersistentVolume" => vec![own(What::Volume)],

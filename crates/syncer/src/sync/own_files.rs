@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_api::names::digest;
-use berth_kube::Query;
 use berth_plan::objects::{Key, annotation, kind, text};
 use berth_plan::render::secret;
 use http::Method;
@@ -20,27 +19,14 @@ use crate::{Item, Syncer};
 const RENEWAL_ANNOTATION: &str = "berth.dev/renew-at";
 /// As a kubelet has it.
 const LONGEST_TOKEN_USE: Duration = Duration::from_hours(24);
-/// Few pods use them, and older tenants have no such kind, so they are not watched.
-const TRUST_BUNDLE_INTERVAL: Duration = Duration::from_mins(1);
-
-/// How long until `files` need another look, if their tokens last until `renewal`.
-pub fn pause(files: &BTreeMap<String, File>, renewal: Timestamp) -> Duration {
-    let left: Duration = Timestamp::now().duration_until(renewal).try_into().unwrap_or_default();
-    if files.values().any(|it| matches!(it, File::TrustBundles(_))) { left.min(TRUST_BUNDLE_INTERVAL) } else { left }
-}
 
 /// By the keys of their files.
-async fn trust_bundles<'a>(syncer: &Syncer, files: &'a BTreeMap<String, File>) -> Result<BTreeMap<&'a String, String>> {
-    let (mut contents, mut bundles) = (BTreeMap::new(), None);
-    for (key, file) in files {
-        if let File::TrustBundles(source) = file {
-            if bundles.is_none() {
-                bundles = Some(syncer.tenant.list(&kind::TRUST_BUNDLE, Query::default()).await?);
-            }
-            contents.extend(trust_anchors(source, bundles.as_deref().unwrap_or_default()).map(|it| (key, it)));
-        }
-    }
-    Ok(contents)
+fn trust_bundles<'a>(syncer: &Syncer, files: &'a BTreeMap<String, File>) -> BTreeMap<&'a String, String> {
+    let content = |(key, file): (&'a String, &File)| {
+        let File::TrustBundles(source) = file else { return None };
+        Some((key, trust_anchors(source, &syncer.inside.all(&kind::TRUST_BUNDLE, None).collect::<Vec<_>>())?))
+    };
+    files.iter().filter_map(content).collect()
 }
 
 /// Returns when they must be written again.
@@ -48,7 +34,7 @@ pub async fn keep(syncer: &Syncer, item: &Item, pod: &Value, files: &BTreeMap<St
     if files.is_empty() {
         return Ok(Timestamp::MAX);
     }
-    let mut data = trust_bundles(syncer, files).await?;
+    let mut data = trust_bundles(syncer, files);
     let (version, now) =
         (digest(&json!([uid(pod), files, data, syncer.config.keys]).to_string(), 16), Timestamp::now());
     let renewal =

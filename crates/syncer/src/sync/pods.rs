@@ -11,6 +11,7 @@ use berth_plan::pool::volumes::location;
 use berth_plan::reconcile::Deletion;
 use futures::future::try_join_all;
 use http::Method;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use serde_json::{Value, json};
 
@@ -136,7 +137,7 @@ async fn change(syncer: &Syncer, item: &Item, pod: &Value, mut running: Value) -
             };
         }
     }
-    Ok(own_files::pause(&files, renewal))
+    Ok(Timestamp::now().duration_until(renewal).try_into().unwrap_or_default())
 }
 
 /// Never at once, since the containers would then outlive their pod.
