@@ -22,12 +22,16 @@ impl Network {
         self.changes.fetch_add(SOURCES.contains(changed).into(), Ordering::SeqCst);
     }
 
+    /// It grows whenever a Node changes, among others.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::SeqCst)
+    }
+
     pub fn get(&self, reader: Reader) -> Arc<Management> {
         for kind in &SOURCES {
             reader.follow(&Selection::all(kind.clone()));
         }
-        let (mut known, changes) =
-            (self.known.lock().unwrap_or_else(PoisonError::into_inner), self.changes.load(Ordering::SeqCst));
+        let (mut known, changes) = (self.known.lock().unwrap_or_else(PoisonError::into_inner), self.changes());
         known.take_if(|(seen, _)| *seen != changes);
         known.get_or_insert_with(|| (changes, Arc::new(read(reader)))).1.clone()
     }

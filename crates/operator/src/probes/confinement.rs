@@ -1,13 +1,15 @@
 //! Whether the management nodes can confine workers. A new pool waits for the first result.
 
 use std::convert::Infallible;
+use std::mem::replace;
 use std::time::Duration;
 
 use anyhow::Result;
 use berth_kube::Query;
+use berth_plan::diagnosis::Evidence;
 use berth_plan::objects::{NodeExt, Object, Selection, Typed, kind};
 use berth_plan::probes::confinement as probe;
-use k8s_openapi::api::core::v1::{ConfigMap, Event, Node};
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use tokio::time::{sleep, timeout};
 
 use super::{FAILURES_UNTIL_UNKNOWN, INTERVAL, POLL, RETRY_PAUSE, remove};
@@ -21,14 +23,14 @@ const API_DEADLINE: Duration = Duration::from_mins(2);
 pub(super) async fn keep_probing(operator: &Operator) -> Infallible {
     let mut failures = 0;
     loop {
-        let has_nodes = has_prepared_nodes(operator);
+        let (mut seen, has_nodes) = (operator.network.changes(), has_prepared_nodes(operator));
         let pause = timeout(POD_DEADLINE + API_DEADLINE, Box::pin(run(operator, has_nodes, &mut failures))).await;
         let pause = pause.map_err(Into::into).flatten().unwrap_or_else(|error| {
             tracing::warn!("cannot tell whether workers can be confined: {error:#}");
             SHORT_PAUSE
         });
         let nodes_change = async {
-            while has_prepared_nodes(operator) == has_nodes {
+            while replace(&mut seen, operator.network.changes()) == seen || has_prepared_nodes(operator) == has_nodes {
                 sleep(POLL).await;
             }
         };
@@ -81,10 +83,10 @@ async fn try_on(operator: &Operator, pod: &Object) -> Result<Result<Option<Strin
     })
 }
 
-async fn why_stuck(operator: &Operator, pod: &Object) -> Result<String> {
+async fn why_stuck(Operator { management, .. }: &Operator, pod: &Object) -> Result<String> {
     let about = format!("type=Warning,involvedObject.name={}", pod.key.name);
     let query = Query { namespace: pod.key.namespace.as_deref(), fields: &about, ..Query::default() };
-    let warnings: Vec<Event> = operator.management.all(query).await?;
-    let last = warnings.into_iter().max_by_key(Typed::created_at).and_then(|it| it.message);
-    Ok(format!("the probe's pod does not start: {}", last.as_deref().unwrap_or("nothing says why")))
+    let (pod, warnings) = tokio::try_join!(management.find(&pod.key), management.all(query))?;
+    let fault = Evidence::of_pod("the probe", pod.as_ref(), &warnings).fault();
+    Ok(fault.map_or("the probe's pod does not end, and nothing says why".into(), |it| it.message))
 }

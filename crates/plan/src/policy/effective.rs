@@ -209,7 +209,7 @@ pub fn pool(
         }
         let nodes = nodes.unwrap_or(&unknown);
         let contradiction = confinement::choose(workers, run, nodes);
-        let needs_level = workers.security_context.as_ref().is_none_or(|it| it.privileged == Some(true));
+        let needs_level = workers.security_context.is_none() || confinement::asks_for_privilege(workers);
         security = (needs_level && ["baseline", "restricted"].contains(&&*level))
             .then(|| format!("the namespace's Pod Security level is {level}, and virtual workers need privileged"))
             .or(contradiction)

@@ -48,7 +48,7 @@ fn is_mapped(run: Option<&PodSpec>) -> bool {
     run.is_some_and(|it| it.host_users == Some(false))
 }
 
-fn asks_for_privilege(workers: &VirtualWorkers) -> bool {
+pub fn asks_for_privilege(workers: &VirtualWorkers) -> bool {
     workers.security_context.as_ref().is_some_and(|it| it.privileged == Some(true))
 }
 

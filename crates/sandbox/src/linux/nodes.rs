@@ -24,6 +24,7 @@ pub fn join(paths: &Paths, state: &State) -> Result<()> {
     for (name, zone) in nodes {
         // Before its kubelet, so that it has the ranges that the switch routes to it.
         let spec = json!({ "podCIDRs": families(&pod_ranges(state.machine(&name)?.number), state.ipv6) });
+        // A kubelet puts its own labels only on a Node that it makes.
         let metadata =
             json!({ "name": name, "labels": { "topology.kubernetes.io/zone": zone, CONFINED_WORKERS_LABEL: "true" } });
         cluster::apply(paths, &json!([{ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec }]))?;
