@@ -8,6 +8,26 @@ use serde_json::json;
 use crate::programs::{self, run as execute, step};
 
 const SANDBOX: &str = "conformance";
+/// Parts of the names of the tests that ask for what shared workers refuse. docs/compatibility.md sums them up.
+const REFUSED: &[&str] = &[
+    // hostPort
+    "Should recreate evicted statefulset",
+    "HostPort validates that there is no conflict",
+    "there exists conflict between pods with same hostPort",
+    // hostNetwork
+    "should function for node-pod communication",
+    "KubeletManagedEtcHosts",
+    // A privileged container
+    "pod failure policy to ignore failure matching on DisruptionTarget",
+    "pod failure policy on exit code to fail the job early",
+    // Endpoints outside the tenant
+    "should support creating EndpointSlice API operations",
+    "should mirror a custom Endpoints resource",
+    "should test the lifecycle of an Endpoint ",
+    // A runtime or a CSI driver of the management node
+    "should schedule a Pod requesting a RuntimeClass",
+    "should support CSIVolumeSource in Pod API",
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,7 +50,7 @@ enum Shape {
     Default,
     /// Three replicas, a virtual worker and a joined machine, after a restore from a backup
     Restored,
-    /// Two shared workers. Tests whose pods ask for what those refuse will fail
+    /// Two shared workers. Leaves out the tests that ask for what those refuse
     Shared,
 }
 
@@ -54,7 +74,8 @@ pub fn run(options: &Options) -> Result<()> {
                 Shape::Shared => (shared(space)?, None),
                 Shape::Restored => restored(space).map(|(tenant, machine)| (tenant, Some(machine)))?,
             };
-            let passed = upstream::run(&tenant, &options.focus, None, options.processes)?;
+            let skip = matches!(shape, Shape::Shared).then(|| REFUSED.join("|"));
+            let passed = upstream::run(&tenant, &options.focus, skip.as_deref(), options.processes)?;
             ensure!(passed > 0, "no test has such a name");
             println!("All {passed} tests have passed on the {name} tenant.");
             Ok(())

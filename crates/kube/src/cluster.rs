@@ -212,9 +212,9 @@ impl Cluster {
         Ok(self.create(&Object::global(kind, "", review)).await?["status"]["allowed"] == true)
     }
 
-    /// Fails as [`Self::create`] would, and stores nothing.
-    pub async fn try_out(&self, object: &Object) -> Result<()> {
-        self.send(Call::creating(object).query(&[("dryRun", "All")])).await.map(drop)
+    /// Answers as [`Self::create`] would, and stores nothing.
+    pub async fn try_out(&self, object: &Object) -> Result<Value> {
+        self.send(Call::creating(object).query(&[("dryRun", "All")])).await
     }
 
     /// A JSON merge patch. With a `resourceVersion` in it, it fails with 409 if the object has changed.

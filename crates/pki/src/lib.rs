@@ -41,6 +41,8 @@ pub enum Error {
     Unusable,
     #[error("the request cannot be read: {0}")]
     ParseRequest(String),
+    #[error("Berth makes no keys of type {0}")]
+    KeyType(String),
     #[error("a certificate can name at most {} groups", groups::MOST_GROUPS)]
     TooManyGroups,
     #[error("signing failed: {0}")]

@@ -1,5 +1,7 @@
 use std::collections::BTreeSet;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 
 use crate::Error;
@@ -26,6 +28,23 @@ impl Request {
         params.distinguished_name.push(rcgen::DnType::CommonName, user);
         params.distinguished_name.push(rcgen::DnType::OrganizationName, group);
         Ok(params.serialize_request(&key.0)?.pem()?)
+    }
+
+    /// For a pod's projected certificate: a request that names nothing, in base64, and its new private key in PEM.
+    pub fn stub(key_type: &str) -> Result<(String, String), Error> {
+        let rsa = |size| rcgen::KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
+        let key = match key_type {
+            "RSA3072" => rsa(rcgen::RsaKeySize::_3072),
+            "RSA4096" => rsa(rcgen::RsaKeySize::_4096),
+            "ECDSAP256" => rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
+            "ECDSAP384" => rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
+            "ECDSAP521" => rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
+            "ED25519" => rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519),
+            _ => return Err(Error::KeyType(key_type.into())),
+        }?;
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        Ok((STANDARD.encode(params.serialize_request(&key)?.der()), key.serialize_pem()))
     }
 
     pub fn parse(text: &[u8]) -> Result<Self, Error> {

@@ -76,6 +76,22 @@ fn a_request_yields_its_names_and_refuses_other_kinds() {
 }
 
 #[test]
+fn a_stub_request_has_the_public_half_of_its_key() {
+    use base64::Engine;
+    use rcgen::PublicKeyData;
+    use x509_parser::prelude::{FromDer, X509CertificationRequest};
+
+    for key_type in ["RSA3072", "ECDSAP256", "ECDSAP384", "ECDSAP521", "ED25519"] {
+        let (stub, key) = Request::stub(key_type).unwrap();
+        let der = base64::engine::general_purpose::STANDARD.decode(stub).unwrap();
+        let info = X509CertificationRequest::from_der(&der).unwrap().1.certification_request_info;
+        assert_eq!(info.subject_pki.raw, rcgen::KeyPair::from_pem(&key).unwrap().subject_public_key_info());
+        assert_eq!(info.subject.iter().count(), 0);
+    }
+    assert!(matches!(Request::stub("DSA"), Err(Error::KeyType(_))));
+}
+
+#[test]
 fn tokens_parse_back_and_secrets_stay_out_of_debug_output() {
     let token = BootstrapToken::generate().unwrap();
     assert_eq!(BootstrapToken::parse(&token.reveal()), Some(token.clone()));

@@ -20,6 +20,8 @@ pub enum What {
     ServiceLinks,
     ConfigMap,
     Secret,
+    /// One that a pod projects. Its name is the pod's, a slash and a digest.
+    PodCertificate,
     Volume,
     Claim,
     NetworkPolicy,
@@ -32,7 +34,7 @@ impl What {
     /// In the tenant.
     pub fn kind(self) -> Option<Kind> {
         Some(match self {
-            Self::Setup | Self::ServiceLinks => return None,
+            Self::Setup | Self::ServiceLinks | Self::PodCertificate => return None,
             Self::Node => kind::NODE,
             Self::Service => kind::SERVICE,
             Self::ConfigMap => kind::CONFIG_MAP,

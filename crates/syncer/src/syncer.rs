@@ -23,6 +23,7 @@ use crate::item::{SOURCE_ANNOTATION, uid};
 use crate::queue::Queue;
 use crate::room::Room;
 use crate::serve::node_ports::NodePorts;
+use crate::sync::certificates::Asked;
 use crate::sync::nodes::Reporter;
 use crate::{Item, What};
 
@@ -52,6 +53,7 @@ pub struct Syncer {
     pub addresses: Mutex<BTreeMap<Item, Vec<IpAddr>>>,
     /// When the webhook gave each an address, which the tenant may not have stored yet.
     pub reserved: Mutex<BTreeMap<Item, Instant>>,
+    pub certificates: Mutex<BTreeMap<Item, Asked>>,
     pub node_ports: NodePorts,
     pub nodes: Mutex<BTreeMap<String, Reporter>>,
     pub is_set_up: AtomicBool,
@@ -83,6 +85,7 @@ impl Syncer {
             uses: Mutex::default(),
             addresses: Mutex::default(),
             reserved: Mutex::default(),
+            certificates: Mutex::default(),
             node_ports: NodePorts::default(),
             nodes: Mutex::default(),
             is_set_up: AtomicBool::default(),

@@ -51,5 +51,5 @@ async fn is_invalid(cluster: &Cluster, tenant: &Object) -> Result<bool> {
 
 /// Passes if it exists, since an earlier try may have made it. The API checks its rules first.
 pub async fn try_out(cluster: &Cluster, object: &Object) -> Result<()> {
-    cluster.try_out(object).await.or_else(|error| if error.has_code(409) { Ok(()) } else { Err(error) })
+    cluster.try_out(object).await.map(drop).or_else(|error| if error.has_code(409) { Ok(()) } else { Err(error) })
 }

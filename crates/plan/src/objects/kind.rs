@@ -116,6 +116,8 @@ pub const SIGNING_REQUEST: Kind =
 pub const STATEFUL_SET: Kind = Kind::namespaced("apps/v1", "StatefulSet", "statefulsets");
 pub const RUNTIME_CLASS: Kind = Kind::global("node.k8s.io/v1", "RuntimeClass", "runtimeclasses");
 pub const TRUST_BUNDLE: Kind = Kind::global("certificates.k8s.io/v1", "ClusterTrustBundle", "clustertrustbundles");
+pub const POD_CERTIFICATE_REQUEST: Kind =
+    Kind::namespaced("certificates.k8s.io/v1", "PodCertificateRequest", "podcertificaterequests");
 pub const STORAGE_CLASS: Kind = Kind::global("storage.k8s.io/v1", "StorageClass", "storageclasses");
 pub const TENANT_CLAIM: Kind = Kind::namespaced(BERTH, "TenantClaim", "tenantclaims");
 pub const TENANT_CLUSTER: Kind = Kind::namespaced(BERTH, "TenantCluster", "tenantclusters");

@@ -100,6 +100,10 @@ fn kubeadm_settings(state: &State) -> Result<String> {
     // With one replica an election only delays each start, and a busy computer would lose it.
     let alone = [("leader-elect", "false"), ("kube-api-qps", "200"), ("kube-api-burst", "400")];
     let alone = alone.map(|(name, value)| json!({"name": name, "value": value}));
+    // A sandbox that is to be like a real cluster has what is on by default in today's.
+    let has_image_volumes = state.management_nodes().count() > 1 && machine.version.0.minor < 35;
+    let gates =
+        Vec::from_iter(has_image_volumes.then(|| json!({"name": "feature-gates", "value": "ImageVolume=true"})));
     let documents = [
         json!({
             "apiVersion": "kubeadm.k8s.io/v1beta4",
@@ -119,7 +123,7 @@ fn kubeadm_settings(state: &State) -> Result<String> {
             "kubernetesVersion": machine.version,
             "imageRepository": DOMAIN,
             "encryptionAlgorithm": "ECDSA-P256",
-            "apiServer": {"certSANs": [Ipv4Addr::LOCALHOST]},
+            "apiServer": {"certSANs": [Ipv4Addr::LOCALHOST], "extraArgs": gates},
             "controllerManager": {"extraArgs": alone},
             "scheduler": {"extraArgs": alone},
             "etcd": {"local": {"imageTag": ETCD_TAG}},
@@ -132,6 +136,7 @@ fn kubeadm_settings(state: &State) -> Result<String> {
         json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
+            "featureGates": has_image_volumes.then(|| json!({"ImageVolume": true})),
             "maxPods": 250,
             "serializeImagePulls": false,
         }),

@@ -1,5 +1,6 @@
 //! Brings one item in step. Each reads the caches, and writes only what differs.
 
+pub mod certificates;
 pub mod events;
 pub mod files;
 pub mod nodes;
@@ -55,6 +56,7 @@ async fn dispatch(syncer: &Arc<Syncer>, item: &Item, source: Option<&Value>) -> 
         What::ServiceLinks | What::ConfigMap | What::Secret => {
             return Box::pin(files::keep(syncer, item)).await.map(|()| None);
         }
+        What::PodCertificate => return Box::pin(certificates::keep(syncer, item)).await,
         What::Volume => return Box::pin(volumes::keep(syncer, item, source)).await.map(|()| None),
         What::Claim => return Box::pin(volumes::answer(syncer, source)).await.map(|()| None),
         What::DisruptionBudget => (kind::DISRUPTION_BUDGET, source.and_then(translate::disruption_budget)),

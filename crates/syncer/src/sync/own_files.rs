@@ -15,8 +15,8 @@ use crate::item::uid;
 use crate::translate::files::{File, trust_anchors};
 use crate::{Item, Syncer};
 
-/// On a pod's Secret.
-const RENEWAL_ANNOTATION: &str = "berth.dev/renew-at";
+/// On a pod's Secrets.
+pub const RENEWAL_ANNOTATION: &str = "berth.dev/renew-at";
 /// As a kubelet has it.
 const LONGEST_TOKEN_USE: Duration = Duration::from_hours(24);
 

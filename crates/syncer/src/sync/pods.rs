@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berth_api::shared::SHARED;
 use berth_api::shared::workloads::PODS_OWNER;
 use berth_plan::objects::{Key, Typed, annotation, has_ended, is_terminating, kind, text};
@@ -15,14 +15,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use serde_json::{Value, json};
 
-use super::{Next, files, now, own_files};
+use super::{Next, certificates, files, now, own_files};
 use crate::item::uid;
 use crate::translate::files::used_by;
 use crate::translate::network_policy::{DIRECTIONS, isolates};
 use crate::translate::pod::{
     self, Directory, FILES_ANNOTATION, LONGEST_GRACE_SECONDS, Surroundings, Translated, UID_ANNOTATION,
 };
-use crate::translate::{allowed, changes, dns, status};
+use crate::translate::{allowed, changes, dns, gates, status};
 use crate::{Item, Syncer, What};
 
 pub async fn keep(syncer: &Syncer, item: &Item, source: Option<&Value>) -> Result<Next> {
@@ -89,12 +89,17 @@ async fn start(syncer: &Syncer, item: &Item, pod: &Value) -> Result<()> {
     let Translated { mut body, files } = translate(syncer, item, pod)?;
     syncer.owned_by(PODS_OWNER)?;
     // First, since a kubelet that misses one of them waits before it looks again.
-    let used = used_by(pod);
+    let (own, used): (Vec<_>, Vec<_>) = used_by(pod).into_iter().partition(|it| it.what == What::PodCertificate);
+    ensure!(own.iter().all(|it| certificates::time_to_renewal(syncer, it).is_some()), "a certificate is due");
     let copies = try_join_all(used.iter().map(|used| files::keep(syncer, used)));
     let (renewal, _) = tokio::try_join!(own_files::keep(syncer, item, pod, &files), copies)?;
     body["metadata"]["annotations"][FILES_ANNOTATION] = renewal.to_string().into();
     changes::leave_out_ephemeral_containers(&mut body);
-    match syncer.management.create(&syncer.object(item, kind::POD, PODS_OWNER, body)?).await {
+    let object = syncer.object(item, kind::POD, PODS_OWNER, body)?;
+    if gates::are_needed_by(&object.body) {
+        gates::check(&object.body, &syncer.management.try_out(&object).await?)?;
+    }
+    match syncer.management.create(&object).await {
         // The watch is about to tell of it.
         Err(error) if error.status().is_some_and(|it| it.reason == "AlreadyExists") => Ok(()),
         created => Ok(created.map(drop)?),

@@ -5,7 +5,7 @@ use berth_plan::objects::{items, text};
 use serde_json::Value;
 
 use super::filter::Rule::{self, Among, Copy, Drop, List, Object};
-use super::{Refusal, pod};
+use super::{Refusal, certificates, pod};
 
 /// Those of the `baseline` level, but for NET_RAW, with which a pod can take its neighbours' traffic on many networks.
 const CAPABILITIES: &[&str] = &[
@@ -113,6 +113,13 @@ const VOLUME: Rule = Object(&[
                     ("configMap secret", REFERENCE),
                     ("downwardAPI", Object(&[("items", DOWNWARD)])),
                     ("clusterTrustBundle", Object(&[("name signerName labelSelector optional path", Copy)])),
+                    (
+                        "podCertificate",
+                        Object(&[
+                            ("signerName keyType maxExpirationSeconds userAnnotations", Copy),
+                            ("credentialBundlePath keyPath certificateChainPath", Copy),
+                        ]),
+                    ),
                     ("serviceAccountToken", Object(&[("audience expirationSeconds path", Copy)])),
                 ])),
             ),
@@ -185,6 +192,10 @@ pub(super) fn pod_fields(spec: &Value, path: &str) -> Result<Value, Refusal> {
             format!("{path}.ephemeralContainers[].volumeMounts"),
             "cannot have a claim on shared workers",
         ));
+    }
+    if certificates::projections(&kept).count() > certificates::MOST_FOR_A_POD {
+        let why = format!("can project at most {} certificates on shared workers", certificates::MOST_FOR_A_POD);
+        return Err(Refusal::new(format!("{path}.volumes"), why));
     }
     if kept.is_object() { Ok(kept) } else { Err(Refusal::new(path, "is missing")) }
 }

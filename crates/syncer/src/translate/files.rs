@@ -10,7 +10,7 @@ use berth_plan::render::flags::literal;
 use serde_json::{Value, json};
 
 use super::pod::CONTAINER_LISTS;
-use super::{each, fields, labels};
+use super::{certificates, each, fields, labels};
 use crate::item::namespace;
 use crate::{Item, What};
 
@@ -71,6 +71,7 @@ pub fn used_by(pod: &Value) -> BTreeSet<Item> {
     }
     let mut used = rename(&mut pod["spec"].clone(), namespace(pod));
     used.insert(service_links(pod));
+    used.extend(certificates::of(pod).into_keys());
     used
 }
 
@@ -156,6 +157,7 @@ pub(super) fn project(spec: &mut Value, pod: &Value, secret: &str, node_address:
             if let Some(bundles) = source.get("clusterTrustBundle") {
                 translated.push(file(bundles, bundles, File::TrustBundles(bundles.clone())));
             }
+            translated.extend(source.get("podCertificate").map(|it| certificates::source(pod, it)));
             for field in items(&source["downwardAPI"]["items"]) {
                 let reference = &field["fieldRef"];
                 translated.push(match own_field(pod, reference, node_address).filter(|_| reference.is_object()) {

@@ -3,12 +3,14 @@
 //! The tenant is not trusted. Each object is first reduced to what [`allowed`] lists, and the result is built from that.
 
 pub mod allowed;
+pub mod certificates;
 pub mod changes;
 pub mod dns;
 pub mod files;
 mod filter;
 #[doc(hidden)]
 pub mod fuzzing;
+pub mod gates;
 pub mod labels;
 pub mod network_policy;
 pub mod pod;

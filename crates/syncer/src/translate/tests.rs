@@ -264,3 +264,24 @@ fn trust_bundles_are_chosen_by_name_or_by_signer_and_labels() {
         assert_eq!(super::files::trust_anchors(&source, &bundles), expected, "{source}");
     }
 }
+
+#[test]
+fn a_projected_certificate_comes_from_a_secret_of_that_very_pod() {
+    let projection = json!({ "signerName": "x/y", "keyType": "ED25519", "keyPath": "k", "userAnnotations": {} });
+    let volumes = json!([{ "name": "own", "projected": { "sources": [{ "podCertificate": projection }] } }]);
+    let pod = pod_with("/spec", json!({ "volumes": volumes }));
+    let translated = translate_pod(&pod, &config()).unwrap().body;
+    let secrets = |pod| certificates::of(pod).into_keys().map(|it| it.management_name()).collect::<Vec<_>>();
+    let expected = json!({ "name": secrets(&pod)[0], "items": [{ "key": "keyPath", "path": "k" }] });
+    assert_eq!(translated["spec"]["volumes"][0]["projected"]["sources"], json!([{ "secret": expected }]));
+    assert_ne!(secrets(&merged(pod.clone(), json!({ "metadata": { "uid": "successor" } }))), secrets(&pod));
+}
+
+#[test]
+fn a_field_that_the_management_cluster_drops_is_named() {
+    let with = |source: Value| json!({ "spec": { "volumes": [{ "name": "a", "secret": {} }, source] } });
+    let (asked, stored) = (with(json!({ "image": { "reference": "a" } })), with(json!({ "emptyDir": {} })));
+    assert!(gates::are_needed_by(&asked) && !gates::are_needed_by(&stored));
+    assert_eq!(gates::check(&asked, &asked), Ok(()));
+    assert!(gates::check(&asked, &stored).unwrap_err().to_string().starts_with("spec.volumes[].image needs"));
+}
