@@ -2989,8 +2989,8 @@ spec:
                         type: integer
                       sleep:
                         description: >-
-                          When the tenant and its virtual workers run no pods. A connection through the
-                          gateway wakes them.
+                          When the tenant and its virtual workers stop. A connection through the gateway
+                          wakes them.
                         properties:
                           afterIdle:
                             description: >-
@@ -3008,6 +3008,15 @@ spec:
                               Puts it to sleep now. A connection still wakes it, and it then sleeps again
                               after afterIdle, or after 5m.
                             type: boolean
+                          depth:
+                            description: >-
+                              Deep, the default, removes its pods. Light keeps those of the control plane and
+                              etcd, with their memory, and stops the control plane's processes, so that the
+                              API wakes at once. A change replaces the control plane's pods.
+                            enum:
+                            - Deep
+                            - Light
+                            type: string
                           schedule:
                             description: Puts it to sleep, and wakes it, at these times.
                             properties:

@@ -2993,8 +2993,8 @@ spec:
                 type: integer
               sleep:
                 description: >-
-                  When the tenant and its virtual workers run no pods. A connection through the
-                  gateway wakes them.
+                  When the tenant and its virtual workers stop. A connection through the gateway
+                  wakes them.
                 properties:
                   afterIdle:
                     description: >-
@@ -3012,6 +3012,15 @@ spec:
                       Puts it to sleep now. A connection still wakes it, and it then sleeps again
                       after afterIdle, or after 5m.
                     type: boolean
+                  depth:
+                    description: >-
+                      Deep, the default, removes its pods. Light keeps those of the control plane and
+                      etcd, with their memory, and stops the control plane's processes, so that the
+                      API wakes at once. A change replaces the control plane's pods.
+                    enum:
+                    - Deep
+                    - Light
+                    type: string
                   schedule:
                     description: Puts it to sleep, and wakes it, at these times.
                     properties:
@@ -5007,6 +5016,7 @@ spec:
                     enum:
                     - Watched
                     - Asleep
+                    - Suspended
                     - Returning
                     type: string
                   service:
@@ -5422,7 +5432,7 @@ spec:
                     type: string
                   state:
                     default: Awake
-                    description: Whether it is meant to run no pods.
+                    description: Whether it is meant to sleep.
                     enum:
                     - Awake
                     - Asleep
@@ -5441,6 +5451,12 @@ spec:
                       rule: >-
                         self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
                         self.matches('[1-9]')
+                  depth:
+                    description: As in a tenant's spec.
+                    enum:
+                    - Deep
+                    - Light
+                    type: string
                   schedule:
                     description: As in a tenant's spec.
                     properties:

@@ -260,6 +260,12 @@ spec:
                           rule: >-
                             self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
                             self.matches('[1-9]')
+                      depth:
+                        description: As in a tenant's spec.
+                        enum:
+                        - Deep
+                        - Light
+                        type: string
                       schedule:
                         description: As in a tenant's spec.
                         properties:
@@ -1517,6 +1523,12 @@ spec:
                           rule: >-
                             self.matches('^([0-9]{1,6}h)?([0-9]{1,6}m)?([0-9]{1,6}s)?$') &&
                             self.matches('[1-9]')
+                      depth:
+                        description: As in a tenant's spec.
+                        enum:
+                        - Deep
+                        - Light
+                        type: string
                       schedule:
                         description: As in a tenant's spec.
                         properties:

@@ -93,6 +93,7 @@ pub struct GatewayRoute {
 pub enum Presence {
     Watched,
     Asleep,
+    Suspended,
     Returning,
 }
 

@@ -60,6 +60,8 @@ pub mod port {
     pub const KUBELET: u16 = 10250;
     /// Where the leading operator talks to the agents of hosts.
     pub const HOSTS: u16 = 8444;
+    /// Where the leading operator asks the users of a tenant that is slow to wake to try again.
+    pub const RETRY_LATER: u16 = 8445;
     /// All metrics of a control-plane pod.
     pub const METRICS: u16 = 9090;
     /// The gateway, in its pod.
@@ -101,7 +103,13 @@ pub struct SidecarConfig {
     pub tunnel: Option<TunnelServerConfig>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub monitoring: Option<MonitoringConfig>,
+    /// While this file says `true`, the pod's other processes are stopped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<PathBuf>,
 }
+
+/// The Leases in the tenant's `kube-system` by which these programs are elected, which have the programs' names.
+pub const ELECTED: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -20,7 +20,7 @@ use berth_pki::{KeyPair, Request};
 use berth_plan::access::guard::VERB;
 use berth_plan::objects::{Object, PodExt, Typed, kind, name};
 use berth_plan::tenant::credentials::UserAccess;
-use berth_plan::tenant::{CONTROL_PLANE, Home};
+use berth_plan::tenant::{CONTROL_PLANE, Home, suspension};
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Config;
@@ -188,6 +188,7 @@ async fn forward(cluster: &Cluster, home: &Home, mut client: TcpStream) -> Resul
 
 async fn ready_pod(cluster: &Cluster, home: &Home) -> Result<String> {
     let pods = cluster.all::<Pod>(Query::within(&home.namespace).labels(&home.selector(CONTROL_PLANE))).await?;
-    let ready = pods.iter().find(|pod| pod.is_ready()).map(|pod| pod.name().to_owned());
+    let ready =
+        pods.iter().find(|pod| pod.is_ready() && !suspension::is_asked_of(pod)).map(|pod| pod.name().to_owned());
     ready.with_context(|| format!("no control-plane pod is ready; `berth describe {}` says why", home.name.as_str()))
 }

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use berth_api::condition::{self, Conditioned, READY};
-use berth_api::names::{Name, TENANT_LABEL};
+use berth_api::names::{COMPONENT_LABEL, Name, TENANT_LABEL};
 use berth_api::tenant::{Backend, SLEEP_ANNOTATION, WAKE_ANNOTATION};
 use berth_api::{Reason, TenantCluster};
 use berth_kube::Query;
 use berth_plan::objects::{PodExt, Typed, kind};
+use berth_plan::tenant::{ETCD, suspension};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
@@ -63,7 +64,9 @@ pub async fn wait_until_asleep(target: &Target, name: &str, request: &str) -> Re
             );
         }
         let pods = target.cluster.all::<Pod>(Query::within(&target.namespace).labels(&own)).await?;
-        let running = pods.iter().find(|pod| !pod.has_ended());
+        let is_light = pods.iter().any(|pod| !pod.is_deleted() && suspension::is_asked_of(pod));
+        let stays = |pod: &Pod| is_light && (suspension::is_asked_of(pod) || pod.label(COMPONENT_LABEL) == Some(ETCD));
+        let running = pods.iter().find(|pod| !pod.has_ended() && !stays(pod));
         Ok(running.map_or(Check::Done(()), |pod| Check::NotYet(format!("{} is stopping", pod.name()))))
     };
     target.wait_for(&format!("{name} to fall asleep"), check).await

@@ -14,11 +14,13 @@ use berth_net::gateway::Router;
 use berth_net::web::Place;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::table::{Key, Table, Wait};
 
 const POLL: Duration = Duration::from_millis(25);
+/// Well within the ten seconds that client-go gives a handshake.
+const LONGEST_HOLD: Duration = Duration::from_secs(7);
 /// A third of the shortest `afterIdle`.
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 const REPORTS_AT_ONCE: usize = 16;
@@ -47,6 +49,10 @@ impl SharedTable {
         let mut untold = BTreeSet::new();
         loop {
             sleep(REPORT_INTERVAL).await;
+            let stranded = self.lock().suspended_with_users();
+            for tenant in stranded {
+                self.wake(tenant);
+            }
             untold.extend(self.lock().take_visited());
             let tell = async |tenant: Key| (!self.clone().tell(visit::SEEN, tenant.clone()).await).then_some(tenant);
             untold = stream::iter(untold).map(tell).buffer_unordered(REPORTS_AT_ONCE).filter_map(ready).collect().await;
@@ -77,6 +83,7 @@ impl Router for SharedTable {
         if self.1.names_for_hosts.iter().any(|name| name == server_name) {
             return Some(self.lock().operators(&self.1.namespace));
         }
+        let began = Instant::now();
         loop {
             let (backends, wait) = {
                 let mut table = self.lock();
@@ -87,6 +94,10 @@ impl Router for SharedTable {
                 Wait::Waking(None) => {}
                 Wait::Replica if backends.is_empty() => {}
                 Wait::Replica | Wait::None => return Some(backends),
+            }
+            if began.elapsed() > LONGEST_HOLD {
+                let operators = self.lock().operators(&self.1.namespace).into_iter();
+                return Some(operators.map(|it| SocketAddr::new(it.ip(), port::RETRY_LATER)).collect());
             }
             sleep(POLL).await;
         }

@@ -40,6 +40,8 @@ pub enum Stage {
     Ready,
     /// Of the one that listens on this port.
     Alive(u16),
+    /// No longer stopped by a signal. Asking for it brings it about.
+    Resumed,
 }
 
 /// Ends when another container of the pod has reached the stage.
@@ -77,7 +79,8 @@ impl Health {
         self.0.also_needed.get_or_init(|| Box::new(holds));
     }
 
-    /// From now on, `/neighbour/startupz`, `/neighbour/readyz` and `/neighbour/livez/PORT` are other containers' probes.
+    /// From now on, `/neighbour/startupz`, `/neighbour/readyz` and `/neighbour/livez/PORT` are other containers' probes,
+    /// and `/neighbour/resume` is their hook.
     pub fn watch_over(&self, neighbour: impl Fn(Stage) -> BoxFuture<'static, ()> + Send + Sync + 'static) {
         self.0.neighbour.get_or_init(|| Box::new(neighbour));
     }
@@ -124,6 +127,7 @@ impl Health {
             "/startupz" => timeout(STARTUP_POLL, self.0.started.subscribe().wait_for(|started| *started)).await.is_ok(),
             "/neighbour/startupz" => self.neighbour_reaches(Stage::Started).await,
             "/neighbour/readyz" => self.neighbour_reaches(Stage::Ready).await,
+            "/neighbour/resume" => self.neighbour_reaches(Stage::Resumed).await,
             "/metrics" => {
                 return self.refusal(&request).await.unwrap_or_else(|| web::page(OPEN_METRICS, self.metrics()));
             }

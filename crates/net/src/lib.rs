@@ -19,6 +19,7 @@ mod http_head;
 mod pending;
 mod quota;
 pub mod relay;
+pub mod retry_later;
 pub mod socket;
 pub mod tls;
 pub mod tunnel;

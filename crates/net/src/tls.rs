@@ -41,6 +41,13 @@ pub fn acceptor(certificate: &Path, key: &Path) -> io::Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
+/// The same from PEM, and for any client.
+pub fn public_acceptor(certificate: &str, key: &str) -> io::Result<TlsAcceptor> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(io::Error::other)?.with_no_client_auth();
+    Ok(Arc::new(builder.with_single_cert(blocks(certificate), private(key)?).map_err(io::Error::other)?).into())
+}
+
 /// Also asks for a certificate from `ca`, and lets in those who have none. All are in PEM form.
 pub fn mutual_acceptor(ca: &str, certificate: &str, key: &str) -> io::Result<TlsAcceptor> {
     let clients = WebPkiClientVerifier::builder_with_provider(roots(ca).into(), provider()).allow_unauthenticated();

@@ -54,6 +54,7 @@ fn differ_only_in_status(old: &Value, new: &Value) -> bool {
 fn note_tenant(operator: &Operator, before: Option<&TenantCluster>, tenant: &TenantCluster) {
     let key = tenant.key();
     operator.metrics.set_from_status(&key, &tenant.status.clone().unwrap_or_default());
+    operator.user_names.note(tenant);
     let visits = operator.visitors.of(&key, tenant.is_asleep());
     if !(before.is_some_and(sleep::counts_idleness) && sleep::counts_idleness(tenant)) {
         operator.visitors.note(&key, false);
@@ -72,6 +73,7 @@ fn forget(operator: &Operator, key: &Key) {
     operator.connections.close(key);
     operator.metrics.forget(key);
     operator.visitors.forget(key);
+    operator.user_names.forget(key);
     operator.alarms.forget(key);
     operator.awaited.set(key, false);
     operator.rollouts.forget(key);

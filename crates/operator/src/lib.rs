@@ -14,6 +14,7 @@ mod controllers;
 mod hosts;
 mod network;
 pub mod probes;
+mod retry_later;
 mod reviews;
 mod runtime;
 mod visits;
@@ -37,6 +38,7 @@ use crate::alarms::Alarms;
 use crate::connections::Connections;
 use crate::hosts::heartbeats::Heartbeats;
 use crate::network::Network;
+use crate::retry_later::UserNames;
 use crate::runtime::lanes::Awaited;
 use crate::runtime::metrics::Metrics;
 use crate::runtime::rollouts::Rollouts;
@@ -55,6 +57,7 @@ struct Operator {
     connections: Connections,
     heartbeats: Heartbeats,
     visitors: Visitors,
+    user_names: UserNames,
     alarms: Alarms,
     triggers: Arc<Triggers>,
     awaited: Awaited,
@@ -115,6 +118,7 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
     tasks.spawn(caches::keep_once_defined(operator.clone()));
     tokio::select! {
         never = visits::serve(visits, operator.clone()) => match never {},
+        never = retry_later::serve(listen(any_address(port::RETRY_LATER))?, operator.clone()) => match never {},
         never = hosts::server::serve(operator.clone()) => match never {},
         never = Box::pin(probes::keep_probing(operator)) => match never {},
         _ = tasks.join_next() => anyhow::bail!("a controller has stopped"),
@@ -145,6 +149,7 @@ impl Operator {
                 connections: Connections::new(triggers.clone()),
                 heartbeats: Heartbeats::default(),
                 visitors: Visitors::default(),
+                user_names: UserNames::default(),
                 alarms: Alarms::default(),
                 triggers,
                 awaited: Awaited::default(),

@@ -19,6 +19,7 @@ mod nodes;
 mod readiness;
 mod replicas;
 mod retry;
+mod suspension;
 
 use std::future::pending;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -35,6 +36,7 @@ use berth_net::socket::{self, any_address};
 use berth_net::tunnel::Server;
 use berth_net::{relay, tls};
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -47,6 +49,7 @@ use crate::directory::Cluster;
 use crate::hosts::HostsFile;
 use crate::nodes::Nodes;
 use crate::replicas::Replicas;
+use crate::suspension::Suspension;
 
 const API: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), port::API);
 /// Each DNS lookup takes a thread, and anyone who reaches the tunnel can cause one.
@@ -80,21 +83,29 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
         tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
     }
     let health = Health::new(registry);
-    let first_probe = OnceLock::new();
-    health.watch_over(move |stage| match stage {
-        Stage::Alive(port) => Box::pin(programs.clone().answers(port)),
-        _ => Box::pin(api_server::reaches(client.clone(), stage, *first_probe.get_or_init(Instant::now))),
-    });
+    let suspension = Suspension::default();
+    if let Some(file) = config.suspension.clone() {
+        tokio::spawn(suspension.clone().follow(file, client.clone(), programs.clone()));
+    }
+    answer_probes(&health, client, programs, suspension.clone());
     if let Some(monitoring) = config.monitoring.clone() {
-        metrics::start(monitoring, health.clone())?;
+        metrics::start(monitoring, health.clone(), suspension.clone())?;
     }
     let work = async {
         let mut waits: FuturesUnordered<_> = config.datastores.iter().map(wait_for).collect();
         waits.next().await;
         drop(waits);
         health.set_started();
-        if let Some(tunnel) = &tunnel {
-            tunnel.follow_cluster(&health).await;
+        while let Some(tunnel) = &tunnel {
+            // Its requests would pile up at a stopped API server.
+            tokio::select! {
+                () = tunnel.follow_cluster(&health) => {}
+                () = suspension.until(true) => {
+                    // No agent comes now, and a rollout would wait for this pod.
+                    health.set_ready(true);
+                    suspension.until(false).await;
+                }
+            }
         }
         health.set_ready(true);
         pending::<()>().await;
@@ -108,6 +119,26 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
         tunnel.replicas.leave().await;
     }
     Ok(())
+}
+
+/// Those of the pod's other containers, which all pass while the containers are stopped on purpose.
+fn answer_probes(health: &Health, client: Client, programs: liveness::Programs, suspension: Suspension) {
+    let first_probe = OnceLock::new();
+    health.watch_over(move |stage| {
+        let (suspension, began) = (suspension.clone(), *first_probe.get_or_init(Instant::now));
+        let reached: BoxFuture<()> = match stage {
+            Stage::Resumed => return Box::pin(async move { suspension.put_off().await }),
+            Stage::Alive(port) => Box::pin(programs.clone().answers(port)),
+            Stage::Started | Stage::Ready => Box::pin(api_server::reaches(client.clone(), stage, began)),
+        };
+        Box::pin(async move {
+            tokio::select! {
+                biased;
+                () = suspension.until(true) => {}
+                () = reached => {}
+            }
+        })
+    });
 }
 
 async fn wait_for(server: &HostPort) {

@@ -7,12 +7,16 @@ use anyhow::{Context, Result, ensure};
 use berth_plan::objects::text;
 use serde_json::Value;
 
-use super::figure::mebibytes;
-
 pub struct Processes(pub Vec<PathBuf>);
 
 fn read(process: &Path, file: &str) -> String {
     fs::read_to_string(process.join(file)).unwrap_or_default()
+}
+
+/// A field of a process's `status` file.
+pub fn mebibytes(status: &str, field: &str) -> Option<f64> {
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    line.split_whitespace().next()?.parse().ok().map(|kibibytes: f64| kibibytes / 1024.0)
 }
 
 impl Processes {
@@ -34,7 +38,7 @@ impl Processes {
     }
 
     /// The one process of Berth's `operator` or `gateway`.
-    pub fn of_role(lab: &berth_e2e::Lab, role: &str) -> Result<Self> {
+    pub fn of_role(lab: &crate::Lab, role: &str) -> Result<Self> {
         let pods = lab.kubectl.within("berth-system").list(&format!("pods -l app.kubernetes.io/component={role}"))?;
         Self::of(&pods)?.only("cmdline", |words| words.contains("\0serve\0"))
     }
@@ -42,6 +46,12 @@ impl Processes {
     /// The sum of a field of their `status`, in MiB.
     pub fn memory(&self, field: &str) -> Result<f64> {
         self.0.iter().map(|process| mebibytes(&read(process, "status"), field).context("a process has ended")).sum()
+    }
+
+    /// The names of those that no signal has stopped.
+    pub fn running(&self) -> Vec<String> {
+        let running = self.0.iter().filter(|process| !read(process, "status").contains("State:\tT"));
+        running.map(|process| read(process, "comm").trim_end().to_owned()).collect()
     }
 
     /// Of their present threads, which the scheduler counts in nanoseconds.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use berth_api::names::Name;
 use serde_json::{Value, json};
 
-use crate::{BUSYBOX, Kubectl, Space};
+use crate::{BUSYBOX, Kubectl, Processes, Space};
 
 pub struct Tenant<'a> {
     pub space: &'a Space,
@@ -51,6 +51,16 @@ impl Tenant<'_> {
             let status = self.space.kubectl.get(&self.resource())?["status"].take();
             let found = status.pointer(pointer).and_then(Value::as_str);
             anyhow::ensure!(found.is_some_and(|it| it.contains(expected)), "{pointer} is {found:?}: {status}");
+            Ok(())
+        })
+    }
+
+    /// Waits until the programs of its control plane are stopped, as in light sleep.
+    pub fn wait_until_suspended(&self) -> Result<()> {
+        crate::eventually(|| {
+            let programs =
+                Processes::of(&self.pods("control-plane")?)?.only("comm", |name| name.starts_with("kube-"))?;
+            anyhow::ensure!(programs.running().is_empty(), "these run: {:?}", programs.running());
             Ok(())
         })
     }

@@ -4,12 +4,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berth_e2e::{Run, Space, eventually};
+use berth_e2e::{Processes, Run, Space, eventually};
 use serde_json::json;
 
 use super::Options;
 use super::figure::{Figure, Target};
-use super::processes::Processes;
 
 const BUDGET_MIB: f64 = 60.0;
 /// Go collects garbage every two minutes at rest, and then gives memory back.

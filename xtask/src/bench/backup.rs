@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use berth_backup::archive::{Reader, VolumeWriter};
-use berth_e2e::{Run, Space};
+use berth_e2e::{Run, Space, mebibytes};
 use berth_store::data::Entry;
 use serde_json::json;
 
 use super::Options;
-use super::figure::{Figure, Target, mebibytes};
+use super::figure::{Figure, Target};
 
 /// Parts of command lines.
 const JOB: &str = "\0serve\0courier\0";

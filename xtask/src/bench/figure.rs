@@ -51,12 +51,6 @@ impl Figure {
     }
 }
 
-/// A field of a process's `status` file.
-pub fn mebibytes(status: &str, field: &str) -> Option<f64> {
-    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-    line.split_whitespace().next()?.parse().ok().map(|kibibytes: f64| kibibytes / 1024.0)
-}
-
 pub fn table(figures: &[Figure]) -> String {
     let header = "| Figure | Berth | Baseline | Ratio | Target |\n|---|---|---|---|---|".to_owned();
     let rows = figures.iter().map(|figure| {

@@ -8,12 +8,11 @@ use anyhow::Result;
 use berth_api::gateway::GatewayNames;
 use berth_api::names::SET_LABEL;
 use berth_api::roles::port;
-use berth_e2e::{Run, Space, eventually, tools};
+use berth_e2e::{Processes, Run, Space, eventually, tools};
 use berth_plan::objects::text;
 use serde_json::json;
 
 use super::figure::{Figure, Target};
-use super::processes::Processes;
 use super::{Options, load};
 use crate::programs::as_root;
 

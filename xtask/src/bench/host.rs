@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berth_e2e::{Machine, Run, Space};
+use berth_e2e::{Machine, Run, Space, mebibytes};
 
 use super::Options;
-use super::figure::{Figure, Target, mebibytes};
+use super::figure::{Figure, Target};
 
 const BUDGET_MIB: f64 = 10.0;
 

@@ -4,11 +4,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berth_e2e::Space;
+use berth_e2e::{Processes, Space};
 
 use super::create::{USABLE, ask, tenant, time};
 use super::figure::{Figure, Target};
-use super::processes::Processes;
 use super::{Options, bare_pod};
 
 /// Go collects garbage every two minutes at rest, and then gives memory back.

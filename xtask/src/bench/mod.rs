@@ -11,7 +11,6 @@ mod host;
 mod idle;
 pub mod load;
 mod network_policies;
-mod processes;
 mod shared;
 mod sleepers;
 mod tunnel;

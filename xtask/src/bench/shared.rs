@@ -4,13 +4,12 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use berth_e2e::{BUSYBOX, Kubectl, Run, Space, Tenant, eventually};
+use berth_e2e::{BUSYBOX, Kubectl, Processes, Run, Space, Tenant, eventually};
 use berth_plan::objects::text;
 use serde_json::{Value, json};
 
 use super::Options;
 use super::figure::{Figure, Target};
-use super::processes::Processes;
 
 const SETTLING: Duration = Duration::from_secs(20);
 const MANY: u32 = 1000;

@@ -5,14 +5,13 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_e2e::{Kubectl, Run, Space, Tenant, eventually, step};
+use berth_e2e::{Kubectl, Processes, Run, Space, Tenant, eventually, step};
 use berth_plan::objects::merged;
 use serde_json::{Value, json};
 
 use super::Options;
 use super::create::{tenant, time_tenant};
 use super::figure::Figure;
-use super::processes::Processes;
 use super::wait::time_wake;
 
 const AWAKE: usize = 20;

@@ -11,6 +11,9 @@ use super::Options;
 use super::create::{USABLE, time_bare_pod};
 use super::figure::{Figure, Target};
 
+/// So that most of its timers are due when it wakes.
+const LIGHT_SLEEP: Duration = Duration::from_secs(20);
+
 /// Takes turns with the bare pod, after a reconcile that is not counted.
 pub fn compare(
     options: &Options,
@@ -50,13 +53,23 @@ pub fn time_wake(tenant: &Tenant) -> Result<f64> {
 }
 
 pub fn wake(options: &Options) -> Result<Vec<Figure>> {
-    Space::measure("bench-wake", |space| {
-        let tenant = space.create("demo", &json!({}), 0)?;
-        space.berth("sleep demo").run()?;
-        let (berth, baseline) = compare(options, space, "/readyz", || time_wake(&tenant))?;
-        let (name, target) = ("Wake to first answer", Target::AtMost(1.5));
-        Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod's /readyz", baseline, target }])
-    })
+    let depths = [("Deep", "Deep wake to first answer", 1.15), ("Light", "Light wake to first answer", 0.2)];
+    let measure = |(depth, name, target)| {
+        Space::measure("bench-wake", |space| {
+            let tenant = space.create("demo", &json!({ "sleep": { "depth": depth } }), 0)?;
+            space.berth("sleep demo").run()?;
+            let (berth, baseline) = compare(options, space, "/readyz", || {
+                if depth == "Light" {
+                    tenant.wait_until_suspended()?;
+                    sleep(LIGHT_SLEEP);
+                }
+                time_wake(&tenant)
+            })?;
+            let target = Target::AtMost(target);
+            Ok(Figure { name, unit: "s", berth, baseline_name: "bare pod's /readyz", baseline, target })
+        })
+    };
+    depths.into_iter().map(measure).collect()
 }
 
 pub fn claim(options: &Options) -> Result<Vec<Figure>> {

@@ -22,11 +22,25 @@ pub struct Sleep {
     pub after_idle: Option<Span>,
     /// Puts it to sleep, and wakes it, at these times.
     pub schedule: Option<SleepSchedule>,
+    /// Deep, the default, removes its pods. Light keeps those of the control plane and etcd, with their memory, and
+    /// stops the control plane's processes, so that the API wakes at once. A change replaces the control plane's pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<SleepDepth>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SleepDepth {
+    Deep,
+    Light,
 }
 
 impl Sleep {
+    pub fn is_light(&self) -> bool {
+        self.depth == Some(SleepDepth::Light)
+    }
+
     pub fn times(&self) -> SleepTimes {
-        SleepTimes { after_idle: self.after_idle.clone(), schedule: self.schedule.clone() }
+        SleepTimes { after_idle: self.after_idle.clone(), schedule: self.schedule.clone(), depth: self.depth }
     }
 }
 
@@ -40,6 +54,9 @@ pub struct SleepTimes {
     pub after_idle: Option<Span>,
     /// As in a tenant's spec.
     pub schedule: Option<SleepSchedule>,
+    /// As in a tenant's spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<SleepDepth>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -56,7 +73,7 @@ pub struct SleepSchedule {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SleepStatus {
-    /// Whether it is meant to run no pods.
+    /// Whether it is meant to sleep.
     pub state: SleepState,
     /// Since when it is asleep, or no longer.
     #[schemars(with = "Option<String>")]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use berth_api::gateway::{AppRoute, Presence};
+use berth_api::gateway::AppRoute;
 
 use super::replicas::{self, Endpoint, Purpose};
 use super::{Key, Table};
@@ -29,7 +29,7 @@ impl Table {
             entry.visitors.has_come = true;
             state.is_waking =
                 entry.is_away() || entry.visitors.away_until.is_some_and(|at| at.elapsed() < TIME_TO_START);
-            if entry.route.presence == Some(Presence::Asleep) {
+            if entry.is_asleep() {
                 return AppState { to_wake: entry.visitors.ring().then_some(key), ..state };
             }
         }
@@ -43,7 +43,7 @@ impl Table {
     /// and the controller would go on using the connection.
     pub fn keep_app_connection(&mut self, route: &AppRoute, worker: IpAddr, was_used: bool) -> bool {
         let entry = self.tenants.get_mut(&tenant(route));
-        let is_asleep = entry.as_ref().is_some_and(|entry| entry.route.presence == Some(Presence::Asleep));
+        let is_asleep = entry.as_ref().is_some_and(|entry| entry.is_asleep());
         if let Some(entry) = entry {
             entry.visitors.has_come |= was_used;
         }

@@ -59,6 +59,10 @@ struct Visitors {
 }
 
 impl Visitors {
+    fn is_open(&self) -> bool {
+        Arc::strong_count(&self.open) > 1
+    }
+
     /// Whether it is time to tell the operator again that somebody waits.
     fn ring(&mut self) -> bool {
         let is_due = self.rung_at.is_none_or(|at| at.elapsed() > RING_INTERVAL);
@@ -69,7 +73,15 @@ impl Visitors {
 
 impl Entry {
     fn is_away(&self) -> bool {
-        matches!(self.route.presence, Some(Presence::Asleep | Presence::Returning))
+        self.is_asleep() || self.route.presence == Some(Presence::Returning)
+    }
+
+    fn is_asleep(&self) -> bool {
+        self.is_suspended() || self.route.presence == Some(Presence::Asleep)
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.route.presence == Some(Presence::Suspended)
     }
 }
 
@@ -104,6 +116,10 @@ impl Table {
             custom => self.replica(name).or_else(|| custom.map(|claim| (claim.tenant.clone(), claim.purpose)))?,
         };
         let entry = self.tenants.get_mut(&key)?;
+        // Its pods are ready, but nodes must find no API there.
+        if entry.is_suspended() {
+            return Some(Vec::new());
+        }
         entry.turn = entry.turn.wrapping_add(1);
         let slices = self.endpoints.get(&(key.0, entry.route.service.clone()));
         Some(replicas::choose(slices.into_iter().flat_map(BTreeMap::values).flatten(), purpose, entry.turn))
@@ -130,15 +146,21 @@ impl Table {
         match entry.route.presence {
             None | Some(Presence::Watched) => Wait::None,
             Some(Presence::Returning) => Wait::Replica,
-            Some(Presence::Asleep) => Wait::Waking(entry.visitors.ring().then_some(key)),
+            Some(Presence::Asleep | Presence::Suspended) => Wait::Waking(entry.visitors.ring().then_some(key)),
         }
+    }
+
+    /// A stopped API server closes no connection, so its users would not dial again.
+    pub fn suspended_with_users(&self) -> Vec<Key> {
+        let stranded = self.tenants.iter().filter(|(_, entry)| entry.is_suspended() && entry.visitors.is_open());
+        stranded.map(|(key, _)| key.clone()).collect()
     }
 
     /// The tenants that could fall asleep, and have had a user since the last call.
     pub fn take_visited(&mut self) -> Vec<Key> {
         let watched = self.tenants.iter_mut().filter(|(_, entry)| entry.route.presence == Some(Presence::Watched));
         let visited = watched.filter_map(|(key, Entry { visitors, .. })| {
-            let is_open = Arc::strong_count(&visitors.open) > 1;
+            let is_open = visitors.is_open();
             (std::mem::replace(&mut visitors.has_come, is_open) || is_open).then(|| key.clone())
         });
         visited.collect()

@@ -53,6 +53,22 @@ fn each_name_takes_the_replicas_that_suit_it() {
 }
 
 #[test]
+fn a_suspended_tenant_takes_no_node_and_is_woken_for_an_open_connection() {
+    let (mut table, names, mut sleeper) = (Table::default(), names("a"), tenant("a", 2020, &[]));
+    table.tenant_event(Event::Apply(sleeper.clone()));
+    table.slice_event(Event::Apply(slice("s", "a", &[("p", "10.0.0.1", true, false)])));
+    let connection = table.attend(&names.users());
+    assert!(table.suspended_with_users().is_empty());
+
+    sleeper.status.as_mut().unwrap().gateway.as_mut().unwrap().presence = Some(Presence::Suspended);
+    table.tenant_event(Event::Apply(sleeper));
+    assert!(backends(&mut table, &names.nodes()).is_empty());
+    assert_eq!(table.suspended_with_users(), [("team".into(), "a".into())]);
+    drop(connection);
+    assert!(table.suspended_with_users().is_empty());
+}
+
+#[test]
 fn dual_stack_replicas_take_turns() {
     let mut table = Table::default();
     table.tenant_event(Event::Apply(tenant("a", 2020, &[])));

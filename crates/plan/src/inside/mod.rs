@@ -25,9 +25,9 @@ pub use self::agent::image as agent_image;
 pub use self::join::cluster_info_key;
 use crate::objects::{Inventory, Key, Kind, Object, Set, append, kind, merged};
 use crate::render::{pod, rbac};
-use crate::tenant::Tenant;
 use crate::tenant::address::Address;
 use crate::tenant::authorities::{Authorities, Purpose};
+use crate::tenant::{Tenant, suspension};
 use crate::verdict::{Cause, Verdict};
 
 pub const SYSTEM: &str = "kube-system";
@@ -98,6 +98,9 @@ impl Inside<'_> {
             objects.push(Object::global(kind::CLUSTER_ROLE, SYNCER_USER, json!({})));
         }
         objects.extend(metrics::objects(self));
+        if self.tenant.spec.sleep.is_light() {
+            objects.extend(suspension::rights());
+        }
         // Their pods read the CA and their tokens once, so they are replaced when either has moved.
         let rings = [Purpose::Cluster, Purpose::ServiceAccounts].map(|purpose| self.authorities.ring(purpose));
         if let Some(moved) = rings.iter().filter_map(|ring| ring.progress.moved_at).max() {

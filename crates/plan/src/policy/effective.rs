@@ -103,6 +103,7 @@ pub fn tenant(
     let sleep = lifecycle::sleep(asked, policy);
     changes.set("sleep.afterIdle", &mut spec.sleep.after_idle, Some(sleep.after_idle));
     changes.set("sleep.schedule", &mut spec.sleep.schedule, Some(sleep.schedule));
+    changes.set("sleep.depth", &mut spec.sleep.depth, Some(sleep.depth));
     changes.set("backup", &mut spec.backup, Some(lifecycle::backup(asked, Some(policy))));
     changes.place("controlPlane.pod", &mut spec.control_plane.pod, &rules.overrides.control_plane);
     if spec.storage.backend().is_managed_etcd() {

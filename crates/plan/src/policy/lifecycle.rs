@@ -21,6 +21,7 @@ pub fn sleep(tenant: &TenantCluster, policy: &TenantPolicy) -> SleepTimes {
     SleepTimes {
         after_idle: imposed.after_idle.or(own.after_idle).or(default.after_idle).filter(|_| sees_users),
         schedule: imposed.schedule.or(own.schedule).or(default.schedule),
+        depth: imposed.depth.or(own.depth).or(default.depth),
     }
 }
 

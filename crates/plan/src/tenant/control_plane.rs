@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Stopped, Tenant, extras, monitoring, services, storage};
+use super::{CONTROL_PLANE, Home, Stopped, Tenant, extras, monitoring, services, storage, suspension};
 use crate::objects::{Inventory, Key, Object, append, kind, merged};
 use crate::render::flags::with_extra;
 use crate::render::pod::{self, confined, http, probe, read_only_mount, requests};
@@ -85,6 +85,9 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
     append(&mut spec["initContainers"], extras::containers(tenant, true).into_iter().chain([api_server(tenant)]));
     append(&mut spec["containers"], extras::containers(tenant, false));
     append(&mut spec["volumes"], extras::volumes(tenant, credentials));
+    if tenant.spec.sleep.is_light() {
+        suspension::allow(&mut spec);
+    }
     let annotations = json!({
         FILES_ANNOTATION: credentials.digest(Holder::ApiServer),
         storage::LINK_ANNOTATION: storage::link_digest(tenant),
@@ -111,6 +114,7 @@ fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
             replicas: address.route.is_none().then(|| services::replicas_name(&tenant.home)),
         }),
         monitoring: monitoring::config(tenant),
+        suspension: suspension::file(tenant).map(Into::into),
     };
     let own = json!({
         "ports": monitoring::ports(tenant),

@@ -264,7 +264,7 @@ impl Credentials {
 }
 
 /// Each kind of pod has a Secret of its own.
-pub(crate) fn secret_key(home: &Home, holder: Holder) -> Key {
+pub fn secret_key(home: &Home, holder: Holder) -> Key {
     home.key(kind::SECRET, home.name.data(if holder == Etcd { "etcdcerts" } else { "certs" }))
 }
 

@@ -3,6 +3,7 @@
 use berth_api::Reason;
 use berth_api::condition::{ADDONS_APPLIED, CONTROL_PLANE_READY, CREDENTIALS_READY, ENDPOINT_READY, STORAGE_READY};
 use berth_api::names::COMPONENT_LABEL;
+use berth_api::roles::ELECTED;
 use berth_api::tenant::TenantClusterSpec;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -84,8 +85,7 @@ pub fn rolled_out(evidence: &Evidence) -> Verdict {
 /// The Leases in the tenant by which its controller manager and scheduler show that they work.
 pub fn leases(spec: &TenantClusterSpec) -> Vec<Key> {
     let settings = &spec.control_plane;
-    [("kube-controller-manager", &settings.controller_manager), ("kube-scheduler", &settings.scheduler)]
-        .into_iter()
+    (ELECTED.into_iter().zip([&settings.controller_manager, &settings.scheduler]))
         .filter(|(_, component)| !turns_off(&component.extra_args, "leader-elect"))
         .map(|(name, _)| Key::new(kind::LEASE, "kube-system", name))
         .collect()

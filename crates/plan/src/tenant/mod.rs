@@ -29,6 +29,7 @@ pub mod rotation;
 pub mod services;
 pub mod sleep;
 pub mod storage;
+pub mod suspension;
 pub mod transfer;
 pub mod upgrade;
 

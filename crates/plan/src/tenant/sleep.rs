@@ -3,7 +3,9 @@
 use berth_api::TenantCluster;
 use berth_api::gateway::Presence;
 use berth_api::span::Span;
-use berth_api::tenant::{Backend, RESTORE_ANNOTATION, SLEEP_ANNOTATION, SleepState, SleepStatus, WAKE_ANNOTATION};
+use berth_api::tenant::{
+    Backend, RESTORE_ANNOTATION, SLEEP_ANNOTATION, SleepDepth, SleepState, SleepStatus, WAKE_ANNOTATION,
+};
 use berth_api::tenant_pool::SPARE_LABEL;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -103,6 +105,7 @@ pub fn obstacle(resource: &TenantCluster, transition: Transition) -> Option<&'st
 /// What the gateway needs to know. `is_away` says that the API is stopped, or starting, for a transfer.
 pub fn presence(resource: &TenantCluster, state: SleepState, is_away: bool) -> Option<Presence> {
     match state {
+        SleepState::Asleep if resource.sleep_times().depth == Some(SleepDepth::Light) => Some(Presence::Suspended),
         SleepState::Asleep => Some(Presence::Asleep),
         _ if is_away || state == SleepState::Waking => Some(Presence::Returning),
         _ => idleness(resource).map(|_| Presence::Watched),

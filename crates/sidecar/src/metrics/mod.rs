@@ -15,6 +15,7 @@ use http::{Response, StatusCode};
 use tokio::sync::Mutex;
 
 use self::page::Page;
+use crate::suspension::Suspension;
 
 const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// An API server's page has a few MiB, and grows with its kinds.
@@ -24,17 +25,23 @@ struct Scraper {
     config: MonitoringConfig,
     identity: Identity,
     health: Health,
+    suspension: Suspension,
     /// Scrapes take turns, so that their memory does not add up.
     turn: Mutex<()>,
 }
 
-pub fn start(config: MonitoringConfig, health: Health) -> io::Result<()> {
+pub fn start(config: MonitoringConfig, health: Health, suspension: Suspension) -> io::Result<()> {
     if let Some(Review { address, path }) = config.review.clone() {
         health.guard_metrics(address.host(), address.port(), path);
     }
     let [ca, certificate, key] = &config.identity;
-    let gatherer =
-        Arc::new(Scraper { identity: Identity::load(ca, certificate, key)?, config, health, turn: Mutex::new(()) });
+    let gatherer = Arc::new(Scraper {
+        identity: Identity::load(ca, certificate, key)?,
+        config,
+        health,
+        suspension,
+        turn: Mutex::new(()),
+    });
     tokio::spawn(web::serve(listen(any_address(port::METRICS))?, move |request| gatherer.clone().answer(request)));
     Ok(())
 }
@@ -48,7 +55,9 @@ impl Scraper {
             return refusal;
         }
         let _turn = self.turn.lock().await;
-        let (common, sources, mut page) = (&self.config.labels, &self.config.sources, Page::default());
+        let (common, mut page) = (&self.config.labels, Page::default());
+        // A program that sleeps is not down.
+        let sources = if self.suspension.is_on() { &[] } else { &self.config.sources[..] };
         let texts = join_all(sources.iter().map(|source| self.fetch(source))).await;
         for (source, text) in sources.iter().zip(texts) {
             let text = text.inspect_err(|error| tracing::debug!("cannot scrape {}: {error}", source.address));

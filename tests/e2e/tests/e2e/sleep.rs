@@ -1,11 +1,12 @@
-//! Tenants that go to zero pods, and come back when somebody connects.
+//! Tenants that go to zero pods or stop their processes, and come back when somebody connects.
 
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use berth_e2e::{Contents, Run, Space, Tenant, eventually, step};
-use berth_plan::objects::text;
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{Contents, Processes, Run, Space, Tenant, eventually, step};
+use berth_plan::objects::{name, text};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -14,6 +15,122 @@ use crate::admission::refusing_all;
 fn falls_asleep(tenant: &Tenant) -> Result<()> {
     tenant.wait_for_status("/sleep/state", "Asleep")?;
     tenant.space.kubectl.wait_until_gone("pods")
+}
+
+/// With a kubeconfig, and through `berth connect`. This command sends no read first, and a paused tenant cannot wake.
+fn writes_through_a_slow_wake(tenant: &Tenant, sleep_now: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (space, file) = (tenant.space, tenant.space.path("filler"));
+    let script = r#"echo in; until [ -e "$0" ]; do sleep 0.1; done; kubectl create configmap relayed --from-file "$0""#;
+    let relayed = space.berth("connect demo -- sh -c").arg(script).arg(&file).start()?;
+    eventually(|| relayed.stdout()?.contains("in").then_some(()).context("it has not connected"))?;
+    sleep_now()?;
+    tenant.edit(&json!({ "paused": true }))?;
+    std::fs::rename(space.file("draft", &"a".repeat(500_000))?, &file)?;
+    let direct = tenant.kubectl.command("create configmap direct --v=6 --from-file").arg(file).start()?;
+    sleep(Duration::from_secs(10));
+    tenant.edit(&json!({ "paused": false }))?;
+    let log = direct.finish_for_messages()?;
+    ensure!(log.contains("429") && !log.contains("GET"), "the write did not wait: {log}");
+    relayed.finish().map(drop)
+}
+
+fn leaders(tenant: &Tenant) -> Result<String> {
+    let system = tenant.kubectl.within("kube-system");
+    system.run("get leases kube-controller-manager kube-scheduler -o=jsonpath={..holderIdentity}")
+}
+
+/// The pods, their restarts, and who leads.
+fn identities(tenant: &Tenant) -> Result<String> {
+    let pods = "get pods -l app.kubernetes.io/component!=worker -o=jsonpath={..metadata.uid}{..restartCount}";
+    Ok(tenant.space.kubectl.run(pods)? + &leaders(tenant)?)
+}
+
+fn sleeps_lightly(tenant: &Tenant, time: Duration) -> Result<()> {
+    let (kubectl, before) = (&tenant.space.kubectl, identities(tenant)?);
+    let failed_probes = || {
+        let failures = kubectl.list("events --field-selector=reason=Unhealthy")?;
+        let own = failures.iter().filter(|it| name(it).starts_with("demo-api-"));
+        anyhow::Ok(own.map(|it| it["count"].clone()).collect::<Vec<_>>())
+    };
+    let failed_before = failed_probes()?;
+    tenant.space.berth("sleep demo").run()?;
+    tenant.wait_until_suspended()?;
+    sleep(time);
+    assert_eq!(kubectl.get("tc demo")?["status"]["sleep"]["state"], "Asleep");
+    tenant.kubectl.run(&format!("create namespace after-{}", time.as_secs()))?;
+    tenant.wait_until(&["Ready"])?;
+    eventually(|| tenant.kubectl.within(&format!("after-{}", time.as_secs())).get("serviceaccount default"))?;
+    assert_eq!((identities(tenant)?, failed_probes()?), (before, failed_before));
+    Ok(())
+}
+
+#[test]
+fn a_light_sleeper_keeps_its_pods_and_its_leases() -> Result<()> {
+    Space::test("light-sleep", |space| {
+        let tenant = space.create("demo", &json!({ "sleep": { "depth": "Light" } }), 0)?;
+        // Longer than a Lease lasts.
+        sleeps_lightly(&tenant, Duration::from_secs(17))?;
+        step("an open watch wakes it", || {
+            let watch = tenant.kubectl.command("get namespaces --watch").start()?;
+            eventually(|| watch.stdout()?.contains("default").then_some(()).context("it has not begun"))?;
+            space.berth("sleep demo --no-wait").run()?;
+            tenant.wait_for_status("/sleep/state", "Asleep")?;
+            tenant.wait_for_status("/sleep/state", "Awake")
+        })?;
+        let to_deep_sleep = || {
+            space.berth("sleep demo").run()?;
+            tenant.wait_until_suspended()?;
+            tenant.edit(&json!({ "sleep": { "depth": "Deep" } }))?;
+            falls_asleep(&tenant)
+        };
+        step("deep sleep, and writes that wait", || writes_through_a_slow_wake(&tenant, to_deep_sleep))
+    })
+}
+
+#[test]
+fn soak_two_replicas_and_a_worker_come_back_from_a_long_light_sleep() -> Result<()> {
+    Space::test("long-light-sleep", |space| {
+        let tenant = space.create("demo", &json!({ "replicas": 2, "sleep": { "depth": "Light" } }), 1)?;
+        tenant.serve_web("web", 1)?;
+        tenant.wait_until(&["Ready", "UpToDate"])?;
+        let first_leaders = leaders(&tenant)?;
+        // Longer than any probe's patience, and than a Node's.
+        sleeps_lightly(&tenant, Duration::from_mins(3))?;
+        space.berth("wake demo").run()?;
+        eventually(|| tenant.kubectl.shell("deploy/web", "wget -qO- -T5 http://web.default.svc.cluster.local"))?;
+
+        space.berth("sleep demo").run()?;
+        tenant.wait_until_suspended()?;
+        step("containers that are killed", || {
+            sleep(Duration::from_secs(20));
+            let all = || Processes::of(&tenant.pods("control-plane")?);
+            let sidecars = all()?.only("cmdline", |words| words.contains("\0sidecar\0"))?;
+            let api_servers = all()?.only("comm", |name| name.starts_with("kube-apiserver"))?;
+            let ids = sidecars.0.iter().chain(&api_servers.0).filter_map(|it| it.file_name());
+            Command::new("kill").arg("-KILL").args(ids).run()?;
+            eventually(|| all()?.only("comm", |name| name.starts_with("kube-apiserver")))?;
+            tenant.wait_until_suspended()?;
+            space.berth("wake demo").run()?;
+            assert_eq!(leaders(&tenant)?, first_leaders);
+            space.berth("sleep demo").run()?;
+            tenant.wait_until_suspended()
+        })?;
+        step("a pod that is replaced", || {
+            space.kubectl.run(&format!("delete pod {} --timeout=25s", name(&tenant.pods("control-plane")?[0])))?;
+            eventually(|| {
+                let programs =
+                    Processes::of(&tenant.pods("control-plane")?)?.only("comm", |it| it.starts_with("kube-"))?;
+                ensure!(programs.0.len() == 6 && programs.running().is_empty(), "these run: {:?}", programs.running());
+                Ok(())
+            })
+        })?;
+        space.berth("backup demo --no-encrypt --to").arg(space.path("backup")).run()?;
+        assert_eq!(space.kubectl.get("tc demo")?["status"]["sleep"]["state"], "Asleep");
+        space.berth("wake demo").run()?;
+        space.berth("sleep demo").run()?;
+        tenant.wait_until_suspended()?;
+        space.berth("delete demo").run().map(drop)
+    })
 }
 
 #[test]

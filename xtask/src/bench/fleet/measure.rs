@@ -5,13 +5,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use berth_e2e::Processes;
 use berth_testkit::{Management, PATIENCE, RequestCounter, eventually_within};
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
 use super::{Options, Samples};
 use crate::bench::create::tenant;
-use crate::bench::processes::Processes;
 use crate::programs::step;
 
 /// The tenants that are created together.

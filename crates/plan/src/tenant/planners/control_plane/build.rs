@@ -179,7 +179,9 @@ fn roll_out(
         resource: resource.key(),
         settings: observed.basics.settings,
         surroundings: address.route.is_some().then(|| address.users.host()).into(),
-        is_serving: !is_edited && condition::is_true(resource.conditions(), CONTROL_PLANE_READY),
+        // New pods of tenants in light sleep would all start at once, too.
+        is_serving: !is_edited
+            && (resource.is_asleep() || condition::is_true(resource.conditions(), CONTROL_PLANE_READY)),
         is_ready: resource.is(READY),
     };
     rollout.apply(&mut plan.actions, members, workloads)

@@ -30,9 +30,9 @@ use crate::reconcile::{Action, Api, Next};
 use crate::tenant::etcd::member_config::MemberConfig;
 use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
-use crate::tenant::{CONTROL_PLANE, Stopped, storage};
+use crate::tenant::{CONTROL_PLANE, Stopped, storage, suspension};
 use crate::verdict::{self, Cause, Verdict};
-use crate::{Error, Result, probes};
+use crate::{Error, Result, probes, unless_overtaken};
 
 const LEFTOVER_LOOK: SignedDuration = SignedDuration::from_mins(1);
 
@@ -100,6 +100,9 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     plan.status.sleep_by_policy =
         Some(admission.resource.spec.sleep.times()).filter(|it| *it != resource.spec.sleep.times());
     plan.conditions.set_if_relevant(ALLOWED, admission.allowed.clone());
+    let workloads = observed.basics.workloads();
+    let is_suspended = resource.is_asleep() && keeps_its_pods(&admission.resource, &workloads);
+    unless_overtaken(plan.actions.run_all(suspension::tell(&workloads.control_plane.pods, is_suspended)))?;
     if !admission.was_admitted {
         admission.allowed.clone().unwrap_or(Ok(()))?;
     }
@@ -109,8 +112,8 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     if resource.record().is_some_and(|record| record.discards_store) {
         return discard::plan(&observed.basics, plan);
     }
-    let workloads = observed.basics.workloads();
-    let built = build::build(observed, &admission, stopped(observed, &workloads), plan)?;
+    let stopped = if is_suspended { Stopped::None } else { stopped(observed, &workloads) };
+    let built = build::build(observed, &admission, stopped, plan)?;
     plan.status.selector = Some(built.tenant.home.selector(CONTROL_PLANE));
     judge_surroundings(observed, built.tenant.version, plan);
     let is_held = admission.whole.as_ref().is_err_and(|it| it.reason == Reason::UpgradeWaiting);
@@ -180,6 +183,13 @@ fn judge_surroundings(Observed { basics, around }: &Observed, version: Version, 
     let has_policies = basics.policy.as_ref().is_none_or(|policy| policy.spec.isolation.enabled.0);
     let probed = around.network_probe.as_ref().filter(|_| has_policies);
     plan.conditions.set_if_relevant(ISOLATED, probed.map(probes::network::verdict));
+}
+
+/// In its sleep. One that has none is not started for it.
+fn keeps_its_pods(resource: &TenantCluster, workloads: &Workloads) -> bool {
+    let has_run = resource.status.as_ref().is_some_and(|status| status.version.is_some());
+    let has_pods = workloads.control_plane.workload.as_ref().is_some_and(|it| it.wanted > 0);
+    resource.spec.sleep.is_light() && has_run && has_pods
 }
 
 /// Which workloads of a tenant that sleeps have no pods. A backup or a fork needs only the storage.
