@@ -66,7 +66,9 @@ fn soak_restricted_shared_workers_have_devices_metrics_budgets_and_tokens_that_r
 }
 
 fn use_the_platform(space: &Space) -> Result<()> {
-    space.kubectl.patch_status("node management", &json!({ "capacity": { DEVICE: "4" } }))?;
+    space
+        .kubectl
+        .patch("node management --subresource=status", &json!({ "status": { "capacity": { DEVICE: "4" } } }))?;
     let workers = json!({ "podSecurity": "Restricted", "capacity": { DEVICE: 1 } });
     space.apply("WorkerPool", "demo", &json!({ "cluster": "demo", "shared": workers }))?;
     let tenant = space.create("demo", &json!({}), 0)?;
