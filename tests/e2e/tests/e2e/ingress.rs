@@ -9,7 +9,7 @@ use berth_pki::{Authority, Leaf};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-fn curl(url: &str, flags: &[&str]) -> Result<String> {
+pub fn curl(url: &str, flags: &[&str]) -> Result<String> {
     Command::new("curl").args(["--noproxy", "*", "--fail", "--silent", "--show-error", url]).args(flags).run()
 }
 

@@ -2,6 +2,7 @@
 
 mod lifecycle;
 mod platform;
+mod published;
 mod ways_out;
 pub mod workloads;
 

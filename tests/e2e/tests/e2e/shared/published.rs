@@ -1,0 +1,46 @@
+//! An app on shared workers, under the platform's ingress controller and quota.
+
+use anyhow::{Result, ensure};
+use berth_e2e::{Run, Space, eventually, step};
+use serde_json::json;
+
+use super::outside;
+use crate::ingress::curl;
+
+#[test]
+fn soak_shared_workers_serve_an_ingress_and_keep_to_the_platforms_quota() -> Result<()> {
+    Space::test("shared-ingress", |space| {
+        let outcome = publish(space);
+        space.kubectl.run("delete tenantpolicy shared-ingress --ignore-not-found --timeout=2m")?;
+        outcome
+    })
+}
+
+fn publish(space: &Space) -> Result<()> {
+    let [http, https] = space.lab.ingress_ports()?;
+    let grant =
+        json!({ "domains": ["shared.localhost"], "className": "traefik", "httpPort": http, "httpsPort": https });
+    let selector = json!({ "matchLabels": { "kubernetes.io/metadata.name": space.name() } });
+    space.apply("TenantPolicy", "shared-ingress", &json!({ "namespaceSelector": selector, "ingress": grant }))?;
+    space.kubectl.run("create quota team --hard=pods=4")?;
+    space.berth("create demo --shared").run()?;
+    let tenant = space.tenant("demo")?;
+    tenant.serve_web("web", 1)?;
+    step("an Ingress", || {
+        tenant.kubectl.run("create ingress web --rule=shop.shared.localhost/*=web:80")?;
+        let page = eventually(|| curl(&format!("http://shop.shared.localhost:{http}"), &[]))?;
+        ensure!(page.starts_with("web-"), "{page}");
+        Ok(())
+    })?;
+    step("the quota of the tenant's namespace", || {
+        tenant.kubectl.run("scale deployment web --replicas=5")?;
+        eventually(|| {
+            let events = tenant.kubectl.run("get events --field-selector=reason=NotSynced")?;
+            ensure!(events.contains("exceeded quota"), "{events}");
+            Ok(())
+        })?;
+        assert_eq!(outside(&tenant)?.list("pods")?.len(), 4);
+        space.kubectl.patch("quota team", &json!({ "spec": { "hard": { "pods": "9" } } }))?;
+        tenant.kubectl.run("rollout status deployment/web --timeout=3m").map(drop)
+    })
+}
