@@ -38,7 +38,16 @@ impl Space {
         Self::enter(Lab::get()?, name, (Some(COMPANY.read().unwrap_or_else(PoisonError::into_inner)), None), test)
     }
 
-    /// The same for work that has a result.
+    /// For a test that makes TenantPolicies of these names, which do not go with its namespace.
+    pub fn test_with_policies(name: &str, policies: &str, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        Self::test(name, |space| {
+            let outcome = test(space);
+            space.kubectl.run(&format!("delete tenantpolicy {policies} --ignore-not-found --timeout=2m"))?;
+            outcome
+        })
+    }
+
+    /// As [`Self::test`], for work that has a result.
     pub fn measure<T>(name: &str, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let mut result = None;
         Self::test(name, |space| work(space).map(|value| result = Some(value)))?;

@@ -23,11 +23,7 @@ fn has_event(tenant: &Tenant, words: &str) -> Result<()> {
 
 #[test]
 fn soak_ingresses_and_routes_are_published_under_a_granted_domain() -> Result<()> {
-    Space::test("ingress", |space| {
-        let outcome = publish(space);
-        space.kubectl.run("delete tenantpolicy ingress --ignore-not-found --timeout=2m")?;
-        outcome
-    })
+    Space::test_with_policies("ingress", "ingress", publish)
 }
 
 fn publish(space: &Space) -> Result<()> {

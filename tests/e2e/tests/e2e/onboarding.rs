@@ -32,11 +32,7 @@ fn shell(space: &Space, user: &Kubectl, script: &str) -> Result<String> {
 
 #[test]
 fn a_developer_with_the_shipped_role_follows_the_manual() -> Result<()> {
-    Space::test("team-a", |space| {
-        let outcome = follow(space);
-        space.kubectl.run("delete tenantpolicy teams --ignore-not-found --timeout=2m")?;
-        outcome
-    })
+    Space::test_with_policies("team-a", "teams", follow)
 }
 
 fn follow(space: &Space) -> Result<()> {

@@ -9,11 +9,7 @@ const LEVEL: &str = "pod-security.kubernetes.io/enforce";
 
 #[test]
 fn a_policy_limits_and_overrides_and_leaves_the_spec_alone() -> Result<()> {
-    Space::test("policy", |space| {
-        let outcome = bind_change_and_unbind(space);
-        space.kubectl.run("delete tenantpolicy strict lax --ignore-not-found --timeout=2m")?;
-        outcome
-    })
+    Space::test_with_policies("policy", "strict lax", bind_change_and_unbind)
 }
 
 fn bind_change_and_unbind(space: &Space) -> Result<()> {

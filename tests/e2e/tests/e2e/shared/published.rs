@@ -9,11 +9,7 @@ use crate::ingress::curl;
 
 #[test]
 fn soak_shared_workers_serve_an_ingress_and_keep_to_the_platforms_quota() -> Result<()> {
-    Space::test("shared-ingress", |space| {
-        let outcome = publish(space);
-        space.kubectl.run("delete tenantpolicy shared-ingress --ignore-not-found --timeout=2m")?;
-        outcome
-    })
+    Space::test_with_policies("shared-ingress", "shared-ingress", publish)
 }
 
 fn publish(space: &Space) -> Result<()> {
