@@ -73,6 +73,11 @@ pub fn missing(resource: &impl Typed, name: &str) -> Cause {
     Cause::new(Reason::TenantMissing, format!("there is no {}", resource.key_beside(kind::TENANT_CLUSTER, name)))
 }
 
+/// Whether its API has ever answered.
+fn has_run(resource: &TenantCluster) -> bool {
+    resource.status.as_ref().is_some_and(|status| status.version.is_some())
+}
+
 fn version_of(resource: &TenantCluster, settings: &Settings) -> Result<Version, Cause> {
     let version = resource.version().map_or(Ok(settings.default_version()), |version| version.parse());
     version.map_err(|error| Cause::new(Reason::VersionRefused, error.to_string()))
@@ -185,7 +190,7 @@ impl<'a> Tenant<'a> {
             gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
             link: None,
             stopped: Stopped::None,
-            has_run: !record.awaits_data && resource.status.as_ref().is_some_and(|status| status.version.is_some()),
+            has_run: !record.awaits_data && has_run(resource),
             leaves_request: resource.annotations().get(&Rotatable::Leaves.annotation()).cloned(),
             home,
             spec,

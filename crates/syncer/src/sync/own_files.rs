@@ -1,5 +1,6 @@
 //! The Secret that each pod has for its tokens, its trust bundles and its own fields.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -22,9 +23,10 @@ const LONGEST_TOKEN_USE: Duration = Duration::from_hours(24);
 
 /// By the keys of their files.
 fn trust_bundles<'a>(syncer: &Syncer, files: &'a BTreeMap<String, File>) -> BTreeMap<&'a String, String> {
+    let bundles = LazyCell::new(|| syncer.inside.all(&kind::TRUST_BUNDLE, None).collect::<Vec<_>>());
     let content = |(key, file): (&'a String, &File)| {
         let File::TrustBundles(source) = file else { return None };
-        Some((key, trust_anchors(source, &syncer.inside.all(&kind::TRUST_BUNDLE, None).collect::<Vec<_>>())?))
+        Some((key, trust_anchors(source, &bundles)?))
     };
     files.iter().filter_map(content).collect()
 }

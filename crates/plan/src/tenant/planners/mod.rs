@@ -44,7 +44,7 @@ use serde_json::{Value, json};
 pub(crate) use self::admission::Admission;
 use super::health::Workloads;
 use super::transfer::holds_the_api;
-use super::{CONTROL_PLANE, Home};
+use super::{CONTROL_PLANE, Home, has_run};
 use crate::objects::{Inventory, PodExt, Typed};
 use crate::reconcile::Pass;
 use crate::render::ids::PodIds;
@@ -104,8 +104,10 @@ pub fn is_managed(resource: &TenantCluster) -> bool {
 
 /// Whether its API has run, and nothing keeps it from running now.
 pub fn should_serve(resource: &TenantCluster) -> bool {
-    let has_run = resource.status.as_ref().is_some_and(|status| status.version.is_some());
-    is_managed(resource) && has_run && !resource.is_asleep() && resource.record().is_some_and(|it| !holds_the_api(it))
+    is_managed(resource)
+        && has_run(resource)
+        && !resource.is_asleep()
+        && resource.record().is_some_and(|it| !holds_the_api(it))
 }
 
 pub fn is_waking(resource: &TenantCluster) -> bool {

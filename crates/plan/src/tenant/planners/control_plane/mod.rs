@@ -30,7 +30,7 @@ use crate::reconcile::{Action, Api, Next};
 use crate::tenant::etcd::member_config::MemberConfig;
 use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
-use crate::tenant::{CONTROL_PLANE, Stopped, storage, suspension};
+use crate::tenant::{CONTROL_PLANE, Stopped, has_run, storage, suspension};
 use crate::verdict::{self, Cause, Verdict};
 use crate::{Error, Result, probes, unless_overtaken};
 
@@ -187,9 +187,8 @@ fn judge_surroundings(Observed { basics, around }: &Observed, version: Version, 
 
 /// In its sleep. One that has none is not started for it.
 fn keeps_its_pods(resource: &TenantCluster, workloads: &Workloads) -> bool {
-    let has_run = resource.status.as_ref().is_some_and(|status| status.version.is_some());
     let has_pods = workloads.control_plane.workload.as_ref().is_some_and(|it| it.wanted > 0);
-    resource.spec.sleep.is_light() && has_run && has_pods
+    resource.spec.sleep.is_light() && has_run(resource) && has_pods
 }
 
 /// Which workloads of a tenant that sleeps have no pods. A backup or a fork needs only the storage.
