@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use berth_api::names::SET_LABEL;
-use berth_plan::objects::Kind;
+use berth_plan::objects::{Kind, kind};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kube::core::{ApiResource, DynamicObject, DynamicResourceScope, PartialObjectMeta};
@@ -66,6 +66,16 @@ where
     };
     let page = config.page_size.unwrap_or(LARGEST_PAGE).min(LARGEST_PAGE);
     watcher(api, config.page_size(page)).boxed()
+}
+
+pub(crate) fn definition(client: &Client, of: &Kind) -> BoxStream<'static, watcher::Result<Event<Metadata>>> {
+    events(client, &kind::CRD, named(&of.definition()))
+}
+
+/// Returns once the cluster has the CustomResourceDefinition of the kind.
+pub async fn until_defined(client: &Client, kind: &Kind) {
+    let mut events = definition(client, kind);
+    while !matches!(events.next().await, None | Some(Ok(Event::Apply(_) | Event::InitApply(_)))) {}
 }
 
 /// Whether the cluster has no such kind.

@@ -101,25 +101,7 @@ impl Connections {
             ];
             let tasks = watches.into_iter().chain(ADMISSION_RULES.map(|kind| (kind, Config::default()))).map(
                 |(kind, config)| {
-                    let mut events =
-                        watch::events::<Metadata>(&connection.cluster.client, &kind, config).ready_chunks(1000);
-                    let (triggers, tenant) = (self.triggers.clone(), tenant.clone());
-                    async move {
-                        let mut paid_until = Instant::now();
-                        while let Some(batch) = events.next().await {
-                            let mut tags = Vec::from_iter(
-                                batch.iter().any(Result::is_ok).then(|| Tag::of(&inside(&tenant, kind.clone()))),
-                            );
-                            for event in batch.iter().flatten().filter(|_| kind == kind::NODE) {
-                                if let Event::Apply(node) | Event::InitApply(node) | Event::Delete(node) = event {
-                                    tags.push(Tag::of(&node_of(&tenant, &node.name_any())));
-                                }
-                            }
-                            triggers.changed(&tags, &kind, &Extent::Whole);
-                            paid_until = paid_until.max(Instant::now()) + RECONCILE_INTERVAL;
-                            sleep_until(paid_until.checked_sub(BURST).unwrap_or(paid_until)).await;
-                        }
-                    }
+                    follow(connection.cluster.client.clone(), kind, config, tenant.clone(), self.triggers.clone())
                 },
             );
             tasks.collect()
@@ -132,6 +114,27 @@ impl Connections {
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, Arc<Connection>>> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn follow(client: kube::Client, kind: Kind, config: Config, tenant: Key, triggers: Arc<Triggers>) {
+    let mut events = watch::events::<Metadata>(&client, &kind, config).ready_chunks(1000);
+    let mut paid_until = Instant::now();
+    while let Some(batch) = events.next().await {
+        // `Init` comes before every try, also one that fails.
+        let has_news = batch.iter().flatten().any(|event| !matches!(event, Event::Init));
+        let mut tags = Vec::from_iter(has_news.then(|| Tag::of(&inside(&tenant, kind.clone()))));
+        for event in batch.iter().flatten().filter(|_| kind == kind::NODE) {
+            if let Event::Apply(node) | Event::InitApply(node) | Event::Delete(node) = event {
+                tags.push(Tag::of(&node_of(&tenant, &node.name_any())));
+            }
+        }
+        triggers.changed(&tags, &kind, &Extent::Whole);
+        if batch.iter().any(|event| event.as_ref().is_err_and(watch::is_unserved)) {
+            watch::until_defined(&client, &kind).await;
+        }
+        paid_until = paid_until.max(Instant::now()) + RECONCILE_INTERVAL;
+        sleep_until(paid_until.checked_sub(BURST).unwrap_or(paid_until)).await;
     }
 }
 

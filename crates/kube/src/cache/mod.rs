@@ -138,20 +138,15 @@ impl Cache {
         drop(has_listed.await);
     }
 
-    /// Returns once the cluster has the CustomResourceDefinition of the kind.
     pub async fn await_definition(&self, kind: &Kind) {
-        self.definition(kind).any(async |event| matches!(event, Ok(Event::Apply(_) | Event::InitApply(_)))).await;
+        watch::until_defined(&self.client, kind).await;
     }
 
-    /// Whether it has that now.
+    /// Whether the cluster has the CustomResourceDefinition of the kind now.
     pub async fn is_defined(&self, kind: &Kind) -> bool {
-        let listing =
-            self.definition(kind).take_while(|event| std::future::ready(!matches!(event, Ok(Event::InitDone))));
+        let events = watch::definition(&self.client, kind);
+        let listing = events.take_while(|event| std::future::ready(!matches!(event, Ok(Event::InitDone))));
         listing.any(async |event| matches!(event, Ok(Event::InitApply(_)))).await
-    }
-
-    fn definition(&self, kind: &Kind) -> impl futures::Stream<Item = kube::runtime::watcher::Result<Event<Metadata>>> {
-        watch::events::<Metadata>(&self.client, &berth_plan::objects::kind::CRD, watch::named(&kind.definition()))
     }
 
     /// `None` for a kind that is not kept.
