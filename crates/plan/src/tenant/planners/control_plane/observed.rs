@@ -59,7 +59,8 @@ pub struct Around {
 }
 
 /// They are deleted with their tenant. A Restore is not, since GitOps would make it again, and it would run again.
-pub const DEPENDENTS: [crate::objects::Kind; 4] = [kind::BACKUP, kind::JOIN_TOKEN, kind::OPERATION, kind::WORKER_POOL];
+pub const DEPENDENTS: [crate::objects::Kind; 5] =
+    [kind::ACCESS_REQUEST, kind::BACKUP, kind::JOIN_TOKEN, kind::OPERATION, kind::WORKER_POOL];
 
 impl Observed<'_> {
     /// The members that must not be taken for missing when they have only lost their label.
