@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_e2e::{Run, Space, eventually};
 use berth_plan::objects::{items, name, text};
 use berth_plan::render::secret;
@@ -18,7 +18,7 @@ pub const USABLE: &str = "/api/v1/namespaces/default/serviceaccounts/default";
 pub fn run(options: &Options) -> Result<Vec<Figure>> {
     Space::measure("bench-create", |space| {
         let (berth, baseline) = super::wait::compare(options, space, USABLE, || time_tenant(space))?;
-        let (name, target) = ("Create to usable", Target::AtMost(0.8));
+        let (name, target) = ("Create to usable", Target::AtMost(0.55));
         Ok(vec![Figure { name, unit: "s", berth, baseline_name: "bare pod", baseline, target }])
     })
 }
@@ -26,24 +26,25 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
 /// The bare pods restart under this load, and are counted all the same.
 pub fn crowd(options: &Options) -> Result<Vec<Figure>> {
     Space::measure("bench-crowd", |space| {
-        let (mut berth, mut baseline, mut baseline_name) = (Vec::new(), Vec::new(), "ten bare pods");
+        let mut first = Figure::new("one alone", ("The first of those", "s", Target::AtMost(1.15)));
+        let mut last = Figure::new("ten bare pods", ("Ten created at once, with no restart", "s", Target::AtMost(0.8)));
         for round in 0..options.samples {
             let names = |kind| (0..CROWD).map(move |number| format!("{kind}{round}-{number}"));
             let pods = names("bare").map(|name| bare_pod::prepare(space, &name)).collect::<Result<Vec<_>>>()?;
-            let (took, has_restarted) = time(space, &pods, USABLE)?;
-            baseline.push(took);
+            let (of_bare, has_restarted) = time(space, &pods, USABLE)?;
             if has_restarted {
-                baseline_name = "ten bare pods, with restarts";
+                last.baseline_name = "ten bare pods, with restarts";
             }
             space.kubectl.run("delete pods,services,secrets --all")?;
+            let alone = time_tenant(space)?;
             let (took, has_restarted) =
-                time(space, &names("tenant").map(|name| tenant(&name)).collect::<Vec<_>>(), USABLE)?;
+                time_each(space, &names("tenant").map(|name| tenant(&name)).collect::<Vec<_>>(), USABLE)?;
             ensure!(!has_restarted, "a container of a tenant restarted");
-            berth.push(took);
+            first.add(took[0], alone);
+            last.add(took[CROWD - 1], of_bare);
             space.kubectl.run("delete tc --all --timeout=4m")?;
         }
-        let (name, target) = ("Ten created at once, with no restart", Target::AtMost(0.9));
-        Ok(vec![Figure { name, unit: "s", berth, baseline_name, baseline, target }])
+        Ok(vec![last, first])
     })
 }
 
@@ -71,15 +72,28 @@ pub fn time_bare_pod(space: &Space, path: &str) -> Result<Option<f64>> {
 
 /// Until all have answered `path`, and whether a container in the namespace has restarted.
 pub fn time(space: &Space, resources: &[Value], path: &str) -> Result<(f64, bool)> {
-    let began = Instant::now();
+    time_each(space, resources, path).map(|(took, has_restarted)| (took[resources.len() - 1], has_restarted))
+}
+
+/// The same for each, in the order in which they begin.
+fn time_each(space: &Space, resources: &[Value], path: &str) -> Result<(Vec<f64>, bool)> {
+    let (began, mut took, mut left) = (Instant::now(), Vec::new(), resources.iter().map(name).collect::<Vec<_>>());
     let list = json!({ "apiVersion": "v1", "kind": "List", "items": resources });
     space.kubectl.command("create --validate=false --filename=-").run_with(&list.to_string())?;
-    for resource in resources {
-        ask(space, name(resource), POLL, path)?;
+    while !left.is_empty() {
+        let next = if left.len() == 1 { 0 } else { eventually(|| first_to_begin(space, &left))? };
+        ask(space, left.remove(next), POLL, path)?;
+        took.push(began.elapsed().as_secs_f64());
     }
-    let (took, pods) = (began.elapsed().as_secs_f64(), space.kubectl.list("pods")?);
+    let pods = space.kubectl.list("pods")?;
     let lists = pods.iter().flat_map(|pod| ["initContainerStatuses", "containerStatuses"].map(|it| &pod["status"][it]));
     Ok((took, lists.flat_map(items).any(|status| status["restartCount"] != 0)))
+}
+
+fn first_to_begin(space: &Space, names: &[&str]) -> Result<usize> {
+    let services = space.kubectl.run("get services --sort-by=.metadata.creationTimestamp --output=name")?;
+    let mut begun = services.lines().filter_map(|line| line.strip_prefix("service/")?.strip_suffix("-api"));
+    begun.find_map(|begun| names.iter().position(|name| *name == begun)).context("none has begun")
 }
 
 /// Runs `script` on the management machine, with a function `api` that is curl aimed at a tenant or a bare pod.

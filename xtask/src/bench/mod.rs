@@ -13,6 +13,7 @@ pub mod load;
 mod network_policies;
 mod shared;
 mod sleepers;
+mod stop;
 mod tunnel;
 mod volumes;
 mod wait;
@@ -34,6 +35,8 @@ const FLEET: &str = "fleet";
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("create", create::run),
     ("crowd", create::crowd),
+    ("delete", stop::delete),
+    ("move", stop::move_pause),
     ("idle", idle::run),
     ("addons", addons::run),
     ("policies", network_policies::run),
@@ -71,6 +74,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// A deletion ends on a tick of the kubelet's clock, so without this all would start at one point of its second.
+    fn spread(&self, sample: u8) {
+        std::thread::sleep(std::time::Duration::from_secs(1) * u32::from(sample) / u32::from(self.samples));
+    }
+
     fn berth(&self) -> Result<PathBuf> {
         self.berth.as_ref().map_or_else(programs::release, |file| Ok(std::path::absolute(file)?))
     }

@@ -26,8 +26,12 @@ pub fn run(options: &Options) -> Result<Vec<Figure>> {
         figures.push(memory(&tenant, "Memory of an idle syncer", 15.0)?);
         for (name, count) in [("One pod, until it is ready", 1), ("A hundred pods, until the last is ready", 100)] {
             let mut figure = Figure::new("directly", (name, "s", Target::AtMost(1.15)));
-            for _ in 0..options.samples {
-                figure.add(start_and_remove(&tenant.kubectl, count)?, start_and_remove(&space.kubectl, count)?);
+            for sample in 0..options.samples {
+                let time = |kubectl| {
+                    options.spread(sample);
+                    start_and_remove(kubectl, count)
+                };
+                figure.add(time(&tenant.kubectl)?, time(&space.kubectl)?);
             }
             figures.push(figure);
         }

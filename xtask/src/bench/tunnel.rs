@@ -75,7 +75,12 @@ impl<'a> Tunnel<'a> {
         let pod = tenant.pods("control-plane")?.remove(0);
         let processes = [
             process(agent["status"]["containerStatuses"].get(0))?,
-            process(items(&pod["status"]["initContainerStatuses"]).iter().find(|it| it["name"] == server))?,
+            process(
+                ["initContainerStatuses", "containerStatuses"]
+                    .into_iter()
+                    .flat_map(|list| items(&pod["status"][list]))
+                    .find(|it| it["name"] == server),
+            )?,
         ];
         Ok(Self { tenant, processes, url: format!("http://{address}{path}"), _proxy: proxy })
     }

@@ -23,11 +23,10 @@ pub fn compare(
 ) -> Result<(Vec<f64>, Vec<f64>)> {
     let (mut berth, mut baseline) = (Vec::new(), Vec::new());
     for round in 0..=u16::from(options.samples) * 3 {
-        // A deletion ends on a tick of the kubelet's clock, so without this all would start at one point of its second.
-        let pause = Duration::from_secs(1) * u32::try_from(berth.len())? / u32::from(options.samples);
-        sleep(pause);
+        let sample = berth.len().try_into()?;
+        options.spread(sample);
         let of_bare = time_bare_pod(space, path)?;
-        sleep(pause);
+        options.spread(sample);
         if let (Some(of_bare), of_berth, 1..) = (of_bare, own()?, round) {
             baseline.push(of_bare);
             berth.push(of_berth);
