@@ -87,12 +87,14 @@ pub const TUNNEL_LEASE_NAMESPACE: &str = "berth-tunnel";
 /// Kept by the tunnel server beside its socket, and mounted as the API server's `/etc/hosts`.
 pub const TUNNEL_HOSTS_FILE: &str = "hosts";
 
-/// `berth serve sidecar`, the first container of a control-plane pod.
+/// `berth serve sidecar`, in each control-plane pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SidecarConfig {
-    /// `/startupz` passes once one of these accepts connections, which holds the API server back until then.
+    /// The API server is held back until one of these accepts connections.
     pub datastores: Vec<HostPort>,
+    /// The Service that leads to the ready API servers.
+    pub service: HostPort,
     /// Served by the tunnel and the relay. Signed by the tenant's CA, for [`GatewayNames::tunnel`].
     pub certificate: PathBuf,
     pub key: PathBuf,
@@ -107,6 +109,9 @@ pub struct SidecarConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suspension: Option<PathBuf>,
 }
+
+/// Where `berth serve launcher` puts the program that holds each of Kubernetes' programs back until it can work.
+pub const LAUNCHER: &str = "/run/berth-launcher/launcher";
 
 /// The Leases in the tenant's `kube-system` by which these programs are elected, which have the programs' names.
 pub const ELECTED: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];

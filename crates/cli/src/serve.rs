@@ -20,6 +20,8 @@ pub enum Role {
     Gateway,
     /// Serves the tunnel beside a tenant's API server
     Sidecar,
+    /// Writes the files that a control plane's containers start with
+    Launcher,
     /// Serves the tunnel, the API's address and the pod network on a tenant's node
     Agent,
     /// Moves a tenant's node to a new CA
@@ -67,6 +69,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Operator => berth_operator::run(config()?),
         Role::Gateway => berth_gateway::run(config()?),
         Role::Sidecar => berth_sidecar::run(config()?),
+        Role::Launcher => berth_sidecar::install_launcher(&config::<PathBuf>()?),
         Role::Agent => berth_agent::run_agent(config()?),
         Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),

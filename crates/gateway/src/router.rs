@@ -92,8 +92,8 @@ impl Router for SharedTable {
             match wait {
                 Wait::Waking(Some(tenant)) => self.wake(tenant),
                 Wait::Waking(None) => {}
-                Wait::Replica if backends.is_empty() => {}
-                Wait::Replica | Wait::None => return Some(backends),
+                Wait::Replica(tenant) if backends.is_empty() => tenant.into_iter().for_each(|it| self.wake(it)),
+                Wait::Replica(_) | Wait::None => return Some(backends),
             }
             if began.elapsed() > LONGEST_HOLD {
                 let operators = self.lock().operators(&self.1.namespace).into_iter();

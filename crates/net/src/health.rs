@@ -36,7 +36,10 @@ struct State {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
+    /// It may start.
+    DatastoreReached,
     Started,
+    /// And this role is ready too.
     Ready,
     /// Of the one that listens on this port.
     Alive(u16),
@@ -79,15 +82,21 @@ impl Health {
         self.0.also_needed.get_or_init(|| Box::new(holds));
     }
 
-    /// From now on, `/neighbour/startupz`, `/neighbour/readyz` and `/neighbour/livez/PORT` are other containers' probes,
-    /// and `/neighbour/resume` is their hook.
+    /// From now on, the pages below `/neighbour` answer for other containers, each for a [`Stage`].
     pub fn watch_over(&self, neighbour: impl Fn(Stage) -> BoxFuture<'static, ()> + Send + Sync + 'static) {
         self.0.neighbour.get_or_init(|| Box::new(neighbour));
     }
 
     async fn neighbour_reaches(&self, stage: Stage) -> bool {
         let Some(neighbour) = self.0.neighbour.get() else { return false };
-        timeout(STARTUP_POLL, neighbour(stage)).await.is_ok()
+        let reached = async {
+            if stage == Stage::Ready {
+                // The sender is `self`'s own, so this cannot fail.
+                let _ = self.0.ready.subscribe().wait_for(|ready| *ready).await;
+            }
+            neighbour(stage).await;
+        };
+        timeout(STARTUP_POLL, reached).await.is_ok()
     }
 
     /// Returns only if it cannot listen.
@@ -125,6 +134,7 @@ impl Health {
             "/livez" => true,
             "/readyz" => *self.0.ready.borrow() && self.0.also_needed.get().is_none_or(|holds| holds()),
             "/startupz" => timeout(STARTUP_POLL, self.0.started.subscribe().wait_for(|started| *started)).await.is_ok(),
+            "/neighbour/datastore" => self.neighbour_reaches(Stage::DatastoreReached).await,
             "/neighbour/startupz" => self.neighbour_reaches(Stage::Started).await,
             "/neighbour/readyz" => self.neighbour_reaches(Stage::Ready).await,
             "/neighbour/resume" => self.neighbour_reaches(Stage::Resumed).await,

@@ -55,6 +55,7 @@ fn note_tenant(operator: &Operator, before: Option<&TenantCluster>, tenant: &Ten
     let key = tenant.key();
     operator.metrics.set_from_status(&key, &tenant.status.clone().unwrap_or_default());
     operator.user_names.note(tenant);
+    operator.starts.note(before, tenant);
     let visits = operator.visitors.of(&key, tenant.is_asleep());
     if !(before.is_some_and(sleep::counts_idleness) && sleep::counts_idleness(tenant)) {
         operator.visitors.note(&key, false);
@@ -77,6 +78,7 @@ fn forget(operator: &Operator, key: &Key) {
     operator.alarms.forget(key);
     operator.awaited.set(key, false);
     operator.rollouts.forget(key);
+    operator.starts.forget(key);
     if key.kind == kind::HOST {
         operator.heartbeats.forget(&key.name);
     }

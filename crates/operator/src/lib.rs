@@ -17,6 +17,7 @@ pub mod probes;
 mod retry_later;
 mod reviews;
 mod runtime;
+mod starts;
 mod visits;
 
 use std::sync::{Arc, Weak};
@@ -43,6 +44,7 @@ use crate::runtime::lanes::Awaited;
 use crate::runtime::metrics::Metrics;
 use crate::runtime::rollouts::Rollouts;
 use crate::runtime::triggers::Triggers;
+use crate::starts::Starts;
 use crate::visits::Visitors;
 
 /// Not one a core, since each has its own heap, and a node may have hundreds.
@@ -62,6 +64,7 @@ struct Operator {
     triggers: Arc<Triggers>,
     awaited: Awaited,
     rollouts: Rollouts,
+    starts: Starts,
     metrics: Metrics,
     recorder: Recorder,
 }
@@ -121,6 +124,7 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
         never = retry_later::serve(listen(any_address(port::RETRY_LATER))?, operator.clone()) => match never {},
         never = hosts::server::serve(operator.clone()) => match never {},
         never = Box::pin(probes::keep_probing(operator)) => match never {},
+        never = operator.pass_start_permits_on() => match never {},
         _ = tasks.join_next() => anyhow::bail!("a controller has stopped"),
     }
 }
@@ -142,6 +146,7 @@ impl Operator {
                 Cache::new(for_watches, move |change| drop(operator.upgrade().inspect(|it| changes::note(it, change))));
             Self {
                 rollouts: Rollouts::new(settings.rollouts_at_once.into()),
+                starts: Starts::new(),
                 settings,
                 management: Cluster::new(client.clone()).writing_through(cache.clone()),
                 cache,

@@ -1,9 +1,10 @@
-//! The management cluster's addresses, worked out again when its Nodes or ranges change.
+//! The management cluster's addresses and cores, worked out again when its Nodes or ranges change.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use berth_kube::Reader;
+use berth_kube::cache::Cache;
 use berth_plan::objects::{Kind, Selection, Typed, kind};
 use berth_plan::tenant::Management;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -31,18 +32,23 @@ impl Network {
         for kind in &SOURCES {
             reader.follow(&Selection::all(kind.clone()));
         }
+        self.of(reader.cache)
+    }
+
+    /// For what is no reconcile, and so follows nothing.
+    pub fn of(&self, cache: &Cache) -> Arc<Management> {
         let (mut known, changes) = (self.known.lock().unwrap_or_else(PoisonError::into_inner), self.changes());
         known.take_if(|(seen, _)| *seen != changes);
-        known.get_or_insert_with(|| (changes, Arc::new(read(reader)))).1.clone()
+        known.get_or_insert_with(|| (changes, Arc::new(read(cache)))).1.clone()
     }
 }
 
-fn read(reader: Reader) -> Management {
+fn read(cache: &Cache) -> Management {
     let mut management = Management::default();
-    all(reader).for_each(|node| management.add_node(&node));
+    all(cache).for_each(|node| management.add_node(&node));
     // Clusters before 1.33 do not tell their service range.
-    all(reader).for_each(|range| management.add_service_range(&range));
-    let api_servers = all::<EndpointSlice>(reader).filter(|slice| slice.namespace_name() == "default");
+    all(cache).for_each(|range| management.add_service_range(&range));
+    let api_servers = all::<EndpointSlice>(cache).filter(|slice| slice.namespace_name() == "default");
     api_servers.for_each(|slice| management.add_api_servers(&slice));
     // Some networks leave Nodes without pod ranges, and these two addresses hint at what is in use.
     for variable in [berth_api::roles::POD_IP_VARIABLE, "KUBERNETES_SERVICE_HOST"] {
@@ -51,6 +57,6 @@ fn read(reader: Reader) -> Management {
     management
 }
 
-fn all<K: Typed>(reader: Reader) -> impl Iterator<Item = K> + use<K> {
-    reader.cache.select(&Selection::all(K::KIND)).into_iter().flatten().filter_map(|found| K::from_json(&found))
+fn all<K: Typed>(cache: &Cache) -> impl Iterator<Item = K> + use<K> {
+    cache.select(&Selection::all(K::KIND)).into_iter().flatten().filter_map(|found| K::from_json(&found))
 }

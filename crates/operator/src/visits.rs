@@ -78,6 +78,7 @@ impl Operator {
     pub fn wake(&self, tenant: &Key) {
         if self.visitors.note(tenant, true) {
             self.awaited.set(tenant, true);
+            self.starts.let_pass(tenant);
             self.triggers.wake::<Sleep>(tenant);
         }
     }

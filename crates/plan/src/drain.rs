@@ -25,7 +25,7 @@ pub fn evict(actions: &mut Actions, api: Api, pods: &[Pod]) -> Result<Option<Str
     Ok(blocker)
 }
 
-/// Ends the pods of a deleted resource, which have nobody to hand over to, and returns those that were there.
+/// Ends pods that have nobody to hand over to, such as those of a deleted resource, and returns those that were there.
 pub fn hurry<'a>(actions: &mut Actions, pods: impl IntoIterator<Item = &'a Pod>) -> Result<Vec<Key>> {
     let pods: Vec<_> = pods.into_iter().collect();
     let slow = pods.iter().filter(|pod| pod.metadata.deletion_grace_period_seconds.is_none_or(|seconds| seconds > 1));

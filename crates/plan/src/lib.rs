@@ -29,6 +29,7 @@ pub mod ingress;
 pub mod inside;
 pub mod install;
 pub mod join_token;
+mod kubelet;
 pub mod load_balancers;
 pub mod objects;
 pub mod operation;

@@ -1,7 +1,7 @@
 //! What Berth runs beside each tenant API server.
 //!
-//! It starts first, and holds the API server back until the datastore answers. Then it serves the relay, the tunnel,
-//! and the probes and metrics of the whole pod.
+//! It tells each program's launcher when what the program needs is there. It serves the relay, the
+//! tunnel, and the probes and metrics of the whole pod.
 //!
 //! ```text
 //! Nodes ──► nodes ─┬──► directory ──► tunnel server: who is admitted, which agent dials
@@ -13,9 +13,11 @@
 mod api_server;
 mod directory;
 mod hosts;
+mod launcher;
 mod liveness;
 mod metrics;
 mod nodes;
+mod probes;
 mod readiness;
 mod replicas;
 mod retry;
@@ -24,30 +26,30 @@ mod suspension;
 use std::future::pending;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use berth_api::address::HostPort;
 use berth_api::gateway::replica_id;
 use berth_api::roles::{POD_IP_VARIABLE, SidecarConfig, TUNNEL_HOSTS_FILE, TunnelServerConfig, port};
-use berth_net::health::{Health, Stage};
+use berth_net::health::Health;
 use berth_net::socket::{self, any_address};
 use berth_net::tunnel::Server;
 use berth_net::{relay, tls};
-use futures::StreamExt;
-use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use crate::api_server::ApiServer;
 use crate::directory::Cluster;
 use crate::hosts::HostsFile;
+pub use crate::launcher::install_launcher;
 use crate::nodes::Nodes;
+use crate::probes::Probes;
 use crate::replicas::Replicas;
 use crate::suspension::Suspension;
 
@@ -56,8 +58,10 @@ const API: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), port::A
 const MOST_LOOKUPS: usize = 4;
 /// The watcher limits its watches, but not its lists. Longer than a watch that has nothing to say.
 const READ_DEADLINE: Duration = Duration::from_mins(6);
+/// Just within a pod's grace period.
+const LONGEST_SHUTDOWN: Duration = Duration::from_secs(28);
 
-/// Serves until SIGTERM.
+/// Serves until it has had SIGTERM, and the API server has ended.
 pub fn run(config: SidecarConfig) -> anyhow::Result<()> {
     socket::raise_descriptor_limit();
     let runtime =
@@ -87,33 +91,45 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     if let Some(file) = config.suspension.clone() {
         tokio::spawn(suspension.clone().follow(file, client.clone(), programs.clone()));
     }
-    answer_probes(&health, client, programs, suspension.clone());
+    let (datastores, api_server) = (config.datastores.clone().into(), ApiServer::new(client));
+    let probes =
+        Probes { datastores, api_server, programs, suspension: suspension.clone(), awaits_controllers: Arc::default() };
+    tokio::spawn(probes.clone().look_for_others(config.service.clone()));
+    health.watch_over({
+        let probes = probes.clone();
+        move |stage| Box::pin(probes.clone().until(stage))
+    });
     if let Some(monitoring) = config.monitoring.clone() {
         metrics::start(monitoring, health.clone(), suspension.clone())?;
     }
     let work = async {
-        let mut waits: FuturesUnordered<_> = config.datastores.iter().map(wait_for).collect();
-        waits.next().await;
-        drop(waits);
+        probes.until_datastore_answers().await;
         health.set_started();
-        while let Some(tunnel) = &tunnel {
-            // Its requests would pile up at a stopped API server.
-            tokio::select! {
-                () = tunnel.follow_cluster(&health) => {}
-                () = suspension.until(true) => {
-                    // No agent comes now, and a rollout would wait for this pod.
-                    health.set_ready(true);
-                    suspension.until(false).await;
+        if let Some(tunnel) = &tunnel {
+            loop {
+                // Its requests would pile up at a stopped API server.
+                tokio::select! {
+                    () = tunnel.follow_cluster(&health, &probes.api_server) => {}
+                    () = suspension.until(true) => {
+                        // No agent comes now, and a rollout would wait for this pod.
+                        health.set_ready(true);
+                        suspension.until(false).await;
+                    }
                 }
             }
         }
         health.set_ready(true);
         pending::<()>().await;
     };
+    // The API server is told to stop at the same moment, and needs the tunnel and the relay until it has.
+    let end = async {
+        berth_net::terminated().await;
+        let _ = timeout(LONGEST_SHUTDOWN, probes.api_server.until_gone()).await;
+    };
     tokio::select! {
         () = work => {}
         result = health.clone().serve(any_address(port::HEALTH)) => result?,
-        () = berth_net::terminated() => {}
+        () = end => {}
     }
     if let Some(tunnel) = &tunnel {
         tunnel.replicas.leave().await;
@@ -121,39 +137,8 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Those of the pod's other containers, which all pass while the containers are stopped on purpose.
-fn answer_probes(health: &Health, client: Client, programs: liveness::Programs, suspension: Suspension) {
-    let first_probe = OnceLock::new();
-    health.watch_over(move |stage| {
-        let (suspension, began) = (suspension.clone(), *first_probe.get_or_init(Instant::now));
-        let reached: BoxFuture<()> = match stage {
-            Stage::Resumed => return Box::pin(async move { suspension.put_off().await }),
-            Stage::Alive(port) => Box::pin(programs.clone().answers(port)),
-            Stage::Started | Stage::Ready => Box::pin(api_server::reaches(client.clone(), stage, began)),
-        };
-        Box::pin(async move {
-            tokio::select! {
-                biased;
-                () = suspension.until(true) => {}
-                () = reached => {}
-            }
-        })
-    });
-}
-
-async fn wait_for(server: &HostPort) {
-    let (host, port) = (&server.host(), server.port());
-    let mut retry = retry::Retry::new(Duration::from_millis(50));
-    // Little patience, since a Service that has no endpoints yet may drop the first packet.
-    let mut patience = Duration::from_millis(100);
-    while let Err(error) = socket::connect(host, port, patience).await {
-        patience = Duration::from_secs(2).min(patience + Duration::from_millis(20));
-        retry.after(&format!("reach port {port} of {host}"), &error).await;
-    }
-}
-
 struct Tunnel {
-    server: std::sync::Arc<Server<Cluster>>,
+    server: Arc<Server<Cluster>>,
     client: Client,
     nodes: watch::Sender<Nodes>,
     replicas: Replicas,
@@ -189,13 +174,14 @@ impl Tunnel {
     }
 
     /// Does not return.
-    async fn follow_cluster(&self, health: &Health) {
+    async fn follow_cluster(&self, health: &Health, api_server: &ApiServer) {
         let address = API.ip().to_string();
         while socket::connect(&address, API.port(), Duration::from_secs(1)).await.is_err() {
-            sleep(Duration::from_millis(100)).await;
+            sleep(Duration::from_millis(50)).await;
         }
         let become_ready = async {
-            readiness::wait(&self.client, &self.replicas, &self.nodes, |node| self.server.has_agent(node)).await;
+            let has_agent = |node: &str| self.server.has_agent(node);
+            readiness::wait(&self.client, api_server, &self.replicas, &self.nodes, has_agent).await;
             health.set_ready(true);
         };
         tokio::join!(

@@ -90,7 +90,8 @@ pub enum Wait {
     None,
     /// With the tenant, if it is time to tell the operator.
     Waking(Option<Key>),
-    Replica,
+    /// The same for one that is starting, or waits for its turn to.
+    Replica(Option<Key>),
 }
 
 #[derive(Default)]
@@ -145,7 +146,7 @@ impl Table {
         let Some((key, entry)) = self.visited(name) else { return Wait::None };
         match entry.route.presence {
             None | Some(Presence::Watched) => Wait::None,
-            Some(Presence::Returning) => Wait::Replica,
+            Some(Presence::Returning) => Wait::Replica(entry.visitors.ring().then_some(key)),
             Some(Presence::Asleep | Presence::Suspended) => Wait::Waking(entry.visitors.ring().then_some(key)),
         }
     }

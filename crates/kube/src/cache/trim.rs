@@ -18,7 +18,12 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
         return Some(json!({
             "metadata": metadata,
             "spec": only(&object["spec"], &["podCIDRs"]),
-            "status": { "addresses": object["status"]["addresses"], "conditions": conditions },
+            "status": {
+                "addresses": object["status"]["addresses"],
+                "capacity": only(&object["status"]["capacity"], &["cpu"]),
+                "conditions": conditions,
+                "nodeInfo": only(&object["status"]["nodeInfo"], &["bootID"]),
+            },
         }));
     } else if *kind == kind::EVENT && !DIAGNOSED.iter().any(|it| object["involvedObject"]["kind"] == *it) {
         return None;

@@ -79,6 +79,7 @@ async fn run_one(action: &Action, context: &Context<'_>, controller: &'static st
         Verb::TakeRolloutPermit { was_ready } => {
             operator.rollouts.take(key, controller, *was_ready).then_some(()).ok_or(Error::Queued)
         }
+        Verb::TakeStartPermit(urgency) => operator.take_start_permit(key, *urgency).then_some(()).ok_or(Error::Queued),
         Verb::Etcd(member, request) => {
             let failed = |why: String| Cause::new(Reason::EtcdStepFailed, why).into();
             let Some(client) = context.etcd.get().and_then(|clients| clients.get(member)) else {

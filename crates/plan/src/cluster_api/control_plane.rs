@@ -132,7 +132,9 @@ pub fn count(tenant: &TenantCluster, pods: &[Pod], status: &mut BerthControlPlan
 
 /// By the tag of its API server's image, which a user may have replaced with any other.
 fn version_of(pod: &Pod) -> Option<Version> {
-    let api_server = pod.spec.as_ref()?.init_containers.as_ref()?.iter().find(|it| it.name == "kube-apiserver")?;
+    let spec = pod.spec.as_ref()?;
+    let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let api_server = containers.find(|it| it.name == "kube-apiserver")?;
     Version::reported(api_server.image.as_ref()?.rsplit(':').next()?)
 }
 

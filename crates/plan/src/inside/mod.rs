@@ -53,6 +53,11 @@ const KINDS: &[Kind] = &[
     kind::SERVICE_ACCOUNT,
 ];
 
+/// What lets users in.
+pub fn role_bindings() -> impl Iterator<Item = Object> {
+    Role::ALL.into_iter().map(|role| rbac::bind(&role.group(), role.cluster_role(), &[rbac::group(&role.group())]))
+}
+
 /// It does not hold the tenant's name, so data that is restored under another name keeps its addons.
 pub fn set() -> Set {
     Set::new("addons", &Name::new("berth"), KINDS)
@@ -80,8 +85,7 @@ impl Inside<'_> {
         let (home, addons) = (&self.tenant.home, &self.tenant.spec.addons);
         let provider = json!({ "provider": "berth", "name": home.name.as_str(), "namespace": home.namespace });
         let mut objects = vec![Object::new(kind::CONFIG_MAP, SYSTEM, "berth-provider", json!({ "data": provider }))];
-        let of_role = |role: Role| rbac::bind(&role.group(), role.cluster_role(), &[rbac::group(&role.group())]);
-        objects.extend(Role::ALL.map(of_role));
+        objects.extend(role_bindings());
         objects.extend(join::objects(self));
         objects.extend(agent::objects(self));
         if self.tenant.spec.tunnel.provider == TunnelProvider::Konnectivity && !self.is_shared {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::objects::{Key, Object, Set, Typed};
 use crate::restore::NewTenant;
+use crate::tenant::start::Urgency;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,8 @@ pub enum Verb {
     TakeRolloutPermit {
         was_ready: bool,
     },
+    /// Fails with [`Error::Queued`] while too many others are starting. The tenant is reconciled when its turn comes.
+    TakeStartPermit(Urgency),
     /// To the member with this number.
     Etcd(u8, EtcdRequest),
     GrantAccount(Box<Account>),

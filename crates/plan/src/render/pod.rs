@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::flags::literal;
 use super::images::ImageSource;
+use super::quantity;
 use crate::objects::{Object, annotation, items, merge, merged};
 
 const IMAGE_ANNOTATION: &str = "berth.dev/image";
@@ -48,7 +49,7 @@ pub fn variable(name: &str, value: &str) -> Value {
     json!({ "name": name, "value": literal(value) })
 }
 
-/// Go lets a heap double between collections, and an idle control plane is mostly heap. A user's `env` overrides it.
+/// Go lets a heap double between collections. This saves memory, and costs a busy program a third of its speed.
 pub fn thrifty_heap() -> Value {
     variable("GOGC", "30")
 }
@@ -56,6 +57,20 @@ pub fn thrifty_heap() -> Value {
 /// For a Go program that mostly sleeps: each timer that fires also wakes an idle thread to look for work.
 pub fn one_thread() -> Value {
     variable("GOMAXPROCS", "1")
+}
+
+/// Has a Go program collect its garbage before it meets its container's limit, however little its heap has grown.
+pub fn heap_limit(settings: &Container) -> Value {
+    const NAME: &str = "GOMEMLIMIT";
+    let own = || quantity::mebibytes(&settings.resources.as_ref()?.limits.as_ref()?.get("memory")?.0);
+    match own().filter(|limit| *limit > 0) {
+        // The rest is for the program's own pages, which Go does not count.
+        Some(limit) => variable(NAME, &format!("{}MiB", limit.saturating_mul(85) / 100)),
+        // What a LimitRange gives it, or else all of the node's memory.
+        None => {
+            json!({ "name": NAME, "valueFrom": { "resourceFieldRef": { "resource": "limits.memory", "divisor": "1" } } })
+        }
+    }
 }
 
 pub fn field(name: &str, path: &str) -> Value {

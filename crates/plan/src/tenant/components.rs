@@ -48,6 +48,8 @@ pub fn api_server(tenant: &Tenant) -> Vec<String> {
         "enable-admission-plugins" => "NodeRestriction",
         "enable-bootstrap-token-auth" => true,
         "profiling" => false,
+        // A large cluster takes long to load, and is alive meanwhile.
+        "livez-grace-period" => "10m",
         "tls-min-version" => "VersionTLS12",
         "tls-cert-file" => path("apiserver.crt"),
         "tls-private-key-file" => path("apiserver.key"),

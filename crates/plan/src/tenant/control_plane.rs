@@ -1,12 +1,14 @@
 //! The control-plane Deployment.
 //!
 //! ```text
-//! sidecar ─► [kine] ─► [Konnectivity] ─► API server ─► controller manager, scheduler
+//! the launcher's installer ─► sidecar, API server, controller manager, scheduler
 //! ```
 //!
-//! All but the last two are native sidecars, so each starts once the one before it works, and stops after those that
-//! need it. Nothing crash-loops while it waits.
+//! The kubelet takes a second for each step, so all four start together. Kubernetes' programs wait behind a
+//! [`launcher`], and nothing crash-loops meanwhile. What has no launcher, or must stop after the API server, takes a
+//! step of its own as a native sidecar.
 
+use berth_api::address::HostPort;
 use berth_api::pod::Component;
 use berth_api::roles::{SidecarConfig, TUNNEL_HOSTS_FILE, TunnelServerConfig, port};
 use berth_api::tenant::TunnelProvider;
@@ -15,7 +17,7 @@ use serde_json::{Value, json};
 use super::address::Address;
 use super::components::{self, EGRESS_SOCKET, SOCKET_DIRECTORY};
 use super::credentials::{Credentials, DIRECTORY, FILES_ANNOTATION, Holder, path};
-use super::{CONTROL_PLANE, Home, Stopped, Tenant, extras, monitoring, services, storage, suspension};
+use super::{CONTROL_PLANE, Home, Stopped, Tenant, extras, launcher, monitoring, services, storage, suspension};
 use crate::objects::{Inventory, Key, Object, append, kind, merged};
 use crate::render::flags::with_extra;
 use crate::render::pod::{self, confined, http, probe, read_only_mount, requests};
@@ -56,25 +58,16 @@ pub(super) fn disruption_budget(home: &Home, name: String, component: &str) -> O
 
 fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth: &str) -> Value {
     let (home, settings) = (&tenant.home, &tenant.spec.control_plane);
-    let sockets = pod::mount(SOCKETS, SOCKET_DIRECTORY);
-    let kine = storage::kine(tenant, &storage::Kine::BESIDE_THE_API, &sockets);
-    let table = storage::table_mender(tenant, berth, &sockets);
+    let (in_order, together) = containers(tenant, address, berth);
     let mut spec = json!({
         "securityContext": tenant.ids.security_context(),
         "topologySpreadConstraints": pod::spread(&home.labels(CONTROL_PLANE)),
-        "initContainers": [sidecar(tenant, address, berth), kine, table, konnectivity(tenant)],
-        "containers": [
-            kubernetes(tenant, CONTROLLER_MANAGER, &settings.controller_manager, &components::controller_manager(tenant), json!({
-                "resources": requests("50m", "64Mi"),
-                "livenessProbe": liveness(port::CONTROLLER_MANAGER),
-            })),
-            kubernetes(tenant, SCHEDULER, &settings.scheduler, &components::scheduler(tenant), json!({
-                "resources": requests("20m", "32Mi"),
-                "livenessProbe": liveness(port::SCHEDULER),
-            })),
-        ],
+        "initContainers": in_order,
+        "containers": together,
+        "shareProcessNamespace": tenant.spec.sleep.is_light().then_some(true),
         "volumes": [
             { "name": SOCKETS, "emptyDir": { "medium": "Memory", "sizeLimit": "1Mi" } },
+            launcher::volume(),
             credentials.volume(home, TUNNEL, Holder::Tunnel),
             credentials.volume(home, API_SERVER, Holder::ApiServer),
             credentials.volume(home, CONTROLLER_MANAGER, Holder::ControllerManager),
@@ -82,12 +75,7 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
             storage::volume(tenant, storage::Kine::BESIDE_THE_API.volume),
         ],
     });
-    append(&mut spec["initContainers"], extras::containers(tenant, true).into_iter().chain([api_server(tenant)]));
-    append(&mut spec["containers"], extras::containers(tenant, false));
-    append(&mut spec["volumes"], extras::volumes(tenant, credentials));
-    if tenant.spec.sleep.is_light() {
-        suspension::allow(&mut spec);
-    }
+    append(&mut spec["volumes"], extras::volumes(tenant, credentials).into_iter().chain(suspension::volume(tenant)));
     let annotations = json!({
         FILES_ANNOTATION: credentials.digest(Holder::ApiServer),
         storage::LINK_ANNOTATION: storage::link_digest(tenant),
@@ -101,9 +89,44 @@ fn template(tenant: &Tenant, address: &Address, credentials: &Credentials, berth
     )
 }
 
+/// The init containers, and the others.
+fn containers(tenant: &Tenant, address: &Address, berth: &str) -> (Vec<Value>, Vec<Value>) {
+    let (settings, sockets) = (&tenant.spec.control_plane, pod::mount(SOCKETS, SOCKET_DIRECTORY));
+    let native = |container| merged(container, json!({ "restartPolicy": "Always" }));
+    let kine = storage::kine(tenant, &storage::Kine::BESIDE_THE_API, &sockets).map(|mut kine| {
+        kine["command"] = launcher::command(launcher::DATASTORE_ANSWERS, storage::KINE_PROGRAM);
+        append(&mut kine["volumeMounts"], [launcher::mount()]);
+        kine
+    });
+    let (mut in_order, mut together) = (vec![launcher::installer(tenant, berth, &sockets)], Vec::new());
+    let clients = extras::containers(tenant, false);
+    // A launcher in an init container needs the sidecar before it.
+    if kine.is_some() || !clients.is_empty() {
+        in_order.push(native(sidecar(tenant, address, berth)));
+    } else {
+        together.push(sidecar(tenant, address, berth));
+    }
+    let table = storage::table_mender(tenant, berth, &sockets);
+    in_order.extend([kine, table, konnectivity(tenant).map(native)].into_iter().flatten());
+    in_order.extend(extras::containers(tenant, true));
+    if clients.is_empty() {
+        together.push(api_server(tenant));
+    } else {
+        let started = probe(http(port::HEALTH, launcher::API_SERVER_SERVES), 1, 100);
+        in_order.push(merged(native(api_server(tenant)), json!({ "startupProbe": started })));
+    }
+    let own = |cpu, memory, port| json!({ "resources": requests(cpu, memory), "livenessProbe": liveness(port) });
+    let (flags, defaults) = (components::controller_manager(tenant), own("50m", "64Mi", port::CONTROLLER_MANAGER));
+    together.push(kubernetes(tenant, CONTROLLER_MANAGER, &settings.controller_manager, &flags, defaults));
+    let (flags, defaults) = (components::scheduler(tenant), own("20m", "32Mi", port::SCHEDULER));
+    together.push(kubernetes(tenant, SCHEDULER, &settings.scheduler, &flags, defaults));
+    (in_order, [together, clients].concat())
+}
+
 fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
     let config = SidecarConfig {
         datastores: storage::servers(tenant),
+        service: HostPort::from_name(services::api_key(&tenant.home).name, port::API),
         certificate: path("tunnel.crt").into(),
         key: path("tunnel.key").into(),
         kubeconfig: path("tunnel-client.conf").into(),
@@ -119,11 +142,14 @@ fn sidecar(tenant: &Tenant, address: &Address, image: &str) -> Value {
     let own = json!({
         "ports": monitoring::ports(tenant),
         "resources": requests("10m", "8Mi"),
-        "startupProbe": probe(http(port::HEALTH, "/startupz"), 1, 100_000),
-        "readinessProbe": probe(http(port::HEALTH, "/readyz"), 1, 5),
+        // Says whether the datastore was reached. The API server's probe covers the rest.
+        "readinessProbe": probe(http(port::HEALTH, "/startupz"), 5, 2),
         "livenessProbe": probe(http(port::HEALTH, "/livez"), 20, 3),
     });
-    let defaults = merged(merged(pod::berth_role("sidecar", image, &config), tunnel_server()), own);
+    let mut defaults = merged(merged(pod::berth_role("sidecar", image, &config), tunnel_server()), own);
+    if tenant.spec.sleep.is_light() {
+        suspension::allow(&mut defaults);
+    }
     pod::container(defaults, &tenant.spec.control_plane.sidecar, &tenant.images)
 }
 
@@ -143,7 +169,6 @@ fn konnectivity(tenant: &Tenant) -> Option<Value> {
 
 fn tunnel_server() -> Value {
     json!({
-        "restartPolicy": "Always",
         "securityContext": confined(&[]),
         "volumeMounts": [read_only_mount(TUNNEL, DIRECTORY), pod::mount(SOCKETS, SOCKET_DIRECTORY)],
     })
@@ -152,13 +177,11 @@ fn tunnel_server() -> Value {
 fn api_server(tenant: &Tenant) -> Value {
     let settings = &tenant.spec.control_plane.api_server;
     let own = json!({
-        "restartPolicy": "Always",
         "resources": requests("100m", "256Mi"),
         "ports": [{ "name": "api", "containerPort": port::API, "protocol": "TCP" }],
         // Upstream's binary has this as a file capability, and cannot be run without it.
         "securityContext": confined(&["NET_BIND_SERVICE"]),
-        "startupProbe": probe(http(port::HEALTH, "/neighbour/startupz"), 1, 100),
-        "readinessProbe": probe(http(port::HEALTH, "/neighbour/readyz"), 5, 2),
+        "readinessProbe": probe(http(port::HEALTH, "/neighbour/readyz"), 1, 2),
         "livenessProbe": liveness(port::API),
     });
     kubernetes(tenant, API_SERVER, settings, &components::api_server(tenant), own)
@@ -170,7 +193,8 @@ fn liveness(program: u16) -> Value {
 }
 
 fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: &[String], own: Value) -> Value {
-    let mut mounts = vec![read_only_mount(program, DIRECTORY)];
+    let mut mounts = vec![read_only_mount(program, DIRECTORY), launcher::mount()];
+    let need = if program == API_SERVER { launcher::DATASTORE_ANSWERS } else { launcher::API_SERVER_SERVES };
     if program == API_SERVER {
         mounts.push(pod::mount(SOCKETS, SOCKET_DIRECTORY));
         mounts.extend(storage::api_server_mount(tenant));
@@ -179,12 +203,14 @@ fn kubernetes(tenant: &Tenant, program: &str, settings: &Component, flags: &[Str
         }
     }
     mounts.extend(extras::mounts(tenant));
+    // Whoever gives one of the two resources of its own expects it to be busy.
+    let is_small = program != API_SERVER && settings.container.resources.is_none();
     let common = json!({
         "name": program,
         "image": tenant.images.kubernetes(program, tenant.version),
-        "command": [program],
+        "command": launcher::command(need, program),
         "args": flags,
-        "env": [pod::thrifty_heap(), (program != API_SERVER).then(pod::one_thread)],
+        "env": [pod::heap_limit(&settings.container), is_small.then(pod::one_thread)],
         "securityContext": confined(&[]),
         "volumeMounts": mounts,
     });

@@ -1,4 +1,4 @@
-//! What is known of the management cluster's network.
+//! What is known of the management cluster's network and size.
 
 use std::net::IpAddr;
 
@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 
+use super::start::Cores;
 use crate::objects::{NodeExt, listed};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,12 +20,14 @@ pub struct Management {
     pub service_ranges: Vec<IpNet>,
     /// Its API servers listen on these.
     pub api_ports: Vec<u16>,
+    pub cores: Cores,
     external: usize,
     ready: usize,
 }
 
 impl Management {
     pub fn add_node(&mut self, node: &Node) {
+        self.cores.add(node);
         self.add_ranges(node.spec.as_ref().and_then(|spec| spec.pod_cidrs.as_ref()));
         for address in node.addresses() {
             let Ok(ip) = address.address.parse::<IpAddr>() else { continue };

@@ -4,8 +4,8 @@ use berth_api::roles::port;
 use berth_api::tenant::{Exposure, TunnelProvider};
 use serde_json::{Value, json};
 
-use super::{CONTROL_PLANE, Home, Tenant};
-use crate::objects::{Key, Object, kind};
+use super::{CONTROL_PLANE, Home, Stopped, Tenant};
+use crate::objects::{Key, Object, kind, merged};
 
 /// For the operator and the gateway. Its address stays when the exposure changes.
 pub fn api_key(home: &Home) -> Key {
@@ -26,12 +26,21 @@ pub fn objects(tenant: &Tenant) -> Vec<Object> {
     let home = &tenant.home;
     let ports = [("api", port::API), ("tunnel", port::TUNNEL), ("relay", port::RELAY)];
     let api = json!({ "selector": home.labels(CONTROL_PLANE), "ports": ports.map(|(name, port)| named(name, port)) });
-    let mut services = vec![Object::verbatim(api_key(home), json!({ "spec": api }))];
+    // Where there is no gateway, programs in the management cluster dial it, and should be refused at once.
+    let metadata =
+        if tenant.spec.endpoint.exposure == Exposure::Gateway { unproxied_at_rest(tenant) } else { json!({}) };
+    let mut services = vec![Object::verbatim(api_key(home), merged(metadata, json!({ "spec": api })))];
     if tenant.spec.endpoint.exposure != Exposure::Gateway {
         services.push(endpoint(tenant));
         services.push(headless(home, replicas_name(home), CONTROL_PLANE, &named("tunnel", port::TUNNEL)));
     }
     services
+}
+
+/// kube-proxy then leaves a sleeper's Service out of its rules. Unlike one that is deleted, it keeps its address.
+pub(super) fn unproxied_at_rest(tenant: &Tenant) -> Value {
+    let labels = json!({ "metadata": { "labels": { "service.kubernetes.io/service-proxy-name": "berth-asleep" } } });
+    if tenant.stopped == Stopped::All { labels } else { json!({}) }
 }
 
 pub(crate) fn named(name: &str, port: u16) -> Value {

@@ -11,7 +11,6 @@ use berth_api::backup_job::{JobSpec, OWN_PREFIX, revision_at};
 use berth_api::connection::Connection;
 use berth_api::data_store::Driver;
 use berth_api::names::digest;
-use berth_api::pod::Container;
 use berth_api::tenant::{
     Backend, EmptyDir, FORK_MARK, HostPath, RESTORE_ANNOTATION, RESTORE_PREFIX_ANNOTATION, Storage, StorageRecord,
 };
@@ -22,7 +21,7 @@ use serde_json::{Value, json};
 
 use super::components::SOCKET_DIRECTORY;
 use super::credentials::path;
-use super::{Home, Tenant, etcd, record};
+use super::{Home, Tenant, etcd, launcher, record};
 use crate::diagnosis::Evidence;
 use crate::objects::{HasFiles, Inventory, Key, Object, PodExt, kind, merged};
 use crate::render::flags::with_extra;
@@ -33,6 +32,7 @@ use crate::verdict::{Cause, Verdict};
 /// On the pod template: a digest of the link, so that new credentials replace the pods.
 pub const LINK_ANNOTATION: &str = "berth.dev/link";
 pub const KINE_METRICS_PORT: u16 = etcd::HEALTH_PORT;
+pub(super) const KINE_PROGRAM: &str = "/bin/kine";
 const KINE: &str = "kine";
 const VOLUME: &str = "dblink";
 const DIRECTORY: &str = "/etc/berth-dblink";
@@ -296,7 +296,7 @@ pub(crate) fn kine(tenant: &Tenant, kine: &Kine, sockets: &Value) -> Option<Valu
     let container = json!({
         "name": kine.name,
         "image": tenant.images.kine(),
-        "command": ["/bin/kine"],
+        "command": [KINE_PROGRAM],
         "args": with_extra(flags, &settings.extra_args),
         "env": [{ "name": "KINE_ENDPOINT", "valueFrom": dsn }],
         "restartPolicy": "Always",
@@ -313,22 +313,15 @@ pub(crate) fn kine(tenant: &Tenant, kine: &Kine, sockets: &Value) -> Option<Valu
 pub(super) fn table_mender(tenant: &Tenant, berth: &str, sockets: &Value) -> Option<Value> {
     tenant.link.as_ref().filter(|link| link.0.driver == Driver::MySQL)?;
     let job_spec = JobSpec::Prepare(crate::backup_job::location(tenant, &Kine::BESIDE_THE_API));
-    let own = json!({
-        "name": "kine-table",
-        "resources": pod::requests("10m", "8Mi"),
-        "securityContext": pod::confined(&[]),
-        "volumeMounts": [pod::read_only_mount(VOLUME, DIRECTORY), sockets],
-    });
+    let own = json!({ "name": "kine-table", "volumeMounts": [pod::read_only_mount(VOLUME, DIRECTORY), sockets] });
     let container = merged(pod::berth_role(crate::backup_job::BACKUP_JOB, berth, &job_spec), own);
-    // The sidecar's image and resources, which a quota may demand of every container.
-    let settings = Container { env: Vec::new(), ..tenant.spec.control_plane.sidecar.clone() };
-    Some(pod::container(container, &settings, &tenant.images))
+    Some(launcher::like_the_sidecar(tenant, container))
 }
 
 /// Whether a control-plane pod has got past its wait for the database. Only the pods can tell, for a tenant's own.
 pub fn reached(link: &Link, control_plane: &Evidence) -> Verdict {
     let waiter = if link.0.driver == Driver::Etcd { "sidecar" } else { KINE };
-    if control_plane.pods.iter().filter_map(|pod| pod.container_status(waiter)).any(|it| it.started == Some(true)) {
+    if control_plane.pods.iter().filter_map(|pod| pod.container_status(waiter)).any(|it| it.ready) {
         return Ok(());
     }
     let waiting = || format!("the control plane is starting, and waits for its database at {}", link.0.servers[0]);

@@ -25,16 +25,17 @@ pub(super) fn file(tenant: &Tenant) -> Option<String> {
     tenant.spec.sleep.is_light().then(|| format!("{DIRECTORY}/{FILE}"))
 }
 
-/// `spec` is the control plane's pod, which begins with the sidecar.
-pub(super) fn allow(spec: &mut Value) {
+pub(super) fn volume(tenant: &Tenant) -> Option<Value> {
     let annotation = json!({ "apiVersion": "v1", "fieldPath": format!("metadata.annotations['{ANNOTATION}']") });
     let files = json!({ "items": [{ "path": FILE, "fieldRef": annotation }] });
-    append(&mut spec["volumes"], [json!({ "name": VOLUME, "downwardAPI": files })]);
-    spec["shareProcessNamespace"] = true.into();
-    let sidecar = &mut spec["initContainers"][0];
+    tenant.spec.sleep.is_light().then(|| json!({ "name": VOLUME, "downwardAPI": files }))
+}
+
+/// The pod's containers must also share their processes.
+pub(super) fn allow(sidecar: &mut Value) {
     append(&mut sidecar["volumeMounts"], [read_only_mount(VOLUME, DIRECTORY)]);
     // A stopped process does not heed SIGTERM.
-    sidecar["lifecycle"] = json!({ "preStop": http(port::HEALTH, "/neighbour/resume") });
+    sidecar["lifecycle"]["preStop"] = http(port::HEALTH, "/neighbour/resume");
 }
 
 /// In the tenant. The sidecar stops each elected program just after it has renewed its Lease.

@@ -13,7 +13,7 @@ fn passed(component: &str, extra: &[&str], flag: &str) -> Vec<String> {
     let mut fixture = Fixture::new(&json!({ "controlPlane": { component: { "extraArgs": extra } } }));
     fixture.plan().unwrap();
     let pod = &fixture.inventory.find(&kind::DEPLOYMENT, "demo-api").unwrap()["spec"]["template"]["spec"];
-    let container = if component == "apiServer" { &pod["initContainers"][1] } else { &pod["containers"][0] };
+    let container = &pod["containers"][if component == "apiServer" { 1 } else { 2 }];
     let values = items(&container["args"]).iter().filter_map(|it| text(it).strip_prefix(&format!("--{flag}=")));
     values.map(str::to_owned).collect()
 }

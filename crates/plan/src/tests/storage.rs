@@ -25,11 +25,10 @@ fn a_lost_member_config_never_lets_an_empty_cluster_start() {
 #[test]
 fn a_change_of_size_leaves_the_pod_template_alone() {
     let mut fixture = Fixture::new(&json!({ "storage": { "etcd": { "members": 5 } } }));
-    let home = Home::of(&fixture.resource);
     fixture.plan().unwrap();
     let spec = |fixture: &Fixture| fixture.inventory.find(&kind::STATEFUL_SET, "demo-etcd").unwrap()["spec"].clone();
     let first = spec(&fixture);
-    let grown = MemberConfig { founded: true, size: 5, ..MemberConfig::NEW }.object(&home);
+    let grown = MemberConfig { founded: true, size: 5, ..MemberConfig::NEW }.object(&fixture.tenant());
     fixture.inventory.0.insert(grown.key, grown.body);
     fixture.plan().unwrap();
     assert_eq!([&first["replicas"], &spec(&fixture)["replicas"]], [1, 5]);

@@ -1,6 +1,7 @@
 //! What changes in a tenant's plan, and what does not, when the world does.
 
 use berth_api::Reason;
+use berth_api::condition::{self, Conditioned, READY};
 use berth_pki::Authority;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Secret;
@@ -8,9 +9,12 @@ use serde_json::json;
 
 use super::api::typed;
 use super::fixture::{Fixture, resource};
+use crate::Error;
 use crate::objects::{HasFiles, Key, kind};
+use crate::reconcile::Pass;
 use crate::render::secret;
-use crate::tenant::record;
+use crate::tenant::planners::control_plane::{self, Around, Observed};
+use crate::tenant::{record, start};
 
 #[test]
 fn a_second_plan_changes_nothing_and_nor_does_a_new_berth() {
@@ -155,4 +159,50 @@ fn a_backup_of_ones_own_choosing_must_list_the_keys_that_were_brought() {
     ] {
         assert!(!is_allowed(own));
     }
+}
+
+#[test]
+fn go_is_told_what_follows_from_a_containers_resources() {
+    let variables = |resources: serde_json::Value| {
+        let mut fixture = Fixture::new(&json!({ "controlPlane": { "controllerManager": { "resources": resources } } }));
+        fixture.plan().unwrap();
+        let deployment = fixture.inventory.find(&kind::DEPLOYMENT, "demo-api").unwrap();
+        deployment["spec"]["template"]["spec"]["containers"][2]["env"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["value"].clone())
+            .collect::<serde_json::Value>()
+    };
+    assert_eq!(variables(json!(null)), json!([null, "1"]));
+    assert_eq!(variables(json!({ "requests": { "cpu": "2" } })), json!([null]));
+    assert_eq!(variables(json!({ "limits": { "memory": "1Gi" } })), json!(["870MiB"]));
+}
+
+#[test]
+fn a_tenant_gets_no_object_before_its_turn_and_says_so() {
+    let mut fixture = Fixture::new(&json!({}));
+    let mut pass = Pass::default();
+    pass.note_failure(fixture.look().actions.iter().next().unwrap(), Error::Queued);
+    let plan = control_plane::plan(&Observed { basics: fixture.basics(&pass), around: Around::default() }, fixture.now);
+    fixture.follow(&plan);
+    let ready = condition::find(fixture.resource.conditions(), READY).unwrap();
+    assert!(fixture.applied.is_empty() && plan.error.is_none());
+    assert!(ready.message.starts_with("it waits for other tenants to start"), "{ready:?}");
+    assert!(!start::has_passed_its_peak(&fixture.resource));
+    assert!(!fixture.plan().unwrap().outside.is_empty());
+    assert!(start::urgency(&fixture.resource, &fixture.inventory).is_none());
+}
+
+#[test]
+fn only_a_lone_etcd_with_default_timing_elects_itself_early() {
+    let timeout = |members: u8, flags: &[&str]| {
+        let mut fixture = Fixture::new(&json!({ "storage": { "etcd": { "members": members, "extraArgs": flags } } }));
+        fixture.plan().unwrap();
+        let members = fixture.inventory.find(&kind::STATEFUL_SET, "demo-etcd").unwrap().to_string();
+        let stored = &fixture.inventory.find(&kind::CONFIG_MAP, "demo-roster").unwrap()["data"]["election-timeout"];
+        members.contains("ETCD_ELECTION_TIMEOUT").then(|| stored.clone())
+    };
+    assert_eq!([timeout(1, &[]), timeout(3, &[])], [Some(json!("500")), Some(json!("1000"))]);
+    assert_eq!([timeout(1, &["--heartbeat-interval=200"]), timeout(1, &["--election-timeout=3000"])], [None, None]);
 }

@@ -39,8 +39,23 @@ fn images_and_flags_that_do_not_work_are_named_and_can_be_mended() -> Result<()>
         space.kubectl.wait_until("tc sick", &["Ready", "UpToDate", "Stable"])?;
         liveness_probes_pass(&space.tenant("sick")?)?;
 
+        let serving = staying_pods(space)?;
+        edit(json!({ "controlPlane": { "scheduler": { "extraArgs": ["--nor-that"] } } }))?;
+        assert!(space.kubectl.wait_for_fault("tc sick", "UpToDate", "ContainerFailed")?.contains("--nor-that"));
+        assert!(staying_pods(space)?.contains(&serving), "the pod that served was stopped");
+
         let warnings = space.kubectl.run("events --for=tc/sick --types=Warning")?;
         assert!(warnings.contains("ImageNotPulled") && warnings.contains("ContainerFailed"), "{warnings}");
         Ok(())
     })
+}
+
+/// Those of the control plane that are not being deleted.
+fn staying_pods(space: &Space) -> Result<String> {
+    let pods = space.tenant("sick")?.pods("control-plane")?;
+    Ok(pods
+        .iter()
+        .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+        .map(berth_plan::objects::name)
+        .collect())
 }

@@ -55,7 +55,8 @@ pub fn hardened(space: &Space) -> Result<Value> {
 /// Asks as the kubelet does, which would take two minutes to act on a failure.
 pub fn liveness_probes_pass(tenant: &Tenant) -> Result<()> {
     let pod = only_pod(tenant)?;
-    for container in ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list])) {
+    // The first only writes the launcher.
+    for container in ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list])).skip(1) {
         let get = &container["livenessProbe"]["httpGet"];
         let (scheme, ip) = (text(&get["scheme"]).to_lowercase(), text(&pod["status"]["podIP"]));
         let mut curl = tenant.space.lab.bare_berth("sandbox exec management -- curl -fsSk --max-time 10");
@@ -106,8 +107,7 @@ fn soak_a_hardened_tenant_takes_workers_and_only_a_program_that_hangs_is_restart
                 ensure!(restarts(&tenant)? != before, "nothing has restarted");
                 Ok(())
             })?;
-            let expected =
-                json!({ "sidecar": 0, "kube-apiserver": 0, "kube-controller-manager": 0, "kube-scheduler": 1 });
+            let expected = json!({ "launcher": 0, "sidecar": 0, "kube-apiserver": 0, "kube-controller-manager": 0, "kube-scheduler": 1 });
             assert_eq!(restarts(&tenant)?, expected);
             Ok(())
         })?;

@@ -34,6 +34,7 @@ fn a_tenant_is_customised_repaired_left_at_rest_and_retained() -> Result<()> {
         settings_took_effect(&tenant)?;
         edits_and_deletions_are_repaired(&tenant)?;
         rest_causes_no_writes(&tenant)?;
+        rest_causes_no_polling(&tenant)?;
         too_much_to_read_is_refused(&tenant)?;
         a_lost_ca_is_reported_and_not_replaced(&tenant)?;
 
@@ -97,7 +98,7 @@ fn settings_took_effect(tenant: &Tenant) -> Result<()> {
         (&pod["metadata"]["labels"]["tier"], &pod["metadata"]["labels"]["team"]),
         (&json!("gold"), &json!("blue"))
     );
-    assert_eq!(pod["spec"]["initContainers"][1]["resources"]["requests"]["cpu"], "50m");
+    assert_eq!(pod["spec"]["containers"][1]["resources"]["requests"]["cpu"], "50m");
     for object in tenant.space.kubectl.list(MADE)? {
         assert_eq!(object["metadata"]["labels"]["team"], "blue", "{}", name(&object));
         assert!(!object["spec"]["selector"].to_string().contains("blue"));
@@ -156,6 +157,22 @@ fn rest_causes_no_writes(tenant: &Tenant) -> Result<()> {
         let (after, later_reads) = state()?;
         ensure!(later_reads >= reads + 2, "the operator has not looked again");
         ensure!(after == before, "{after:#?} is not {before:#?}");
+        Ok(())
+    })
+}
+
+/// The tenant has no HTTPRoutes, and a watch that fails must not cause reconciles.
+fn rest_causes_no_polling(tenant: &Tenant) -> Result<()> {
+    let lists = || -> Result<Vec<String>> {
+        let metrics = tenant.kubectl.run("get --raw /metrics")?;
+        let counters = metrics.lines().filter(|line| line.starts_with("apiserver_request_total"));
+        Ok(counters.filter(|line| line.contains("\"ingresses\"")).map(str::to_owned).collect())
+    };
+    // The operator also looks once a minute.
+    eventually(|| {
+        let before = lists()?;
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        ensure!(!before.is_empty() && lists()? == before, "Ingresses are read again and again");
         Ok(())
     })
 }

@@ -49,7 +49,7 @@ fn nothing_restarted(tenant: &Tenant) -> Result<()> {
     let pod = &tenant.pods("control-plane")?[0];
     let statuses =
         [items(&pod["status"]["initContainerStatuses"]), items(&pod["status"]["containerStatuses"])].concat();
-    assert_eq!(statuses.iter().map(|status| &status["restartCount"]).collect::<Vec<_>>(), [0; 4]);
+    assert_eq!(statuses.iter().map(|status| &status["restartCount"]).collect::<Vec<_>>(), [0; 5]);
     Ok(())
 }
 

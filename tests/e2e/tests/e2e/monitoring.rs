@@ -157,7 +157,7 @@ fn a_pod_monitor_replaces_the_annotations(tenant: &Tenant) -> Result<()> {
     );
     let template = kubectl.get("deployment demo-api")?["spec"]["template"].take();
     assert!(template["metadata"]["annotations"]["prometheus.io/scrape"].is_null());
-    assert_eq!(template["spec"]["initContainers"][0]["ports"][0]["name"], "metrics");
+    assert_eq!(template["spec"]["containers"][0]["ports"][0]["name"], "metrics");
 
     tenant.edit(&json!({ "monitoring": { "enabled": false } }))?;
     kubectl.wait_until_gone("podmonitor demo-api")?;

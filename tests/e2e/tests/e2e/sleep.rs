@@ -14,7 +14,13 @@ use crate::admission::refusing_all;
 
 fn falls_asleep(tenant: &Tenant) -> Result<()> {
     tenant.wait_for_status("/sleep/state", "Asleep")?;
-    tenant.space.kubectl.wait_until_gone("pods")
+    tenant.space.kubectl.wait_until_gone("pods")?;
+    eventually(|| {
+        let rules = tenant.space.lab.shell("management", "iptables-save")?;
+        ensure!(rules.contains("default/kubernetes:"), "these are not kube-proxy's rules");
+        ensure!(!rules.contains(&format!("\"{}/", tenant.space.name())), "kube-proxy keeps rules for it");
+        Ok(())
+    })
 }
 
 /// With a kubeconfig, and through `berth connect`. This command sends no read first, and a paused tenant cannot wake.

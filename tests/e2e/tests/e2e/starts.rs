@@ -1,7 +1,7 @@
 //! A tenant with a mistyped storage class, and one that must not fall asleep.
 
-use anyhow::Result;
-use berth_e2e::{BUSYBOX, Run, Space, refusal, step};
+use anyhow::{Result, ensure};
+use berth_e2e::{BUSYBOX, Run, Space, eventually, refusal, step};
 use serde_json::json;
 
 #[test]
@@ -17,13 +17,22 @@ fn a_tenant_starts_when_its_storage_class_is_corrected() -> Result<()> {
             "demo",
             &json!({ "cluster": "demo", "virtual": volumes(Some("mistyped"))["spec"]["virtual"] }),
         )?;
+        step("its programs wait for etcd", || {
+            eventually(|| {
+                let log = kubectl.run("logs deployment/demo-api --container=kube-scheduler")?;
+                ensure!(log.contains("kube-scheduler has not started yet"), "{log}");
+                Ok(())
+            })
+        })?;
         step("the classes are corrected", || {
-            berth_e2e::eventually(|| kubectl.get("pod/demo-etcd-0 pvc/volumes-demo-worker-0"))?;
+            eventually(|| kubectl.get("pod/demo-etcd-0 pvc/volumes-demo-worker-0"))?;
             kubectl.patch("tc demo", &json!({ "spec": class(None) }))?;
             kubectl.patch("workerpool demo", &volumes(None))?;
             kubectl.wait_until("workerpool demo", &["Ready", "UpToDate"])?;
             let tenant = space.tenant("demo")?;
             tenant.wait_until(&["Ready", "UpToDate"])?;
+            let restarts = "get pods -l app.kubernetes.io/component=control-plane -o=jsonpath={..restartCount}";
+            assert_eq!(kubectl.run(restarts)?, "0 0 0 0 0");
             refusal(tenant.edit(&class(Some("other"))), "cannot be changed once the claim is bound");
             refusal(kubectl.patch("workerpool demo", &volumes(Some("other"))), "once a worker's claim is bound");
             Ok(())

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use std::collections::BTreeSet;
 
-use super::basics;
+use super::{basics, until_routed};
 use crate::connections;
 use crate::runtime::context::Context;
 use crate::runtime::controller::{Controller, PlanOf};
@@ -33,6 +33,7 @@ impl Controller for Addons {
     async fn plan(resource: &TenantCluster, context: &Context<'_>) -> Result<PlanOf<Self>> {
         let kinds = [kind::CONFIG_MAP, kind::SECRET];
         let basics = basics(resource, if should_serve(resource) { &kinds } else { &[] }, context).await?;
+        until_routed(&basics, context).await?;
         let mut observed = Observed { basics, found: None };
         if observed.basics.has_api() {
             observed.found = Some(find(&observed, context).await);

@@ -13,12 +13,18 @@ mod registration;
 mod schedule;
 mod sleep;
 
+use std::time::Duration;
+
 use berth_api::TenantCluster;
+use berth_api::roles::port;
 use berth_kube::Result;
+use berth_net::socket;
 use berth_plan::objects::{Filter, Kind, PodExt, Typed, kind, text};
 use berth_plan::render::ids::PodIds;
 use berth_plan::tenant::Home;
 use berth_plan::tenant::planners::Basics;
+use jiff::Timestamp;
+use tokio::time::sleep;
 
 pub use self::addons::Addons;
 pub use self::certificates::Certificates;
@@ -62,4 +68,23 @@ async fn with_warnings<'a>(basics: Basics<'a>, context: &Context<'_>) -> Result<
     let others = basics.inventory.0.iter().filter(|(key, _)| !is_rolled_out && kinds.contains(&key.kind));
     let uids = unready.chain(others.map(|(_, found)| text(&found["metadata"]["uid"]).to_owned())).collect();
     Ok(Basics { events: context.warnings(basics.resource.namespace_name(), uids).await?, ..basics })
+}
+
+/// kube-proxy hears of a first ready pod when the operator does. A packet that comes before its rule may be dropped, and
+/// TCP sends it again only after a second.
+async fn until_routed(basics: &Basics<'_>, context: &Context<'_>) -> Result<()> {
+    const PATIENCE: Duration = Duration::from_millis(50);
+    const TRIES: usize = 20;
+    if !basics.has_just_got_its_api(Timestamp::now()) {
+        return Ok(());
+    }
+    let host = context.access(basics.resource).await?.and_then(|(_, service)| service.spec?.cluster_ip);
+    for host in host.iter().cycle().take(TRIES) {
+        let pause = sleep(PATIENCE);
+        if socket::connect(host, port::API, PATIENCE).await.is_ok() {
+            break;
+        }
+        pause.await;
+    }
+    Ok(())
 }

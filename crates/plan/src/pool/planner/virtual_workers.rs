@@ -152,6 +152,7 @@ pub fn keep(
     }
     let asked = pool.asked_replicas();
     let existing = stateful_set.as_ref().map_or(0, |it| it.wanted);
+    crate::kubelet::retry_refused(&mut plan.actions, &found.pods, &found.events);
 
     let Some(inside) = &found.inside else {
         // Workers can start while the tenant does, but none is removed without it.

@@ -1,6 +1,6 @@
 //! A member's pod.
 
-use berth_api::pod::{Container, Flag};
+use berth_api::pod::{Component, Container, Flag};
 use berth_api::roles::EtcdSeed;
 use serde_json::{Value, json};
 
@@ -44,10 +44,11 @@ pub(super) fn template(
         "command": ["etcd"],
         "args": with_extra(flags(tenant, tag, inventory), &etcd.component.extra_args),
         "env": [
-            pod::thrifty_heap(),
+            pod::heap_limit(&etcd.component.container),
             pod::field("POD_NAME", "metadata.name"),
             from_member_config("ROSTER_STATE", member_config::STATE),
             from_member_config("ROSTER_PEERS", member_config::PEERS),
+            (!sets_its_timing(&etcd.component)).then(|| from_member_config("ETCD_ELECTION_TIMEOUT", member_config::ELECTION_TIMEOUT)),
         ],
         "resources": pod::requests("50m", "64Mi"),
         "securityContext": pod::confined(&[]),
@@ -71,6 +72,13 @@ pub(super) fn template(
         volume::bind_to_node(&mut template["spec"], host_path);
     }
     template
+}
+
+/// etcd refuses a flag beside the variable for it, and a timeout of under five heartbeats.
+fn sets_its_timing(component: &Component) -> bool {
+    let timing = ["election-timeout", "heartbeat-interval"];
+    component.extra_args.iter().any(|flag| timing.contains(&&*flags::name(flag)))
+        || component.container.env.iter().any(|variable| variable.name == "ETCD_HEARTBEAT_INTERVAL")
 }
 
 /// Gives a member that has no data the revision at which its cluster begins.

@@ -15,6 +15,7 @@ use crate::tenant::{Home, Tenant};
 
 pub(super) const STATE: &str = "state";
 pub(super) const PEERS: &str = "peers";
+pub(super) const ELECTION_TIMEOUT: &str = "election-timeout";
 /// How etcd's last words begin when it has no data and is not in the list.
 pub(super) const NOT_INVITED: &str = "couldn't find local name";
 const FILE: &str = "roster.json";
@@ -62,7 +63,8 @@ impl MemberConfig {
         Self { founded: true, size, invitation: None }
     }
 
-    pub fn object(&self, home: &Home) -> Object {
+    pub fn object(&self, tenant: &Tenant) -> Object {
+        let home = &tenant.home;
         let own = |member| format!("{}={}", pod_name(home, member), peer_url(home, member));
         let other = |member: &u8| format!("peer{member}={}", peer_url(home, *member));
         let (state, peers) = match &self.invitation {
@@ -72,7 +74,10 @@ impl MemberConfig {
                 ("existing", voters.iter().map(other).chain([own(*learner)]).collect())
             }
         };
-        let data = json!({ STATE: state, PEERS: peers.join(","), FILE: json!(self).to_string() });
+        // In milliseconds. A member waits up to twice that before it elects itself. The least allowed is five heartbeats.
+        let timeout = if self.size == 1 && tenant.spec.storage.etcd.members == 1 { "500" } else { "1000" };
+        let data =
+            json!({ STATE: state, PEERS: peers.join(","), ELECTION_TIMEOUT: timeout, FILE: json!(self).to_string() });
         Object::verbatim(key(home), json!({ "data": data })).durable()
     }
 }

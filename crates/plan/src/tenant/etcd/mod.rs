@@ -21,9 +21,9 @@ use serde_json::json;
 pub use self::member::quota;
 use self::member_config::MemberConfig;
 use super::credentials::Credentials;
-use super::services::{headless, named};
+use super::services::{headless, named, unproxied_at_rest};
 use super::{ETCD, Home, Stopped, Tenant};
-use crate::objects::{Inventory, Key, Object, kind};
+use crate::objects::{Inventory, Key, Object, kind, merged};
 use crate::render::pod;
 
 pub const CLIENT_PORT: u16 = 2379;
@@ -98,8 +98,8 @@ pub fn objects(tenant: &Tenant, credentials: &Credentials, inventory: &Inventory
         "publishNotReadyAddresses": member_config.size == 1,
     });
     let mut objects = vec![
-        member_config.object(home),
-        home.object(kind::SERVICE, address(home).host(), json!({ "spec": clients })),
+        member_config.object(tenant),
+        home.object(kind::SERVICE, address(home).host(), merged(unproxied_at_rest(tenant), json!({ "spec": clients }))),
         headless(home, home.name.workload("peers"), ETCD, &named("peer", PEER_PORT)),
         members,
     ];

@@ -10,7 +10,6 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{Admission, Basics, Plan, common_inputs, is_managed, resting};
-use crate::Result;
 use crate::diagnosis::Evidence;
 use crate::objects::{PodExt, Typed, is_terminating};
 use crate::reconcile::{Api, EtcdRequest, Members, Next, Verb};
@@ -20,6 +19,7 @@ use crate::tenant::etcd::view::{Answer, MemberSlot, Membership, Role, View, find
 use crate::tenant::etcd::{self, version, volume};
 use crate::tenant::{Tenant, storage};
 use crate::verdict::{Cause, Verdict};
+use crate::{Result, drain};
 
 pub struct Observed<'a> {
     pub basics: Basics<'a>,
@@ -164,7 +164,7 @@ impl StepPlanner<'_> {
             Step::Write(_) if !inventory.has(&member_config::key(home)) => return Ok(false),
             Step::Write(member_config) => {
                 let mut members = Members::new(Api::Management, home.set.clone(), inventory);
-                members.apply(&mut plan.actions, [member_config.object(home)])?;
+                members.apply(&mut plan.actions, [member_config.object(self.tenant)])?;
                 members.plan_again_if_changed(&mut plan.actions);
                 return Ok(false);
             }
@@ -179,6 +179,10 @@ impl StepPlanner<'_> {
                 let claim = inventory.0.get(&key).filter(|it| matches!(step, Step::Wipe(_)) && !is_terminating(it));
                 plan.actions.run_all(claim.map(|found| Api::Management.delete_at(&key, found)))?;
                 let pod = find_pod(home, self.evidence, *member).filter(|pod| !pod.is_deleted());
+                // It has nobody to hand over to, and would wait seven seconds for watches to end while it serves nobody.
+                if view.member_config.size == 1 {
+                    return drain::hurry(&mut plan.actions, pod).map(|_| false);
+                }
                 return plan.actions.run_all(pod.map(|pod| Api::Management.delete(pod))).map(|()| false);
             }
             Step::AddLearner(member) => (leader()?, EtcdRequest::AddLearner(etcd::peer_url(home, *member))),

@@ -7,12 +7,12 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::{Value, json};
 
 use super::{Basics, Plan, common_inputs, is_managed, resting};
-use crate::objects::Typed;
+use crate::objects::{Key, Object, Typed, kind};
 use crate::reconcile::{Api, Next};
 use crate::tenant::health::{self, Workloads};
 use crate::tenant::transfer::holds_the_api;
 use crate::verdict::{Cause, Verdict};
-use crate::{Result, unless_overtaken};
+use crate::{Result, inside as addons, kubelet, unless_overtaken};
 
 pub struct Observed<'a> {
     pub basics: Basics<'a>,
@@ -23,8 +23,20 @@ pub struct Observed<'a> {
 pub struct Inside {
     /// Those of [`health::leases`] that exist.
     pub leases: Vec<Lease>,
-    /// No pod can be made before the controller manager has made `default/default`.
+    /// Whether [`default_account`] exists.
     pub has_default_account: bool,
+    /// Whether [`root_certificate`] exists.
+    pub has_root_certificate: bool,
+}
+
+/// No pod can be made without it.
+pub fn default_account() -> Key {
+    Key::new(kind::SERVICE_ACCOUNT, "default", "default")
+}
+
+/// No pod can start before the controller manager has made it.
+pub fn root_certificate() -> Key {
+    Key::new(kind::CONFIG_MAP, "default", "kube-root-ca.crt")
 }
 
 pub fn inputs(resource: &TenantCluster) -> Value {
@@ -36,6 +48,7 @@ pub fn plan(Observed { basics, inside }: &Observed, now: Timestamp) -> Plan {
     Plan::for_concern(resource, basics.pass, now, |plan| {
         let Some(record) = resource.record().filter(|_| is_managed(resource)) else { return Ok(Next::SETTLED) };
         let workloads = basics.workloads();
+        kubelet::retry_refused(&mut plan.actions, workloads.storage.pods.iter().copied(), &basics.events);
         plan.status.replicas = workloads.control_plane.workload.as_ref().map(|it| it.replicas);
         plan.status.ready_replicas = Some(health::ready_pods(&workloads.control_plane));
         plan.conditions.set_if_relevant(STABLE, workloads.stable(now));
@@ -59,6 +72,9 @@ pub fn plan(Observed { basics, inside }: &Observed, now: Timestamp) -> Plan {
 }
 
 fn controllers(resource: &TenantCluster, inside: &Inside, workloads: &Workloads, plan: &mut Plan) -> Verdict {
+    if !inside.has_default_account && condition::find(resource.conditions(), ADDONS_APPLIED).is_none() {
+        open_to_users(plan);
+    }
     for lease in inside.leases.iter().filter(|lease| health::is_abandoned(lease, &workloads.control_plane.pods)) {
         plan.actions.require_fresh_reads();
         let unchanged = json!({ "resourceVersion": lease.metadata.resource_version });
@@ -69,5 +85,13 @@ fn controllers(resource: &TenantCluster, inside: &Inside, workloads: &Workloads,
         health::has_leader(&key, inside.leases.iter().find(|lease| lease.name() == key.name), plan.now)?;
     }
     let starting = || Cause::new(Reason::Starting, "the controller manager is starting its controllers");
-    inside.has_default_account.then_some(()).ok_or_else(starting)
+    (inside.has_default_account && inside.has_root_certificate).then_some(()).ok_or_else(starting)
+}
+
+/// Writes what a new tenant's first user needs. The controller manager and the addons' planner would come to it later,
+/// and do so if this fails.
+fn open_to_users(plan: &mut Plan) {
+    let account = Api::Tenant.create(Object::verbatim(default_account(), json!({})));
+    let bindings = addons::role_bindings().map(|binding| Api::Tenant.overwrite(addons::set().stamp(binding)));
+    drop(plan.actions.run_all(bindings.chain([account])));
 }

@@ -38,6 +38,7 @@ use berth_api::names::COMPONENT_LABEL;
 use berth_api::settings::Settings;
 use berth_api::tenant::{SleepState, TenantClusterStatus};
 use berth_api::{TenantCluster, TenantPolicy};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::{Value, json};
 
@@ -94,6 +95,14 @@ impl<'a> Basics<'a> {
     pub fn has_api(&self) -> bool {
         let is_serving = |pod: &Pod| pod.label(COMPONENT_LABEL) == Some(CONTROL_PLANE) && pod.is_ready();
         should_serve(self.resource) && self.pods.iter().any(is_serving)
+    }
+
+    /// Whether its Service may not lead to a pod yet.
+    pub fn has_just_got_its_api(&self, now: Timestamp) -> bool {
+        let ready_since = |pod: &Pod| pod.condition("Ready")?.last_transition_time.as_ref().map(|time| time.0);
+        let is_new = |pod: &Pod| ready_since(pod).is_some_and(|since| now.duration_since(since).as_secs() < 3);
+        let mut serving = self.workloads().control_plane.pods.into_iter().filter(|pod| pod.is_ready());
+        self.has_api() && !self.resource.api_answers() && serving.all(is_new)
     }
 }
 

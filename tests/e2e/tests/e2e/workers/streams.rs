@@ -103,6 +103,6 @@ fn memory(tenant: &Tenant, machine: &Machine) -> Result<[u64; 2]> {
     };
     Ok([
         of(&machine.name, &agent["status"]["containerStatuses"], "agent")?,
-        of("management", &server["status"]["initContainerStatuses"], "sidecar")?,
+        of("management", &server["status"]["containerStatuses"], "sidecar")?,
     ])
 }

@@ -26,11 +26,11 @@ pub use self::observed::{Around, DEPENDENTS, Observed};
 use super::{Plan, common_inputs, sleep};
 use crate::objects::{PodExt, Typed};
 use crate::policy::lifecycle;
-use crate::reconcile::{Action, Api, Next};
+use crate::reconcile::{Action, Api, Next, Verb};
 use crate::tenant::etcd::member_config::MemberConfig;
 use crate::tenant::etcd::version;
 use crate::tenant::health::{self, Workloads};
-use crate::tenant::{CONTROL_PLANE, Stopped, has_run, storage, suspension};
+use crate::tenant::{CONTROL_PLANE, Stopped, has_run, start, storage, suspension};
 use crate::verdict::{self, Cause, Verdict};
 use crate::{Error, Result, probes, unless_overtaken};
 
@@ -69,6 +69,12 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             return Ok(Next::WATCHING);
         }
         let end = expire(observed, plan);
+        if let Some(urgency) = start::urgency(resource, &observed.basics.inventory)
+            && plan.run(Api::Management.action(resource.key(), Verb::TakeStartPermit(urgency))).is_err()
+        {
+            plan.conditions.set(APPLIED, Err(start::waiting()));
+            return Ok(Next::SETTLED);
+        }
         let next = keep_alive(observed, plan).and_then(|next| Ok(next.until(end?)));
         match &next {
             Err(error) if error.has_code(409) => {}
