@@ -87,11 +87,11 @@ async fn serve(config: SidecarConfig) -> anyhow::Result<()> {
         tokio::spawn(relay::serve(socket::listen(any_address(port::RELAY))?, acceptor()?, API));
     }
     let health = Health::new(registry);
-    let suspension = Suspension::default();
+    let (suspension, api_server) = (Suspension::default(), ApiServer::new(client.clone()));
     if let Some(file) = config.suspension.clone() {
-        tokio::spawn(suspension.clone().follow(file, client.clone(), programs.clone()));
+        tokio::spawn(suspension.clone().follow(file, client, api_server.clone(), programs.clone()));
     }
-    let (datastores, api_server) = (config.datastores.clone().into(), ApiServer::new(client));
+    let datastores = config.datastores.clone().into();
     let probes =
         Probes { datastores, api_server, programs, suspension: suspension.clone(), awaits_controllers: Arc::default() };
     tokio::spawn(probes.clone().look_for_others(config.service.clone()));

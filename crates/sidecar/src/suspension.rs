@@ -16,6 +16,7 @@ use nix::unistd::Pid;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::api_server::ApiServer;
 use crate::liveness::Programs;
 
 /// A user waits for the end of a suspension, and nobody for its beginning.
@@ -58,14 +59,14 @@ impl Suspension {
         self.until(false).await;
     }
 
-    pub async fn follow(self, file: PathBuf, client: Client, programs: Programs) -> Infallible {
+    pub async fn follow(self, file: PathBuf, client: Client, api_server: ApiServer, programs: Programs) -> Infallible {
         let leases = Api::namespaced(client, "kube-system");
         loop {
             // It goes by what is stopped, since an earlier container of this pod may have done that.
             tokio::select! {
                 biased;
                 () = self.until_asked(&file, false, POLL_FOR_END) => {}
-                never = self.keep_stopped(&leases, &programs) => match never {},
+                never = self.keep_stopped(&leases, &api_server, &programs) => match never {},
             }
             resume_unelected();
             join_all(ELECTED.map(|program| resume_in_turn(&leases, program))).await;
@@ -74,12 +75,14 @@ impl Suspension {
         }
     }
 
-    async fn keep_stopped(&self, leases: &Api<Lease>, programs: &Programs) -> Infallible {
+    async fn keep_stopped(&self, leases: &Api<Lease>, api_server: &ApiServer, programs: &Programs) -> Infallible {
         loop {
             // A program that is starting needs the API server, and would give up on it.
             resume_unelected();
             let running: Vec<_> = PROGRAMS.into_iter().filter(|(name, _)| !is_stopped(name)).collect();
             join_all(running.iter().map(|(_, port)| programs.clone().answers(*port))).await;
+            // It is alive before it has started, and exits if that takes it over a minute.
+            api_server.until_wholly_ready().await;
             self.is_on.send_replace(true);
             let elected = running.iter().filter(|(name, _)| ELECTED.contains(name));
             join_all(elected.map(|(name, _)| stop_after_renewal(leases, name))).await;

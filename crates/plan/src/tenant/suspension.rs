@@ -5,6 +5,7 @@
 //! ```
 
 use berth_api::roles::{ELECTED, port};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
@@ -17,6 +18,8 @@ use crate::render::pod::{http, read_only_mount};
 use crate::render::rbac;
 
 const ANNOTATION: &str = "berth.dev/suspended";
+const ASKED: &str = "true";
+const BETWEEN_TELLINGS: SignedDuration = SignedDuration::from_secs(2);
 const VOLUME: &str = "suspension";
 const DIRECTORY: &str = "/etc/berth-suspension";
 const FILE: &str = "suspended";
@@ -45,12 +48,49 @@ pub(crate) fn rights() -> [Object; 2] {
 }
 
 pub fn is_asked_of(pod: &Pod) -> bool {
-    pod.annotation(ANNOTATION).is_some()
+    pod.annotation(ANNOTATION) == Some(ASKED)
 }
 
-/// For those of `pods` that have been told otherwise.
-pub(super) fn tell(pods: &[&Pod], is_suspended: bool) -> Vec<Action> {
-    let patch = json!({ "metadata": { "annotations": { ANNOTATION: is_suspended.then_some("true") } } });
-    let behind = pods.iter().filter(|pod| !pod.is_deleted() && is_asked_of(pod) != is_suspended);
-    behind.map(|pod| Api::Management.patch(pod.key(), patch.clone())).collect()
+/// A kubelet that is busy with the pod can miss a change, and then writes the file a minute later. So the end of a
+/// suspension is told twice: the annotation first becomes the time at which it is to go.
+pub(super) fn tell(pods: &[&Pod], is_suspended: bool, now: Timestamp) -> Vec<Action> {
+    let change = |pod: &&Pod| {
+        let value = match (is_suspended, is_asked_of(pod)) {
+            (true, true) => return None,
+            (true, false) => json!(ASKED),
+            (false, true) => json!(now + BETWEEN_TELLINGS),
+            (false, false) => second_telling(pod).filter(|time| *time <= now).map(|_| Value::Null)?,
+        };
+        Some(Api::Management.patch(pod.key(), json!({ "metadata": { "annotations": { ANNOTATION: value } } })))
+    };
+    pods.iter().filter(|pod| !pod.is_deleted()).filter_map(change).collect()
+}
+
+pub(super) fn second_telling(pod: &Pod) -> Option<Timestamp> {
+    pod.annotation(ANNOTATION).filter(|_| !pod.is_deleted())?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::merge;
+    use crate::reconcile::Verb;
+
+    #[test]
+    fn the_beginning_is_told_once_and_the_end_twice() {
+        let mut pod = json!({ "metadata": { "name": "p" } });
+        let mut told = |is_suspended, second| {
+            let now = Timestamp::from_second(second).unwrap();
+            let actions = tell(&[&Pod::from_json(&pod).unwrap()], is_suspended, now);
+            let Verb::Patch(patch) = &actions.first()?.verb else { return None };
+            pod = json!({ "metadata": { "name": "p" } });
+            merge(&mut pod, berth_api::without_empty_fields(patch.clone()));
+            Some(is_asked_of(&Pod::from_json(&pod).unwrap()))
+        };
+        assert_eq!([told(false, 0), told(true, 0), told(true, 1)], [None, Some(true), None]);
+        assert_eq!(
+            [told(false, 2), told(false, 3), told(false, 4), told(false, 9)],
+            [Some(false), None, Some(false), None]
+        );
+    }
 }

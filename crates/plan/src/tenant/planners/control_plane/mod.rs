@@ -75,7 +75,8 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             plan.conditions.set(APPLIED, Err(start::waiting()));
             return Ok(Next::SETTLED);
         }
-        let next = keep_alive(observed, plan).and_then(|next| Ok(next.until(end?)));
+        let tellings = observed.basics.pods.iter().filter_map(suspension::second_telling);
+        let next = keep_alive(observed, plan).and_then(|next| Ok(tellings.fold(next.until(end?), Next::until)));
         match &next {
             Err(error) if error.has_code(409) => {}
             Ok(_) | Err(Error::Queued) => plan.conditions.set(APPLIED, Ok(())),
@@ -108,7 +109,7 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     plan.conditions.set_if_relevant(ALLOWED, admission.allowed.clone());
     let workloads = observed.basics.workloads();
     let is_suspended = resource.is_asleep() && keeps_its_pods(&admission.resource, &workloads);
-    unless_overtaken(plan.actions.run_all(suspension::tell(&workloads.control_plane.pods, is_suspended)))?;
+    unless_overtaken(plan.actions.run_all(suspension::tell(&workloads.control_plane.pods, is_suspended, plan.now)))?;
     if !admission.was_admitted {
         admission.allowed.clone().unwrap_or(Ok(()))?;
     }
