@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use berth_api::TenantCluster;
 use berth_api::condition::{CONTROL_PLANE_READY, Conditioned};
+use berth_api::roles::NODE_NAME_VARIABLE;
 use berth_plan::objects::{Key, Typed};
 use berth_plan::tenant::start::{self, OwnMachine, Urgency};
 use tokio::sync::Notify;
@@ -57,10 +58,10 @@ impl Permit {
 
 impl Starts {
     pub fn new() -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
         // Not `available_parallelism`, which follows the operator's own CPU limit.
-        let cores = read("/proc/cpuinfo").lines().filter(|line| line.starts_with("processor")).count();
-        let machine = OwnMachine { boot_id: read("/proc/sys/kernel/random/boot_id").trim().to_owned(), cores };
+        let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let cores = processors.lines().filter(|line| line.starts_with("processor")).count();
+        let machine = OwnMachine { node: std::env::var(NODE_NAME_VARIABLE).unwrap_or_default(), cores };
         Self { machine, queue: Mutex::default(), has_changed: Notify::new() }
     }
 

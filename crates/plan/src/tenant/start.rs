@@ -24,27 +24,32 @@ pub enum Urgency {
 
 /// What the operator knows of the computer that it runs on.
 pub struct OwnMachine {
-    pub boot_id: String,
+    pub node: String,
     pub cores: usize,
 }
 
-/// The cores that the management cluster's ready Nodes claim, by boot id: Nodes in containers share a kernel.
+/// The cores that the management cluster's ready Nodes claim.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Cores(BTreeMap<String, usize>);
+pub struct Cores {
+    by_node: BTreeMap<String, usize>,
+    /// Nodes in containers share a kernel, and each claims all of its cores.
+    by_boot_id: BTreeMap<String, usize>,
+}
 
 impl Cores {
     pub fn add(&mut self, node: &Node) {
         let Some(status) = node.status.as_ref().filter(|_| node.is_ready()) else { return };
         let cores = status.capacity.as_ref().and_then(|capacity| capacity.get("cpu")?.0.parse().ok());
         let boot_id = status.node_info.as_ref().map(|info| info.boot_id.clone()).filter(|id| !id.is_empty());
-        self.0.extend(cores.map(|cores| (boot_id.unwrap_or_else(|| node.name_any()), cores)));
+        self.by_node.extend(cores.map(|cores| (node.name_any(), cores)));
+        self.by_boot_id.extend(cores.map(|cores| (boot_id.unwrap_or_else(|| node.name_any()), cores)));
     }
 
     /// Where the operator's own Node claims more cores than it has, the others are taken to do the same.
     /// Without a Node, there is no limit.
     pub fn real(&self, own: &OwnMachine) -> usize {
-        let claimed: usize = self.0.values().sum();
-        let overstated = self.0.get(&own.boot_id).filter(|claim| **claim > own.cores);
+        let claimed: usize = self.by_boot_id.values().sum();
+        let overstated = self.by_node.get(&own.node).filter(|claim| **claim > own.cores);
         let real = overstated.map_or(claimed, |claim| claimed * own.cores / claim);
         if claimed == 0 { usize::MAX } else { real.max(1) }
     }
@@ -89,13 +94,13 @@ mod tests {
     fn only_cores_that_are_really_there_count() {
         let count = |nodes: &[(&str, &str, &str)], own_cores| {
             let mut cores = Cores::default();
-            for (boot, cpu, ready) in nodes {
+            for (number, (boot, cpu, ready)) in nodes.iter().enumerate() {
                 let conditions = json!([{ "type": "Ready", "status": ready }]);
                 let status =
                     json!({ "capacity": { "cpu": cpu }, "nodeInfo": { "bootID": boot }, "conditions": conditions });
-                cores.add(&Node::from_json(&json!({ "status": status })).unwrap());
+                cores.add(&Node::from_json(&json!({ "metadata": { "name": format!("n{number}") }, "status": status })).unwrap());
             }
-            cores.real(&OwnMachine { boot_id: "own".into(), cores: own_cores })
+            cores.real(&OwnMachine { node: "n0".into(), cores: own_cores })
         };
         assert_eq!(count(&[("own", "4", "True"), ("b", "16", "True"), ("c", "16", "False")], 4), 20);
         assert_eq!(count(&[("own", "8", "True"), ("own", "8", "True")], 8), 8);
