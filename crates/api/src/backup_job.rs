@@ -40,11 +40,11 @@ pub enum JobSpec {
         files: PathBuf,
         scratch: PathBuf,
     },
-    /// With `margin`, the source still takes writes, and the revision is raised by that much more.
+    /// Turns ready once it keeps up with the source. `stopped` is a file that is empty while that takes writes.
     Copy {
         from: StoreLocation,
         to: StoreLocation,
-        margin: Option<i64>,
+        stopped: PathBuf,
     },
     /// Moves the revision on, so that no watch from before can resume.
     Touch(StoreLocation),

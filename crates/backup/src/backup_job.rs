@@ -9,21 +9,19 @@ use anyhow::{Context, Result, anyhow};
 use berth_api::backup_job::{BackupSource, JobResult, JobSpec, StoreLocation, UnusedVolumes};
 use berth_api::roles::port;
 use berth_net::socket;
-use berth_store::data::{Data, Entry};
+use berth_store::data::Data;
 use bytes::Bytes;
-use futures::{Stream, TryStreamExt, future, stream};
+use futures::{Stream, stream};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::bucket::Place;
-use crate::convert::check_prefix;
 use crate::keys::Keys;
-use crate::revision::{self, MOST_FILLER_FOR_A_MOVE};
 use crate::source::Stored;
 use crate::volumes::objects::{self, Volume};
-use crate::{file_stream, load, save, sync, volumes};
+use crate::{copy, file_stream, load, save, sync, volumes};
 
 const TIME_TO_CONNECT: Duration = Duration::from_mins(3);
 
@@ -45,7 +43,7 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
             let (stored, url) = fetch(from, &scratch).await?;
             match stored.serve(url, &files).await? {}
         }
-        JobSpec::Copy { from, to, margin } => copy(&open(&from).await?, &open(&to).await?, margin).await,
+        JobSpec::Copy { from, to, stopped } => copy::run(&from, &to, &stopped).await.map(|()| JobResult::default()),
         JobSpec::Touch(location) => {
             let store = open(&location).await?.regardless_of_room();
             store.raise_past(store.revision().await?).await?;
@@ -134,19 +132,6 @@ async fn fetch(from: BackupSource, scratch: &Path) -> Result<(Stored, Option<Str
             Ok((save::archive_of(open(&original.store).await?, original, keys.recipients(), write).await?.1, None))
         }
     }
-}
-
-async fn copy(from: &Data, to: &Data, margin: Option<i64>) -> Result<JobResult> {
-    let advice = "Choose an SQL DataStore or an empty database";
-    revision::check_reach(to, from.revision().await?, MOST_FILLER_FOR_A_MOVE, advice).await?;
-    if margin.is_some() && to.needs_room() {
-        let add = |sum: usize, entry: Entry| future::ok(sum + entry.key.len() + entry.value.len());
-        to.make_room(sync::entries(from.scan().await?).try_fold(0, add).await?.try_into()?).await?;
-    }
-    let check = |entry| future::ready(check_prefix(&entry, Some(from.prefix()), to.prefix()).map(|()| entry));
-    let objects = sync::run(sync::entries(from.scan().await?).and_then(check), to).await?;
-    to.raise_past(from.revision().await? + margin.unwrap_or_default()).await?;
-    Ok(JobResult { objects, ..JobResult::default() })
 }
 
 /// The volumes go first, since only the place's own objects tell which they are.

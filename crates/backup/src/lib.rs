@@ -4,7 +4,7 @@
 //! workers, then store ─► archive ─► age ─► bucket, or the command line
 //! workers ◄─────────────────┬─ archive ◄─ the command line or a Restore's pod, which has checked and decrypted the file
 //! store ◄─ sync ◄─ convert ◄┘
-//! store ◄─ sync ◄─ store
+//! store ◄─ sync ◄─ copy ◄─ store
 //! ```
 
 pub mod archive;
@@ -12,6 +12,7 @@ pub mod backup_job;
 pub mod bucket;
 mod bucket_client;
 mod convert;
+mod copy;
 mod entries;
 pub mod file_stream;
 pub mod keys;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{self, SHA256};
-use berth_store::data::{Data, Entry, Scan};
+use berth_store::data::{Changes, Data, Entry, Scan};
 use futures::{Stream, TryStreamExt, future, stream};
 
 pub fn entries(scan: Scan<'_>) -> impl Stream<Item = Result<Entry>> {
@@ -48,11 +48,7 @@ pub async fn run(source: impl Stream<Item = Result<Entry>>, store: &Data) -> Res
         wanted.add(entry);
         future::ready(present.remove(&entry.key) != Some(fingerprint(entry)))
     };
-    let put = async |entry: Entry| {
-        let key = String::from_utf8_lossy(&entry.key).into_owned();
-        store.put(entry).await.with_context(|| format!("cannot write {key} to the new storage"))
-    };
-    source.try_filter(is_new).try_for_each_concurrent(store.lanes(), put).await?;
+    source.try_filter(is_new).try_for_each_concurrent(store.lanes(), |entry| put(store, entry)).await?;
     let delete = async |key: Vec<u8>| store.delete(&key).await;
     stream::iter(present.into_keys().map(Ok)).try_for_each_concurrent(store.lanes(), delete).await?;
 
@@ -65,4 +61,27 @@ pub async fn run(source: impl Stream<Item = Result<Entry>>, store: &Data) -> Res
         wanted.count
     );
     Ok(found.count)
+}
+
+/// For a store that held all else already.
+pub async fn apply(changes: Changes, store: &Data) -> Result<()> {
+    let make = async |(key, entry): (Vec<u8>, Option<Entry>)| {
+        match entry.clone() {
+            Some(entry) => put(store, entry).await?,
+            None => store.delete(&key).await?,
+        }
+        let (may_expire, found) = (entry.as_ref().is_some_and(|it| it.ttl > 0), store.get(&key).await?);
+        ensure!(
+            may_expire || found.map(|(value, _)| value) == entry.map(|it| it.value),
+            "the new storage does not read {} back as it was written",
+            String::from_utf8_lossy(&key)
+        );
+        Ok(())
+    };
+    stream::iter(changes.into_iter().map(Ok)).try_for_each_concurrent(store.lanes(), make).await
+}
+
+async fn put(store: &Data, entry: Entry) -> Result<()> {
+    let key = String::from_utf8_lossy(&entry.key).into_owned();
+    store.put(entry).await.with_context(|| format!("cannot write {key} to the new storage"))
 }

@@ -13,12 +13,14 @@ use berth_api::snapshot::SnapshotOrders;
 use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
 use berth_api::volume::VolumeChoice;
 use berth_api::without_empty_fields;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::{Value, json};
 
 use crate::backup::snapshots::{CLASSES_ANNOTATION, Classes, PROGRESS_ANNOTATION};
 use crate::diagnosis::Evidence;
-use crate::objects::{Key, Object, PodExt, kind, merged};
+use crate::objects::{Key, Object, PodExt, Typed, kind, merged};
+use crate::reconcile::{Action, Api};
 use crate::render::ids::{PodIds, as_the_image_says};
 use crate::render::images::ImageSource;
 use crate::render::pod;
@@ -34,8 +36,10 @@ const ENDS: [Kine; 2] = [
     Kine { name: "first-kine", volume: "first", port: 2381 },
     Kine { name: "second-kine", volume: "second", port: 2382 },
 ];
-/// How many revisions a tenant may write between the first copy and its pause, before the second must add filler.
-const MARGIN: i64 = 2000;
+/// On a move's job, once no API server runs: when that was last told.
+const STOPPED_ANNOTATION: &str = "berth.dev/source-stopped";
+/// A kubelet that is busy with the pod can miss a change.
+const BETWEEN_TELLINGS: SignedDuration = SignedDuration::from_secs(2);
 /// Short of the 30 s after which the usual liveness probe has a container killed.
 const MAX_PAUSE_SECONDS: u64 = 15;
 const LONGEST_LIFE: u32 = 24 * 3600;
@@ -114,12 +118,16 @@ impl BackupJob {
     }
 
     fn use_snapshots(&mut self, classes: Classes) -> SnapshotOrders {
-        const FILE: &str = "progress";
-        let field = json!({ "fieldPath": format!("metadata.annotations['{PROGRESS_ANNOTATION}']") });
-        let directory = self.add(json!({ "downwardAPI": { "items": [{ "path": FILE, "fieldRef": field }] } }));
         let workers = classes.keys().cloned().collect();
         (self.snapshot_classes, self.says_ready) = (classes, true);
-        SnapshotOrders { workers, progress_file: directory.join(FILE) }
+        SnapshotOrders { workers, progress_file: self.annotation_file(PROGRESS_ANNOTATION) }
+    }
+
+    /// Returns a file that has the value of one of the pod's annotations.
+    fn annotation_file(&mut self, annotation: &str) -> PathBuf {
+        const FILE: &str = "value";
+        let field = json!({ "fieldPath": format!("metadata.annotations['{annotation}']") });
+        self.add(json!({ "downwardAPI": { "items": [{ "path": FILE, "fieldRef": field }] } })).join(FILE)
     }
 
     pub fn reach_workers(&mut self, tenant: &Tenant, all: BTreeMap<String, Worker>) -> Workers {
@@ -153,7 +161,8 @@ impl BackupJob {
         let (home, like) = (&tenant.home, tenant.spec.control_plane.pod.clone());
         let mut placement = PodSettings { secret_mounts: Vec::new(), topology_spread_constraints: None, ..like };
         // The operator and the job believe these.
-        placement.annotations.retain(|name, _| ![CLASSES_ANNOTATION, PROGRESS_ANNOTATION].contains(&&**name));
+        let own = [CLASSES_ANNOTATION, PROGRESS_ANNOTATION, STOPPED_ANNOTATION];
+        placement.annotations.retain(|name, _| !own.contains(&&**name));
         let mut body = self.body(job_spec, &tenant.settings.image, &placement, &tenant.images, Some(tenant.ids));
         body["metadata"]["labels"] = merged(body["metadata"]["labels"].take(), home.labels(BACKUP_JOB));
         home.object(kind::POD, name, body)
@@ -198,9 +207,11 @@ impl BackupJob {
     }
 }
 
-/// The same for a whole stage, and new for each.
+/// New for each stage, but a move has one job from its beginning to the end of its pause.
 pub fn key(home: &Home, transfer: &Transfer) -> Key {
-    let unique = berth_api::names::digest(&json!([transfer.id, transfer.stage, transfer.since]).to_string(), 8);
+    let step = if transfer.is_copying() { json!(transfer.other.identity) } else { json!(transfer.since) };
+    let stage = if transfer.is_copying() { TransferStage::Filling } else { transfer.stage };
+    let unique = berth_api::names::digest(&json!([transfer.id, stage, step]).to_string(), 8);
     home.key(kind::POD, home.name.workload(&format!("{BACKUP_JOB}{unique}")))
 }
 
@@ -216,11 +227,11 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
     let live_prefix = storage::prefix(&tenant.record.storage, tenant.link.as_ref());
     let job_spec = match (transfer.purpose, transfer.stage) {
         (_, TransferStage::Pausing) | (TransferPurpose::Move, TransferStage::Clearing) => return None,
-        (TransferPurpose::Move, stage) => JobSpec::Copy {
-            from: job.reach(tenant),
-            to: limited(job.reach(other)),
-            margin: (stage == TransferStage::Filling).then_some(MARGIN),
-        },
+        (TransferPurpose::Move, _) => {
+            job.says_ready = true;
+            let (from, to) = (job.reach(tenant), limited(job.reach(other)));
+            JobSpec::Copy { from, to, stopped: job.annotation_file(STOPPED_ANNOTATION) }
+        }
         (TransferPurpose::Restore, TransferStage::Filling) => {
             let origin = match tenant.record.awaits_data {
                 _ if transfer.id.starts_with(FORK_MARK) => Origin::OtherTenant,
@@ -261,6 +272,25 @@ fn certificates(tenant: &Tenant, files: [(&str, &str); 3]) -> Value {
     let items = files.map(|(key, path)| json!({ "key": key, "path": path }));
     let name = secret_key(&tenant.home, Holder::ApiServer).name;
     json!({ "secret": { "secretName": name, "items": items, "defaultMode": 0o440 } })
+}
+
+/// Of a move's job, whose part in the filling ends when it keeps up with the source.
+pub fn copy_progress(pod: &Pod, events: &[Event], stage: TransferStage) -> Progress {
+    let was_told = stage == TransferStage::Sealing && pod.annotation(STOPPED_ANNOTATION).is_some();
+    match progress(pod, events) {
+        Progress::Done(_) if !was_told => Progress::Failed("the backup job ended while the tenant served".into()),
+        Progress::Pending(_) if stage == TransferStage::Filling && pod.is_ready() => {
+            Progress::Done(JobResult::default())
+        }
+        progress => progress,
+    }
+}
+
+/// Has a move's job take the last changes.
+pub fn tell_stopped(pod: &Pod, now: Timestamp) -> Option<Action> {
+    let told = pod.annotation(STOPPED_ANNOTATION).and_then(|time| time.parse().ok());
+    let patch = json!({ "metadata": { "annotations": { STOPPED_ANNOTATION: now } } });
+    told.is_none_or(|told| now.duration_since(told) > BETWEEN_TELLINGS).then(|| Api::Management.patch(pod.key(), patch))
 }
 
 pub fn progress(pod: &Pod, events: &[Event]) -> Progress {

@@ -12,7 +12,7 @@ const POLL: Duration = Duration::from_millis(50);
 /// The kubelet asks each second, so that it soon notices a start. The API server need not be asked as often.
 const TRUSTED_FOR: Duration = Duration::from_secs(5);
 const READY: &str = "/readyz";
-/// These two sleep for a second, and then write what a store that has run holds already.
+/// These two sleep for a second, and then write what a store holds already if it has run, or the operator has filled it.
 const READY_BUT_FOR_DEFAULTS: &str = "/readyz?exclude=poststarthook/rbac/bootstrap-roles&exclude=poststarthook/scheduling/bootstrap-system-priority-classes";
 
 #[derive(Clone)]

@@ -55,6 +55,11 @@ impl Transfer {
         let stage = TransferStage::Filling;
         Self { id, purpose, stage, since: now, other, volumes, stops_workers, was_given_up, notes, failure }
     }
+
+    /// Whether it is a move that has not changed to its new place, nor given that up.
+    pub fn is_copying(&self) -> bool {
+        self.purpose == TransferPurpose::Move && self.stage != TransferStage::Clearing
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -122,6 +122,7 @@ async fn ask_etcd(member: &Client, request: &EtcdRequest) -> berth_store::Result
         EtcdRequest::Defragment => member.defragment().await,
         EtcdRequest::ClearAlarm => member.clear_space_alarms().await,
         EtcdRequest::Compact(revision) => member.compact(*revision).await,
+        EtcdRequest::Fill(entries) => member.fill_if_empty(entries).await,
     }
 }
 

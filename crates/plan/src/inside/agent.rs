@@ -20,7 +20,12 @@ const REVISION: &str = "3";
 const CNI_DIRECTORY: &str = "/etc/cni/net.d";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/berth";
 
-pub fn objects(inside: &Inside) -> Vec<Object> {
+pub(super) fn lease_rights() -> [Object; 2] {
+    let leases = [rule("coordination.k8s.io", &["leases"], MANAGE)];
+    rbac::grant_in(TUNNEL_LEASE_NAMESPACE, "berth:tunnel", &leases, &[rbac::user(TUNNEL_USER)])
+}
+
+pub(super) fn objects(inside: &Inside) -> Vec<Object> {
     let tenant = inside.tenant;
     let found = inside.inventory.find(&kind::DAEMON_SET, NAME);
     let agents = pod::keeping_berth_image(&tenant.settings.image, found, |it| daemon_set(NAME, &template(inside, it)));
@@ -41,10 +46,9 @@ pub fn objects(inside: &Inside) -> Vec<Object> {
     if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
         let server = [rbac::user(TUNNEL_USER)];
         let rules = [rule("", &["nodes"], READ), rule("authentication.k8s.io", &["tokenreviews"], &["create"])];
-        let leases = [rule("coordination.k8s.io", &["leases"], MANAGE)];
         objects.push(Object::global(kind::NAMESPACE, TUNNEL_LEASE_NAMESPACE, json!({})));
         objects.extend(rbac::grant("berth:tunnel", &rules, &server));
-        objects.extend(rbac::grant_in(TUNNEL_LEASE_NAMESPACE, "berth:tunnel", &leases, &server));
+        objects.extend(lease_rights());
     }
     objects
 }

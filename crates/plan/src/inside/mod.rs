@@ -53,9 +53,25 @@ const KINDS: &[Kind] = &[
     kind::SERVICE_ACCOUNT,
 ];
 
-/// What lets users in.
-pub fn role_bindings() -> impl Iterator<Item = Object> {
+fn role_bindings() -> impl Iterator<Item = Object> {
     Role::ALL.into_iter().map(|role| rbac::bind(&role.group(), role.cluster_role(), &[rbac::group(&role.group())]))
+}
+
+/// No pod can be made without it.
+pub fn default_account() -> Key {
+    Key::new(kind::SERVICE_ACCOUNT, "default", "default")
+}
+
+/// What lets a new tenant's first user in, marked as members of [`set`].
+pub fn first_bindings() -> impl Iterator<Item = Object> {
+    role_bindings().map(|binding| set().stamp(binding))
+}
+
+/// Those, the default account, and the rights by which the sidecar tells that a store has its roles.
+pub(crate) fn first_objects(tenant: &Tenant) -> impl Iterator<Item = Object> {
+    let has_tunnel = tenant.spec.tunnel.provider == TunnelProvider::Builtin;
+    let of_sidecar = agent::lease_rights().into_iter().filter(move |_| has_tunnel).map(|it| set().stamp(it));
+    first_bindings().chain(of_sidecar).chain([Object::verbatim(default_account(), json!({}))])
 }
 
 /// It does not hold the tenant's name, so data that is restored under another name keeps its addons.

@@ -86,6 +86,8 @@ pub enum EtcdRequest {
     Defragment,
     ClearAlarm,
     Compact(i64),
+    /// Writes these keys and values at once, unless it has any key.
+    Fill(Vec<(String, String)>),
 }
 
 /// A tenant's account in a DataStore.

@@ -98,7 +98,10 @@ mod tests {
                 let conditions = json!([{ "type": "Ready", "status": ready }]);
                 let status =
                     json!({ "capacity": { "cpu": cpu }, "nodeInfo": { "bootID": boot }, "conditions": conditions });
-                cores.add(&Node::from_json(&json!({ "metadata": { "name": format!("n{number}") }, "status": status })).unwrap());
+                cores.add(
+                    &Node::from_json(&json!({ "metadata": { "name": format!("n{number}") }, "status": status }))
+                        .unwrap(),
+                );
             }
             cores.real(&OwnMachine { node: "n0".into(), cores: own_cores })
         };

@@ -1,6 +1,8 @@
-//! Unary gRPC calls over one HTTP/2 connection.
+//! gRPC calls over one HTTP/2 connection.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use h2::client::ResponseFuture;
+use h2::{RecvStream, SendStream};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, Request};
 use percent_encoding::percent_decode;
@@ -44,13 +46,7 @@ impl Channel {
         method: &str,
         message: &impl Message,
     ) -> Result<Answer> {
-        let request = Request::post(format!("https://etcd/{package}.{method}"));
-        let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(());
-        let request = request.map_err(Error::unreachable)?;
-        let mut sender = self.sender.clone().ready().await.map_err(Error::unreachable)?;
-        let (response, mut stream) = sender.send_request(request, false).map_err(Error::unreachable)?;
-        stream.send_data(frame(message)?, true).map_err(Error::unreachable)?;
-
+        let (response, _) = self.send(package, method, message, true).await?;
         let (head, mut body) = response.await.map_err(Error::unreachable)?.into_parts();
         let mut answer = Vec::new();
         while let Some(chunk) = body.data().await.transpose().map_err(Error::unreachable)? {
@@ -63,6 +59,60 @@ impl Channel {
         // A refusal may come as headers alone.
         verdict(&body.trailers().await.map_err(Error::unreachable)?.unwrap_or(head.headers))?;
         Answer::decode(answer.get(FRAME_HEADER..).unwrap_or_default()).map_err(Error::unreachable)
+    }
+
+    /// For a method of `etcdserverpb` that goes on answering.
+    pub async fn subscribe(&self, method: &str, message: &impl Message) -> Result<Answers> {
+        let (response, requests) = self.send("etcdserverpb", method, message, false).await?;
+        let (head, body) = response.await.map_err(Error::unreachable)?.into_parts();
+        Ok(Answers { _requests: requests, headers: head.headers, body, unread: BytesMut::new() })
+    }
+
+    async fn send(
+        &self,
+        package: &str,
+        method: &str,
+        message: &impl Message,
+        is_last: bool,
+    ) -> Result<(ResponseFuture, SendStream<Bytes>)> {
+        let request = Request::post(format!("https://etcd/{package}.{method}"));
+        let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(());
+        let request = request.map_err(Error::unreachable)?;
+        let mut sender = self.sender.clone().ready().await.map_err(Error::unreachable)?;
+        let (response, mut stream) = sender.send_request(request, false).map_err(Error::unreachable)?;
+        stream.send_data(frame(message)?, is_last).map_err(Error::unreachable)?;
+        Ok((response, stream))
+    }
+}
+
+pub struct Answers {
+    /// The call lasts while this is open.
+    _requests: SendStream<Bytes>,
+    headers: HeaderMap,
+    body: RecvStream,
+    unread: BytesMut,
+}
+
+impl Answers {
+    /// It has no deadline, and loses nothing if it is dropped before its end.
+    pub async fn next<Answer: Message + Default>(&mut self) -> Result<Answer> {
+        loop {
+            if let Some([_, length @ ..]) = self.unread.first_chunk::<FRAME_HEADER>() {
+                let length = usize::try_from(u32::from_be_bytes(*length)).unwrap_or(usize::MAX);
+                if length > LONGEST_ANSWER {
+                    return Err(Error::TooLong);
+                } else if self.unread.len() >= FRAME_HEADER + length {
+                    self.unread.advance(FRAME_HEADER);
+                    return Answer::decode(self.unread.split_to(length)).map_err(Error::unreachable);
+                }
+            }
+            let Some(chunk) = self.body.data().await.transpose().map_err(Error::unreachable)? else {
+                verdict(self.body.trailers().await.map_err(Error::unreachable)?.as_ref().unwrap_or(&self.headers))?;
+                return Err(Error::Unreachable("it has ended the call".into()));
+            };
+            self.unread.extend_from_slice(&chunk);
+            self.body.flow_control().release_capacity(chunk.len()).map_err(Error::unreachable)?;
+        }
     }
 }
 

@@ -4,7 +4,8 @@ use prost::Message;
 
 pub const ALARM_DEACTIVATE: i32 = 2;
 pub const ALARM_NO_SPACE: i32 = 1;
-pub const COMPARE_MOD_REVISION: i32 = 2;
+const COMPARE_MOD_REVISION: i32 = 2;
+pub const EVENT_DELETE: i32 = 1;
 pub const PERMIT_READ: i32 = 0;
 pub const PERMIT_READ_WRITE: i32 = 2;
 
@@ -62,6 +63,46 @@ pub struct Page {
     pub revision: i64,
 }
 
+#[derive(Clone, PartialEq, Message)]
+pub struct WatchRequest {
+    #[prost(message, optional, tag = "1")]
+    pub create: Option<NewWatch>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct NewWatch {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub first_revision: i64,
+    /// Has a long answer sent in parts.
+    #[prost(bool, tag = "8")]
+    pub fragment: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct WatchAnswer {
+    #[prost(bool, tag = "4")]
+    pub is_canceled: bool,
+    /// Not zero if the history that was asked for is gone.
+    #[prost(int64, tag = "5")]
+    pub compacted_to: i64,
+    #[prost(string, tag = "6")]
+    pub why_canceled: String,
+    #[prost(message, repeated, tag = "11")]
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Event {
+    #[prost(int32, tag = "1")]
+    pub kind: i32,
+    #[prost(message, optional, tag = "2")]
+    pub entry: Option<KeyValue>,
+}
+
 /// It makes the `requests` if all `conditions` hold.
 #[derive(Clone, PartialEq, Message)]
 pub struct Transaction {
@@ -80,11 +121,22 @@ pub struct Comparison {
     pub target: i32,
     #[prost(bytes, tag = "3")]
     pub key: Vec<u8>,
-    #[prost(int64, tag = "6")]
-    pub mod_revision: i64,
+    /// Optional, so that a zero is sent too.
+    #[prost(int64, optional, tag = "6")]
+    pub mod_revision: Option<i64>,
+    /// With it, the comparison must hold for all keys up to there.
+    #[prost(bytes, tag = "64")]
+    pub end: Vec<u8>,
 }
 
-/// With one of the three.
+impl Comparison {
+    /// A key that does not exist has the revision zero.
+    pub fn written_at(key: Vec<u8>, revision: i64) -> Self {
+        Self { target: COMPARE_MOD_REVISION, key, mod_revision: Some(revision), end: Vec::new() }
+    }
+}
+
+/// With one of the four.
 #[derive(Clone, PartialEq, Message)]
 pub struct TransactionPart {
     #[prost(message, optional, tag = "1")]
@@ -93,6 +145,8 @@ pub struct TransactionPart {
     pub put: Option<Put>,
     #[prost(message, optional, tag = "3")]
     pub delete: Option<Range>,
+    #[prost(message, optional, tag = "4")]
+    pub nested: Option<Transaction>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,16 +9,20 @@ use berth_api::address::HostPort;
 use berth_api::connection::Tls;
 use prost::Message;
 
-use self::grpc::Channel;
+use self::grpc::{Answers, Channel};
 use self::messages::{
-    ALARM_DEACTIVATE, ALARM_NO_SPACE, AlarmAnswer, AlarmRequest, Compact, Member, MemberAdd, MemberId, MemberList,
-    MemberListAnswer, Put, Range, RangeAnswer, Status,
+    ALARM_DEACTIVATE, ALARM_NO_SPACE, AlarmAnswer, AlarmRequest, Compact, Comparison, Member, MemberAdd, MemberId,
+    MemberList, MemberListAnswer, NewWatch, Put, Range, RangeAnswer, Status, Transaction, TransactionPart,
+    WatchRequest,
 };
 use crate::{Error, Result, tls, within};
 
 const QUICK: Duration = Duration::from_secs(5);
 /// For what goes through the whole database.
 const SLOW: Duration = Duration::from_mins(2);
+
+/// etcd allows 128, less the number of those that it is nested beside.
+const PUTS_IN_A_TRANSACTION: usize = 100;
 
 pub struct Client(Channel);
 
@@ -92,9 +96,28 @@ impl Client {
         self.call("KV/Put", &Put { key: key.into(), value: value.into(), lease: 0 }).await
     }
 
+    /// Writes all or nothing.
+    pub async fn fill_if_empty(&self, entries: &[(String, String)]) -> Result<()> {
+        let put = |(key, value): &(String, String)| TransactionPart {
+            put: Some(Put { key: key.clone().into(), value: value.clone().into(), lease: 0 }),
+            ..TransactionPart::default()
+        };
+        let part = |some: &[_]| TransactionPart {
+            nested: Some(Transaction { requests: some.iter().map(put).collect(), ..Transaction::default() }),
+            ..TransactionPart::default()
+        };
+        let is_empty = Comparison { end: vec![0], ..Comparison::written_at(vec![0], 0) };
+        let requests = entries.chunks(PUTS_IN_A_TRANSACTION).map(part).collect();
+        self.call("KV/Txn", &Transaction { conditions: vec![is_empty], requests, otherwise: Vec::new() }).await
+    }
+
     /// From `start` up to, but not including, `end`.
     pub async fn delete_range(&self, start: &str, end: &str) -> Result<()> {
         within(SLOW, self.0.call("KV/DeleteRange", &Range { key: start.into(), end: end.into() })).await
+    }
+
+    pub(crate) async fn watch(&self, watch: NewWatch) -> Result<Answers> {
+        within(SLOW, self.0.subscribe("Watch/Watch", &WatchRequest { create: Some(watch) })).await
     }
 
     /// For a store that is busy with the caller's own work.

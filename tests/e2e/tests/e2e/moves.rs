@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_api::data_store::Driver;
+use berth_api::roles::port;
 use berth_e2e::databases::{Database, PASSWORD_IN_URL};
 use berth_e2e::{Contents, Run, Space, Tenant, Writer, eventually, refusal, step};
+use berth_plan::objects::name;
 use serde_json::{Value, json};
 
-/// Kills the first process with such a variable. A backup job is too short-lived to be found through the API.
-const KILL: &str =
-    r#"until kill -KILL $(grep -ls "$1" /proc/[0-9]*/environ | cut -d/ -f3) 2>/dev/null; do sleep 0.02; done"#;
+/// Stops the first process with the variable `$1`, once its TCP sockets match `$2`, and prints its id. A backup job is
+/// too short-lived to be found through the API.
+const STOP: &str = r#"until job=$(grep -ls "$1" /proc/[0-9]*/environ | cut -d/ -f3 | head -1) && [ "$job" ] &&
+    grep -qs "$2" /proc/$job/net/tcp /proc/$job/net/tcp6; do sleep 0.02; done; kill -STOP $job; echo $job"#;
 
 struct Journey<'a> {
     tenant: Tenant<'a>,
@@ -104,7 +107,7 @@ fn leaves_nothing_behind(journey: &Journey, old: &Database) -> Result<()> {
     journey.is_whole("its own etcd")
 }
 
-/// Replaces one ConfigMap by the next all through `work`, so that a move's second pass has one to delete.
+/// Replaces one ConfigMap by the next all through `work`, so that a move has deletions to follow.
 fn while_deleting(tenant: &Tenant, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let (kubectl, is_done) = (&tenant.kubectl, AtomicBool::new(false));
     let churn = || {
@@ -121,6 +124,17 @@ fn while_deleting(tenant: &Tenant, work: impl FnOnce() -> Result<()>) -> Result<
         is_done.store(true, Ordering::Relaxed);
         outcome
     })
+}
+
+/// Begins a move, and returns the id of its job's process, which is stopped and holds the move in `stage`.
+fn hold_up(tenant: &Tenant, storage: &Value, stage: &str) -> Result<String> {
+    let sockets = if stage == "Filling" { ".".into() } else { format!(":{:04X} ", port::HEALTH) };
+    let variable = format!(r#""copy":.*{}-etcd"#, tenant.space.name());
+    let mut stopper = tenant.space.lab.bare_berth("sandbox exec management -- timeout 5m sh -c");
+    let stopper = stopper.args([STOP, "stop", &variable, &sockets]).start()?;
+    tenant.edit(storage)?;
+    let job = stopper.finish()?;
+    tenant.wait_for_status("/record/transfer/stage", stage).map(|()| job)
 }
 
 fn own_etcd() -> Value {
@@ -163,20 +177,21 @@ fn soak_a_move_that_fails_or_is_killed_leaves_the_tenant_on_its_store() -> Resul
         let (tenant, (etcd, to_etcd), (postgres, to_postgres)) =
             (&journey.tenant, journey.store(Driver::Etcd)?, journey.store(Driver::PostgreSQL)?);
 
-        // Only the first of the two backup jobs leaves a margin.
-        for (stage, margin) in [("Filling", "[0-9]"), ("Sealing", "null")] {
+        for stage in ["Filling", "Sealing"] {
             step(&format!("the backup job dies while {stage}"), || {
-                let mut killer = space.lab.bare_berth("sandbox exec management -- timeout 5m sh -c");
-                let killer =
-                    killer.args([KILL, "kill", &format!(r#""broken-moves-etcd:.*"margin":{margin}"#)]).start()?;
-                tenant.edit(&to_etcd)?;
-                killer.finish()?;
+                let job = hold_up(tenant, &to_etcd, stage)?;
+                space.lab.shell("management", &format!("kill -KILL {job}"))?;
                 tenant.wait_for_fault("UpToDate", "MoveFailed")?;
                 assert_eq!(tenant.wait_until(&["Ready"])?["status"]["record"]["storage"]["backend"], "Claim");
                 journey.is_whole(stage)?;
                 tenant.change(&own_etcd()).map(drop)
             })?;
         }
+        let job = hold_up(tenant, &to_etcd, "Sealing")?;
+        space.lab.kill(space.name(), name(&tenant.pods("etcd")?[0]), "etcd")?;
+        space.lab.shell("management", &format!("kill -CONT {job}"))?;
+        journey.arrive("a shared etcd, with the source restarted before the last changes were read", &to_etcd)?;
+        journey.arrive("its own etcd", &own_etcd())?;
         tenant.edit(&to_etcd)?;
         tenant.wait_for_status("/record/transfer/stage", "Pausing")?;
         space.lab.kill_operator()?;

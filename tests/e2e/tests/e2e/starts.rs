@@ -1,8 +1,60 @@
-//! A tenant with a mistyped storage class, and one that must not fall asleep.
+//! What a new tenant begins with, one with a mistyped storage class, and one that must not fall asleep.
+
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use berth_api::minors::Minor;
 use berth_e2e::{BUSYBOX, Run, Space, eventually, refusal, step};
-use serde_json::json;
+use berth_plan::objects::text;
+use berth_plan::tenant::etcd::first_objects::DEFAULTS;
+use serde_json::{Value, json};
+
+/// A flag, even one that changes nothing, has the API server write its defaults itself.
+fn first_objects_are_upstreams(space: &Space, (version, stored): (berth_api::version::Version, &str)) -> Result<()> {
+    space.lab.add_kubernetes(Minor::of(version))?;
+    let defaults = |name, flags: &[&str]| {
+        let spec = json!({ "version": version.to_string(), "controlPlane": { "apiServer": { "extraArgs": flags } } });
+        let kubectl = space.create(name, &spec, 0)?.kubectl;
+        let roles = "clusterroles,clusterrolebindings,roles,rolebindings -A -l kubernetes.io/bootstrapping";
+        anyhow::Ok([kubectl.list(roles)?, kubectl.list("priorityclasses")?].concat())
+    };
+    let (of_upstream, of_berth) = (defaults("upstream", &["--v=0"])?, defaults("filled", &[])?);
+    let expected: String = of_upstream.iter().map(as_first_written).collect();
+    if std::env::var("INSTA_UPDATE").is_ok_and(|it| it == "always") {
+        let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/../../crates/plan/src/tenant/etcd/defaults");
+        return Ok(std::fs::write(format!("{directory}/{version}.jsonl"), expected)?);
+    }
+    ensure!(expected == stored, "the defaults of {version} differ from those in the repository");
+    assert_eq!(of_berth.iter().map(as_first_written).collect::<String>(), expected);
+    let distinct = |field| of_berth.iter().map(|it| text(&it["metadata"][field])).collect::<BTreeSet<_>>().len();
+    assert_eq!(distinct("uid"), of_berth.len());
+    // Only the three roles that the controller manager aggregates have been written since.
+    assert_eq!(distinct("resourceVersion"), 4);
+    Ok(())
+}
+
+fn as_first_written(object: &Value) -> String {
+    let mut object = object.clone();
+    for pointer in ["/metadata/uid", "/metadata/resourceVersion", "/metadata/creationTimestamp"] {
+        object.pointer_mut(pointer).map(Value::take);
+    }
+    if !object["aggregationRule"].is_null() {
+        object["rules"].take();
+    }
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object["metadata"].as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    format!("{object}\n")
+}
+
+#[test]
+fn a_new_etcd_is_filled_with_what_the_api_server_would_write() -> Result<()> {
+    Space::test("first-objects", |space| first_objects_are_upstreams(space, DEFAULTS[0]))
+}
+
+#[test]
+fn soak_a_new_etcd_of_the_default_minor_is_filled_likewise() -> Result<()> {
+    Space::test("newest-objects", |space| first_objects_are_upstreams(space, DEFAULTS[1]))
+}
 
 #[test]
 fn a_tenant_starts_when_its_storage_class_is_corrected() -> Result<()> {

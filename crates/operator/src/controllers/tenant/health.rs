@@ -32,7 +32,7 @@ impl Controller for Health {
 
 async fn inside(resource: &TenantCluster, context: &Context<'_>) -> Result<Inside> {
     let (cluster, keys) = (context.api_of(resource).await?, health::leases(&resource.spec));
-    let (account, certificate) = (planner::default_account(), planner::root_certificate());
+    let (account, certificate) = (berth_plan::inside::default_account(), planner::root_certificate());
     let leases = try_join_all(keys.iter().map(|key| cluster.find(key)));
     let (leases, account, certificate) = tokio::try_join!(leases, cluster.get(&account), cluster.get(&certificate))?;
     let leases = leases.into_iter().flatten().collect();

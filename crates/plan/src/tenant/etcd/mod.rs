@@ -6,6 +6,7 @@
 //!
 //! Every cluster begins with one member, and every other joins as a learner. A member is known by its pod's ordinal.
 
+pub mod first_objects;
 mod member;
 pub mod member_config;
 #[cfg(test)]

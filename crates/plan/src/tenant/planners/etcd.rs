@@ -7,6 +7,7 @@ use berth_api::condition::{ETCD_UP_TO_DATE, STORAGE_READY};
 use berth_api::tenant::MOST_ETCD_MEMBERS;
 use berth_api::{Reason, TenantCluster};
 use jiff::Timestamp;
+use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{Admission, Basics, Plan, common_inputs, is_managed, resting};
@@ -16,10 +17,13 @@ use crate::reconcile::{Api, EtcdRequest, Members, Next, Verb};
 use crate::tenant::etcd::member_config::{self, MemberConfig};
 use crate::tenant::etcd::steps::{self, Step};
 use crate::tenant::etcd::view::{Answer, MemberSlot, Membership, Role, View, find_pod};
-use crate::tenant::etcd::{self, version, volume};
+use crate::tenant::etcd::{self, first_objects, version, volume};
 use crate::tenant::{Tenant, storage};
 use crate::verdict::{Cause, Verdict};
 use crate::{Result, drain};
+
+/// The revision of an etcd that has taken no write.
+const EMPTY: i64 = 1;
 
 pub struct Observed<'a> {
     pub basics: Basics<'a>,
@@ -113,6 +117,15 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
         }
 
         let mut next = Next::WATCHING;
+        if let Some(defaults) = first_objects::defaults_of(&tenant).filter(|_| is_in_use) {
+            if contact.members.is_some() && contact.revision == EMPTY {
+                let entries = first_objects::entries(&tenant, defaults, &resource.uid().unwrap_or_default(), now);
+                // Without them, the API server only takes longer.
+                drop(plan.run(Api::Management.action(etcd::key(home), Verb::Etcd(0, EtcdRequest::Fill(entries)))));
+            } else if contact.members.is_none() && evidence.pods.iter().any(|pod| pod.phase() == "Running") {
+                next = Next::POLLING;
+            }
+        }
         let progress = sound.and_then(|()| {
             let step = steps::next(&view);
             let taken =

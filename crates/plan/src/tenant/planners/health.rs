@@ -23,15 +23,10 @@ pub struct Observed<'a> {
 pub struct Inside {
     /// Those of [`health::leases`] that exist.
     pub leases: Vec<Lease>,
-    /// Whether [`default_account`] exists.
+    /// Whether [`addons::default_account`] exists.
     pub has_default_account: bool,
     /// Whether [`root_certificate`] exists.
     pub has_root_certificate: bool,
-}
-
-/// No pod can be made without it.
-pub fn default_account() -> Key {
-    Key::new(kind::SERVICE_ACCOUNT, "default", "default")
 }
 
 /// No pod can start before the controller manager has made it.
@@ -91,7 +86,7 @@ fn controllers(resource: &TenantCluster, inside: &Inside, workloads: &Workloads,
 /// Writes what a new tenant's first user needs. The controller manager and the addons' planner would come to it later,
 /// and do so if this fails.
 fn open_to_users(plan: &mut Plan) {
-    let account = Api::Tenant.create(Object::verbatim(default_account(), json!({})));
-    let bindings = addons::role_bindings().map(|binding| Api::Tenant.overwrite(addons::set().stamp(binding)));
+    let account = Api::Tenant.create(Object::verbatim(addons::default_account(), json!({})));
+    let bindings = addons::first_bindings().map(|binding| Api::Tenant.overwrite(binding));
     drop(plan.actions.run_all(bindings.chain([account])));
 }

@@ -145,7 +145,7 @@ impl Stage<'_> {
         let Some(other) = other else { return self.clear(plan) };
         let other = other.as_ref().map_err(Clone::clone)?;
         if let Some(pod) = pod {
-            return Ok(backup_job::progress(pod, &basics.events));
+            return self.of_job(pod, plan);
         }
         let not_ready = || Ok(Progress::Pending("etcd is not ready".into()));
         if transfer.purpose == TransferPurpose::Move && other.link.is_none() {
@@ -167,6 +167,18 @@ impl Stage<'_> {
             plan.run(Api::Management.create(job))?;
         }
         Ok(Progress::Pending("the backup job is at work".into()))
+    }
+
+    fn of_job(&self, pod: &Pod, plan: &mut Plan) -> Result<Progress> {
+        let (events, stage) = (&self.observed.basics.events, self.transfer.stage);
+        if !self.transfer.is_copying() {
+            return Ok(backup_job::progress(pod, events));
+        }
+        let progress = backup_job::copy_progress(pod, events, stage);
+        if stage == TransferStage::Sealing && matches!(progress, Progress::Pending(_)) {
+            plan.actions.run_all(backup_job::tell_stopped(pod, plan.now))?;
+        }
+        Ok(progress)
     }
 
     /// `filled` is the tenant on the place that the transfer fills.

@@ -3,6 +3,10 @@
 //! Keys are given without the tenant's prefix. Those that then begin with `~` are not the tenant's: they are its data of
 //! another restore, or filler.
 
+mod scan;
+mod ttls;
+mod watch;
+
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -13,14 +17,15 @@ use berth_api::data_store::Driver;
 use futures::future::try_join_all;
 use tokio::time::{Instant, sleep_until};
 
+pub use self::scan::Scan;
+pub use self::watch::{Changes, Watch};
 use crate::accounts::{self, Admin};
 use crate::etcd::Client;
-use crate::etcd::messages::{COMPARE_MOD_REVISION, Comparison, TransactionAnswer};
+use crate::etcd::messages::{Comparison, TransactionAnswer};
 use crate::etcd::messages::{Lease, LeaseRequest, Page, Put, Range, RangeAnswer, Transaction, TransactionPart};
 use crate::room::Room;
 use crate::{Error, Result};
 
-const LARGEST_PAGE: i64 = 1024;
 /// Filler is written in rounds of this many revisions.
 const ROUND: i64 = 2048;
 /// A store that others use gets one reconcile in this time, so that its compaction keeps up.
@@ -29,7 +34,8 @@ const SHARED_PACE: Duration = Duration::from_secs(1);
 const SHORT_WAY: i64 = 50;
 /// kine writes it for itself, also where that is the tenant's prefix.
 const HEALTH_KEY: &[u8] = b"/registry/health";
-const MOST_LEASES: usize = 10_000;
+/// An entry that shares a lease loses at most this much of its life.
+const LEASE_REUSE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -46,18 +52,7 @@ pub struct Data {
     longest_key: usize,
     room: Option<Room>,
     /// By their seconds.
-    granted: Mutex<HashMap<u32, i64>>,
-}
-
-/// Reads all entries as they were at one revision, and holds a page at a time.
-pub struct Scan<'a> {
-    data: &'a Data,
-    pub revision: i64,
-    limit: i64,
-    /// The last key that was read, until the end.
-    resume: Option<Vec<u8>>,
-    end: Vec<u8>,
-    ttls: HashMap<i64, u32>,
+    granted: Mutex<HashMap<u32, (i64, Instant)>>,
 }
 
 fn connection(location: &StoreLocation) -> Result<Connection> {
@@ -156,15 +151,15 @@ impl Data {
 
     /// Only the objects of one resource, such as `pods`.
     pub fn scan_of(&self, resource: &str, revision: i64) -> Scan<'_> {
-        self.scan_between(format!("{resource}/").as_bytes(), format!("{resource}0").as_bytes(), revision)
+        Scan::between(self, format!("{resource}/").as_bytes(), format!("{resource}0").as_bytes(), revision)
     }
 
     pub fn scan_at(&self, revision: i64) -> Scan<'_> {
-        self.scan_between(b"", b"~", revision)
+        Scan::between(self, b"", b"~", revision)
     }
 
-    fn scan_between(&self, start: &[u8], end: &[u8], revision: i64) -> Scan<'_> {
-        Scan { data: self, revision, limit: 64, resume: Some(self.whole(start)), end: self.whole(end), ttls: [].into() }
+    pub async fn watch_after(&self, revision: i64) -> Result<Watch<'_>> {
+        Watch::open(self, revision).await
     }
 
     pub async fn put(&self, entry: Entry) -> Result<()> {
@@ -205,7 +200,7 @@ impl Data {
     async fn change(&self, key: &[u8], mod_revision: i64, request: TransactionPart) -> Result<bool> {
         let read = Some(Range { key: self.whole(key), end: Vec::new() });
         let transaction = Transaction {
-            conditions: vec![Comparison { target: COMPARE_MOD_REVISION, key: self.whole(key), mod_revision }],
+            conditions: vec![Comparison::written_at(self.whole(key), mod_revision)],
             requests: vec![request],
             otherwise: vec![TransactionPart { read, ..TransactionPart::default() }],
         };
@@ -217,12 +212,12 @@ impl Data {
     async fn lease(&self, ttl: u32) -> Result<i64> {
         let (seconds, granted) =
             (ttl.div_ceil(10).saturating_mul(10), || self.granted.lock().unwrap_or_else(PoisonError::into_inner));
-        if let Some(id) = granted().get(&seconds).filter(|_| seconds > 600) {
+        if let Some((id, _)) = granted().get(&seconds).filter(|(_, at)| seconds > 600 && at.elapsed() < LEASE_REUSE) {
             return Ok(*id);
         }
         let lease: Lease =
             self.client.call_slowly("Lease/LeaseGrant", &LeaseRequest { number: seconds.into() }).await?;
-        granted().insert(seconds, lease.id);
+        granted().insert(seconds, (lease.id, Instant::now()));
         Ok(lease.id)
     }
 
@@ -270,47 +265,5 @@ impl Data {
             }
         }
         Ok(())
-    }
-}
-
-impl Scan<'_> {
-    /// `None` at the end.
-    pub async fn next(&mut self) -> Result<Option<Vec<Entry>>> {
-        let Some(from) = self.resume.take() else { return Ok(None) };
-        let answer: RangeAnswer = loop {
-            // From the last key itself, since the databases do not agree on which key follows it.
-            let page = Page { key: from.clone(), end: self.end.clone(), limit: self.limit, revision: self.revision };
-            match self.data.client.call_slowly("KV/Range", &page).await {
-                Err(Error::TooLong) if self.limit > 2 => self.limit = (self.limit / 4).max(2),
-                answer => break answer?,
-            }
-        };
-        if answer.entries.iter().map(|entry| entry.value.len()).sum::<usize>() < 256 << 10 {
-            self.limit = (self.limit * 2).min(LARGEST_PAGE);
-        }
-        self.resume = answer.entries.last().filter(|last| answer.more && last.key != from).map(|last| last.key.clone());
-        let (mut entries, start) = (Vec::new(), self.data.whole(b""));
-        for found in answer.entries.into_iter().filter(|found| found.key != from && found.key != HEALTH_KEY) {
-            let Some(key) = found.key.strip_prefix(&*start) else { continue };
-            entries.push(Entry { key: key.to_vec(), ttl: self.ttl(found.lease).await?, value: found.value });
-        }
-        Ok(Some(entries))
-    }
-
-    async fn ttl(&mut self, lease: i64) -> Result<u32> {
-        let seconds = |number: i64| u32::try_from(number.max(1)).unwrap_or(u32::MAX);
-        // kine's id of a lease is its whole length, and it does not tell what is left.
-        if lease == 0 || self.data.is_kine() {
-            return Ok(if lease == 0 { 0 } else { seconds(lease) });
-        }
-        if self.ttls.len() > MOST_LEASES {
-            self.ttls.clear();
-        }
-        if !self.ttls.contains_key(&lease) {
-            let left: Lease =
-                self.data.client.call_slowly("Lease/LeaseTimeToLive", &LeaseRequest { number: lease }).await?;
-            self.ttls.insert(lease, seconds(left.seconds));
-        }
-        Ok(self.ttls[&lease])
     }
 }
