@@ -54,9 +54,11 @@ fn remove(observed: &Observed, plan: &mut Plan) -> Result<Vec<Key>> {
     };
     let kept: Vec<_> = inventory.0.iter().filter(|(key, it)| is_spared(key, it)).map(|it| it.0.clone()).collect();
     let members = Members::new(Api::Management, home.set.clone(), inventory);
-    // An API server that has lost its datastore takes its whole grace period to stop.
-    members.prune(&mut plan.actions, |key| key.kind != kind::DEPLOYMENT)?;
-    let api_servers = drain::hurry(&mut plan.actions, basics.workloads().control_plane.pods)?;
+    members.prune(&mut plan.actions, |key| key.kind != kind::DEPLOYMENT && key.kind != kind::STATEFUL_SET)?;
+    let workloads = basics.workloads();
+    drain::hurry(&mut plan.actions, workloads.storage.pods)?;
+    // One that still ran could write to what is being erased.
+    let api_servers = drain::hurry(&mut plan.actions, workloads.control_plane.pods)?;
     if !api_servers.is_empty() {
         return Ok([api_servers, left].concat());
     }
