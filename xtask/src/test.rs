@@ -23,7 +23,14 @@ const NEEDS: [Need; 8] = [
 const NEEDS_OF_SOAKS: [Need; 4] =
     [("linux.uml", "user-mode-linux"), ("insmod", "kmod"), ("mkfs.xfs", "xfsprogs"), ("mke2fs", "e2fsprogs")];
 const CLIPPY: &str = ".ci/clippy";
-const SCRIPTS: [&str; 3] = [".ci/run", CLIPPY, "crates/sandbox/src/linux/machine/delegating-runc.sh"];
+const SCRIPTS: [&str; 6] = [
+    "crates/plan/src/kubeadm/control-plane.sh",
+    "crates/plan/src/kubeadm/node.sh",
+    "crates/plan/src/kubeadm/remove-agent.sh",
+    ".ci/run",
+    CLIPPY,
+    "crates/sandbox/src/linux/machine/delegating-runc.sh",
+];
 const WORKFLOW: &str = ".github/workflows/release.yaml";
 /// In the name of a test that is a soak.
 const SOAK: &str = "::soak_";

@@ -2745,6 +2745,13 @@ spec:
                           self.matches('^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
                     maxItems: 32
                     type: array
+                  gatewayDomain:
+                    description: >-
+                      The domain of the names that Berth gives the tenant, in place of the gateway's
+                      own. `berth move` sets it, so that the names stay the same.
+                    maxLength: 189
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
                   ipFamilies:
                     description: The Service's IP families. The first is that of the address that Berth finds.
                     items:
@@ -2810,6 +2817,9 @@ spec:
                 - fieldPath: .tunnelPort
                   message: "has no effect behind the gateway, which has one port: remove it"
                   rule: self.type != 'Gateway' || !has(self.tunnelPort)
+                - fieldPath: .gatewayDomain
+                  message: "has no effect unless type is Gateway: remove it"
+                  rule: self.type == 'Gateway' || !has(self.gatewayDomain)
                 - fieldPath: .ipFamilies
                   message: "has no effect behind the gateway: remove it"
                   rule: self.type != 'Gateway' || !has(self.ipFamilies)

@@ -2727,6 +2727,13 @@ spec:
                           self.matches('^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
                     maxItems: 32
                     type: array
+                  gatewayDomain:
+                    description: >-
+                      The domain of the names that Berth gives the tenant, in place of the gateway's
+                      own. `berth move` sets it, so that the names stay the same.
+                    maxLength: 189
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
                   ipFamilies:
                     description: The Service's IP families. The first is that of the address that Berth finds.
                     items:
@@ -2792,6 +2799,9 @@ spec:
                 - fieldPath: .tunnelPort
                   message: "has no effect behind the gateway, which has one port: remove it"
                   rule: self.type != 'Gateway' || !has(self.tunnelPort)
+                - fieldPath: .gatewayDomain
+                  message: "has no effect unless type is Gateway: remove it"
+                  rule: self.type == 'Gateway' || !has(self.gatewayDomain)
                 - fieldPath: .ipFamilies
                   message: "has no effect behind the gateway: remove it"
                   rule: self.type != 'Gateway' || !has(self.ipFamilies)
@@ -4998,6 +5008,11 @@ spec:
                     items:
                       type: string
                     type: array
+                  forwardTo:
+                    description: >-
+                      HOST:PORT of the gateway that all its connections are passed on to, once the
+                      tenant has moved there.
+                    type: string
                   names:
                     description: The names that Berth made for the tenant.
                     properties:
@@ -5075,6 +5090,41 @@ spec:
                   awaitsData:
                     description: Whether it was created for a backup that has not come yet.
                     type: boolean
+                  departure:
+                    description: How far it is on its way to another management cluster, or out of Berth.
+                    properties:
+                      failure:
+                        description: Why it was called off.
+                        type: string
+                      gateway:
+                        description: HOST:PORT, to which the gateway forwards the tenant's names afterwards.
+                        type: string
+                      id:
+                        description: Tells it from all other tries.
+                        type: string
+                      receiver:
+                        description: The UID of the TenantCluster that takes over, or "export".
+                        type: string
+                      since:
+                        description: When that stage began.
+                        type: string
+                      stage:
+                        description: >-
+                          The tenant serves while Copying, and again once CalledOff. Once HandedOver, it
+                          never starts here again.
+                        enum:
+                        - CalledOff
+                        - Copying
+                        - Stopping
+                        - Stopped
+                        - HandedOver
+                        type: string
+                    required:
+                    - id
+                    - receiver
+                    - since
+                    - stage
+                    type: object
                   discardsStore:
                     description: >-
                       Whether what is left of a store that lost its data is being removed, for a
@@ -5202,11 +5252,14 @@ spec:
                           description: When that stage began.
                           type: string
                         stage:
-                          description: The tenant serves while Filling and Clearing, and is stopped in between.
+                          description: >-
+                            The tenant serves while Filling and Clearing, and is stopped in between. One
+                            that arrives from another cluster is Sealed until that has handed it over.
                           enum:
                           - Filling
                           - Pausing
                           - Sealing
+                          - Sealed
                           - Clearing
                           type: string
                         stopsWorkers:
@@ -5359,11 +5412,14 @@ spec:
                         description: When that stage began.
                         type: string
                       stage:
-                        description: The tenant serves while Filling and Clearing, and is stopped in between.
+                        description: >-
+                          The tenant serves while Filling and Clearing, and is stopped in between. One
+                          that arrives from another cluster is Sealed until that has handed it over.
                         enum:
                         - Filling
                         - Pausing
                         - Sealing
+                        - Sealed
                         - Clearing
                         type: string
                       stopsWorkers:

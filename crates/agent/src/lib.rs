@@ -8,6 +8,8 @@ mod cri;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
+mod forwarder;
+#[cfg(target_os = "linux")]
 mod host;
 #[cfg(target_os = "linux")]
 mod mounts;
@@ -30,7 +32,7 @@ mod worker;
 
 use berth_api::host::protocol::Invitation;
 use berth_api::operation::protocol::TaskConfig;
-use berth_api::roles::{AgentConfig, MoverConfig, PoliciesConfig, WorkerConfig};
+use berth_api::roles::{AgentConfig, ForwarderConfig, MoverConfig, PoliciesConfig, WorkerConfig};
 use berth_api::snapshot::VolumeServerConfig;
 
 /// Serves the node-local API address, the tunnel and the pod network until SIGTERM.
@@ -47,6 +49,14 @@ pub fn run_policies(config: PoliciesConfig) -> anyhow::Result<()> {
     return block_on(node::enforce_alone(config));
     #[cfg(not(target_os = "linux"))]
     anyhow::bail!("the policies of {} are enforced only on Linux", config.api)
+}
+
+/// Leads the old address of an imported cluster's API to its tenant, until it is killed.
+pub fn run_forwarder(config: ForwarderConfig) -> anyhow::Result<()> {
+    #[cfg(target_os = "linux")]
+    return block_on(forwarder::serve(config));
+    #[cfg(not(target_os = "linux"))]
+    anyhow::bail!("only Linux machines forward to {}", config.gateway)
 }
 
 /// Moves this node to a new CA, and then waits for SIGTERM.

@@ -46,6 +46,17 @@ pub enum JobSpec {
         to: StoreLocation,
         stopped: PathBuf,
     },
+    /// The same from a store and from virtual workers to which the command line leads.
+    Arrive {
+        to: StoreLocation,
+        stopped: PathBuf,
+        workers: Workers,
+    },
+    /// Leads the command line to a store, and to the workers at these addresses.
+    Share {
+        store: StoreLocation,
+        workers: BTreeMap<String, Worker>,
+    },
     /// Moves the revision on, so that no watch from before can resume.
     Touch(StoreLocation),
     /// With `volumes`, also the directories that only this place's PersistentVolumes name. The data below `live_prefix`

@@ -15,6 +15,7 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::address::HostPort;
 use crate::names::{digest, to_label};
 
 /// The domain of gateway names where the platform has set up no wildcard DNS record. It never resolves in public.
@@ -35,6 +36,10 @@ impl GatewayNames {
         let readable = to_label(&format!("{name}-{namespace}"), 36);
         let unique = digest(&format!("{namespace}/{name}"), 14);
         Self { stem: format!("{readable}-{unique}"), domain: domain.to_owned() }
+    }
+
+    pub fn domain(&self) -> &str {
+        &self.domain
     }
 
     pub fn users(&self) -> String {
@@ -87,6 +92,10 @@ pub struct GatewayRoute {
     /// What the gateway does about users, besides letting them through.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub presence: Option<Presence>,
+    /// HOST:PORT of the gateway that all its connections are passed on to, once the tenant has moved there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub forward_to: Option<HostPort>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

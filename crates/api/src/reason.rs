@@ -103,6 +103,7 @@ pub enum Reason {
     DataLost,
     DataMismatch,
     DataOnVolumes,
+    HandedOver,
     MoveFailed,
     MoveRefused,
     NoSpace,

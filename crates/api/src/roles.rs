@@ -168,6 +168,15 @@ pub struct AgentConfig {
     pub pod_network: Option<PodNetworkConfig>,
 }
 
+/// For the machine that was the control plane of an imported cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ForwarderConfig {
+    pub port: u16,
+    pub gateway: HostPort,
+    pub names: GatewayNames,
+    pub ca: PathBuf,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LocalApiConfig {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use berth_api::backup_job::{BackupSource, JobResult, JobSpec, StoreLocation, UnusedVolumes};
+use berth_api::backup_job::{BackupSource, JobResult, JobSpec, StoreLocation, UnusedVolumes, Workers};
 use berth_api::roles::port;
 use berth_net::socket;
 use berth_store::data::Data;
@@ -19,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::bucket::Place;
 use crate::keys::Keys;
+use crate::lines::{self, Lines};
 use crate::source::Stored;
 use crate::volumes::objects::{self, Volume};
 use crate::{copy, file_stream, load, save, sync, volumes};
@@ -43,7 +45,11 @@ async fn carry_out(job_spec: JobSpec) -> Result<JobResult> {
             let (stored, url) = fetch(from, &scratch).await?;
             match stored.serve(url, &files).await? {}
         }
-        JobSpec::Copy { from, to, stopped } => copy::run(&from, &to, &stopped).await.map(|()| JobResult::default()),
+        JobSpec::Copy { from, to, stopped } => {
+            copy::run(async || open(&from).await, &to, &stopped).await.map(|()| JobResult::default())
+        }
+        JobSpec::Arrive { to, stopped, workers } => arrive(&to, &stopped, workers).await.map(|()| JobResult::default()),
+        JobSpec::Share { store, workers } => match lines::share(&store, &workers).await? {},
         JobSpec::Touch(location) => {
             let store = open(&location).await?.regardless_of_room();
             store.raise_past(store.revision().await?).await?;
@@ -132,6 +138,17 @@ async fn fetch(from: BackupSource, scratch: &Path) -> Result<(Stored, Option<Str
             Ok((save::archive_of(open(&original.store).await?, original, keys.recipients(), write).await?.1, None))
         }
     }
+}
+
+/// The volumes take long, and the store's changes can be followed only until it compacts them. So the volumes begin.
+async fn arrive(to: &StoreLocation, stopped: &Path, workers: Workers) -> Result<()> {
+    let lines = Arc::new(Lines::listen()?);
+    let list = async || objects::volumes_now(&lines.store().await?).await;
+    let (volumes, mut copies) = (list().await?, volumes::arrival::Copies::new(lines.clone(), workers));
+    let copies = spawn_blocking(move || copies.begin(&volumes).map(|()| copies)).await??;
+    copy::run(async || lines.store().await, to, stopped).await?;
+    let volumes = list().await?;
+    spawn_blocking(move || copies.finish(&volumes)).await?
 }
 
 /// The volumes go first, since only the place's own objects tell which they are.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! copy all ─► follow the changes, and say ready ─► the source has stopped ─► take the last changes
-//!                      └─ a failure ─► say ready ─► the source has stopped ─► compare all, and copy what differs
+//!                      └─ a failure ─► copy all, and say ready ─► the source has stopped ─► copy all that differs
 //! ```
 
 use std::path::Path;
@@ -29,8 +29,8 @@ const LONGEST_CHASE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(20);
 
 /// `stopped` is a file that is empty until the source takes no more writes.
-pub async fn run(source: &StoreLocation, target: &StoreLocation, stopped: &Path) -> Result<()> {
-    let (from, to) = (&open(source).await?, &open(target).await?);
+pub async fn run(open_source: impl AsyncFn() -> Result<Data>, target: &StoreLocation, stopped: &Path) -> Result<()> {
+    let (from, to) = (&open_source().await?, &open(target).await?);
     let advice = "Choose an SQL DataStore or an empty database";
     revision::check_reach(to, from.revision().await?, MOST_FILLER_FOR_A_MOVE, advice).await?;
     if to.needs_room() {
@@ -49,10 +49,17 @@ pub async fn run(source: &StoreLocation, target: &StoreLocation, stopped: &Path)
     };
     // As when a store has restarted, or the source is full and takes no mark.
     tracing::warn!("all data will be compared in the pause, since its changes cannot be followed: {error:#}");
-    keep_ready()?;
-    until_stopped(stopped).await;
-    let (from, to) = (&open(source).await?, &open(target).await?);
-    copy_all(from, to).await?;
+    let copy_anew = async || {
+        let (from, to) = (open_source().await?, open(target).await?);
+        copy_all(&from, &to).await.map(|_| (from, to))
+    };
+    // The fault may be the new store's, and then the tenant must not be stopped for it.
+    if timeout(Duration::ZERO, until_stopped(stopped)).await.is_err() {
+        copy_anew().await?;
+        keep_ready()?;
+        until_stopped(stopped).await;
+    }
+    let (from, to) = copy_anew().await?;
     Ok(to.raise_past(from.revision().await?).await?)
 }
 

@@ -4,7 +4,7 @@
 //! workers, then store ─► archive ─► age ─► bucket, or the command line
 //! workers ◄─────────────────┬─ archive ◄─ the command line or a Restore's pod, which has checked and decrypted the file
 //! store ◄─ sync ◄─ convert ◄┘
-//! store ◄─ sync ◄─ copy ◄─ store
+//! store ◄─ sync ◄─ copy ◄─ store, or lines to that of another cluster
 //! ```
 
 pub mod archive;
@@ -16,6 +16,7 @@ mod copy;
 mod entries;
 pub mod file_stream;
 pub mod keys;
+pub mod lines;
 mod load;
 mod protobuf;
 mod revision;

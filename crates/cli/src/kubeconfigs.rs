@@ -28,6 +28,10 @@ pub async fn load(file: Option<&Path>, context: Option<String>) -> Result<Config
     Ok(config)
 }
 
+pub fn contexts(file: Option<&Path>) -> Result<Vec<String>> {
+    Ok(merge(&files(file))?.contexts.into_iter().map(|context| context.name).collect())
+}
+
 /// The files as a value for KUBECONFIG that holds in any directory, and their current context.
 pub fn in_use(file: Option<&Path>) -> Result<(String, Option<String>)> {
     let files = files(file).iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;

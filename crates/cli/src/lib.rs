@@ -16,7 +16,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    backup, claim, cluster_api, connect, create, credential, delete, describe, doctor, host, image, install,
+    backup, claim, cluster_api, connect, create, credential, delete, describe, doctor, handover, host, image, install,
     join_command, kubeconfig, list, operation, rotate, scale, sleep, uninstall, upgrade,
 };
 use crate::target::Global;
@@ -75,6 +75,12 @@ enum ClusterCommand {
     Restore(backup::Restore),
     /// Make a new tenant with another's objects, and an identity of its own
     Fork(backup::Fork),
+    /// Turn a running kubeadm cluster into a tenant, with no pod restarted
+    Import(handover::Import),
+    /// Take a tenant to another management cluster, while it serves
+    Move(handover::Move),
+    /// Stop a tenant for good, and write what kubeadm needs to run it on a machine
+    Export(handover::Export),
     /// Stop a tenant and its virtual workers until somebody connects
     Sleep(sleep::Options),
     /// Start a tenant that sleeps
@@ -161,6 +167,9 @@ impl ClusterCommand {
             Self::Backup(options) => Box::pin(options.run(global)).await?,
             Self::Restore(options) => Box::pin(options.run(global)).await?,
             Self::Fork(options) => Box::pin(options.run(global)).await?,
+            Self::Import(options) => Box::pin(options.run(global)).await?,
+            Self::Move(options) => Box::pin(options.run(global)).await?,
+            Self::Export(options) => Box::pin(options.run(global)).await?,
             Self::Sleep(options) => options.sleep(global).await?,
             Self::Wake(options) => options.wake(global).await?,
             Self::Kubeconfig(options) => Box::pin(options.run(global)).await?,

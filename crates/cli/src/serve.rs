@@ -24,6 +24,8 @@ pub enum Role {
     Launcher,
     /// Serves the tunnel, the API's address and the pod network on a tenant's node
     Agent,
+    /// Leads the old address of an imported cluster's API to its tenant
+    Forwarder,
     /// Moves a tenant's node to a new CA
     Mover,
     /// Runs containerd and a kubelet as a virtual worker
@@ -71,6 +73,7 @@ pub fn run(role: Role) -> Result<()> {
         Role::Sidecar => berth_sidecar::run(config()?),
         Role::Launcher => berth_sidecar::install_launcher(&config::<PathBuf>()?),
         Role::Agent => berth_agent::run_agent(config()?),
+        Role::Forwarder => berth_agent::run_forwarder(config()?),
         Role::Mover => berth_agent::run_mover(config()?),
         Role::Worker => berth_agent::run_worker(config()?),
         Role::Syncer => berth_syncer::run(config()?),

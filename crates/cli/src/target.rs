@@ -90,11 +90,20 @@ impl Global {
         if sandbox.is_some() {
             config.proxy_url = None;
         }
+        Ok(Target { client: self.aimed_by(config)?, sandbox })
+    }
+
+    /// Another cluster of the same kubeconfig.
+    pub async fn in_context(&self, context: &str) -> Result<berth_client::Target> {
+        anyhow::ensure!(!context.is_empty(), "the context has no name");
+        self.aimed_by(kubeconfigs::load(self.kubeconfig.as_deref(), Some(context.into())).await?)
+    }
+
+    fn aimed_by(&self, config: kube::Config) -> Result<berth_client::Target> {
         let namespace =
             self.namespace.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| config.default_namespace.clone());
         let cluster = Cluster::new(config.try_into()?);
-        let client = berth_client::Target { cluster, namespace, timeout: self.timeout, reporter: Arc::new(Stderr) };
-        Ok(Target { client, sandbox })
+        Ok(berth_client::Target { cluster, namespace, timeout: self.timeout, reporter: Arc::new(Stderr) })
     }
 
     /// The flags and the variable that aim a later command at the same cluster, whatever is current by then.

@@ -5,25 +5,34 @@ use berth_api::roles::port;
 use berth_plan::backup_job::progress;
 use berth_plan::objects::{PodExt, kind};
 use berth_plan::tenant::transfer::Progress;
+use berth_store::data::Duplex;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::Portforwarder;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::DuplexStream;
 
 use crate::port_forward::{self, Forbidden};
 use crate::wait::Check;
 use crate::{Target, harmless};
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+const BUFFER: usize = 256 << 10;
 
 pub struct Line {
     pub stream: Box<dyn Duplex>,
-    forwarder: Portforwarder,
+    /// Of the task that carries its bytes.
+    end: Box<dyn Fn() + Send>,
+}
+
+impl Line {
+    /// To a task of this process.
+    pub fn to<F: Future<Output: Send> + Send + 'static>(serve: impl FnOnce(DuplexStream) -> F) -> Self {
+        let (near, far) = tokio::io::duplex(BUFFER);
+        let task = tokio::spawn(serve(far)).abort_handle();
+        Self { stream: Box::new(near), end: Box::new(move || task.abort()) }
+    }
 }
 
 impl Drop for Line {
     fn drop(&mut self) {
-        self.forwarder.abort();
+        (self.end)();
     }
 }
 
@@ -42,7 +51,7 @@ pub async fn call(target: &Target, name: &str) -> Result<Check<Line>> {
         opened => opened?,
     };
     let Some(stream) = forwarder.take_stream(port::BACKUP_JOB) else { bail!("the port-forward has no stream") };
-    let mut line = Line { stream: Box::new(stream), forwarder };
+    let mut line = Line { stream: Box::new(stream), end: Box::new(move || forwarder.abort()) };
     let is_answered = berth_backup::file_stream::is_answered(&mut line.stream).await;
     Ok(if is_answered { Check::Done(line) } else { Check::NotYet("the backup job is starting".into()) })
 }

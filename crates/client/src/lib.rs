@@ -6,6 +6,7 @@ pub mod backup;
 pub mod claim;
 pub mod create;
 mod file_stream;
+pub mod handover;
 pub mod port_forward;
 mod report;
 pub mod restore;

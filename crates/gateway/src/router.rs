@@ -14,6 +14,7 @@ use berth_net::gateway::Router;
 use berth_net::web::Place;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
+use tokio::net::lookup_host;
 use tokio::time::{Instant, sleep};
 
 use crate::table::{Key, Table, Wait};
@@ -85,10 +86,15 @@ impl Router for SharedTable {
         }
         let began = Instant::now();
         loop {
-            let (backends, wait) = {
+            let (backends, wait, peer) = {
                 let mut table = self.lock();
-                (table.backends(server_name)?, table.wait(server_name))
+                let backends = table.backends(server_name)?;
+                let peer = backends.is_empty().then(|| table.forward_to(server_name)).flatten();
+                (backends, table.wait(server_name), peer)
             };
+            if let Some(peer) = peer {
+                return Some(lookup_host((peer.host(), peer.port())).await.map(Iterator::collect).unwrap_or_default());
+            }
             match wait {
                 Wait::Waking(Some(tenant)) => self.wake(tenant),
                 Wait::Waking(None) => {}

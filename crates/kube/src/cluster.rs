@@ -223,6 +223,17 @@ impl Cluster {
     }
 
     /// The same for the status.
+    /// The API server stores an object again, though nothing in it changes, if it is not under the newest key.
+    pub async fn rewrite_secrets(&self) -> Result<()> {
+        for key in self.keys(&berth_plan::objects::kind::SECRET).await? {
+            match self.patch(&key, &json!({})).await {
+                Err(error) if !error.has_code(404) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     pub async fn patch_status(&self, key: &Key, patch: &Value) -> Result<Value> {
         let call = Call::on(key, Method::PATCH, "report on").part("status");
         self.write(key, call.body("application/merge-patch+json", patch)).await

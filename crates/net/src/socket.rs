@@ -14,6 +14,16 @@ pub fn any_address(port: u16) -> SocketAddr {
 
 /// Either unspecified address takes both IP families, or IPv4 alone where IPv6 is off.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_as(address, false)
+}
+
+/// Lets one program of the same user have the port on one address, and another on all the rest.
+pub fn listen_beside_others(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_as(address, true)
+}
+
+fn listen_as(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
+    let bind = |address| bind(address, shares_port);
     let listener = if address.ip().is_unspecified() {
         bind((Ipv6Addr::UNSPECIFIED, address.port()).into()).or_else(|_| bind(any_address(address.port())))
     } else {
@@ -22,12 +32,13 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     listener.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+fn bind(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
+    socket.set_reuse_port(shares_port)?;
     socket.set_nonblocking(true)?;
     // Accepted sockets inherit these, which saves the system calls for each.
     tune(&SockRef::from(&socket))?;

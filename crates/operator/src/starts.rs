@@ -20,7 +20,7 @@ use crate::controllers::tenant::ControlPlane;
 /// A start that takes longer is waiting for a volume, an image or a node, and not for CPU.
 const LONGEST_HOLD: Duration = Duration::from_secs(12);
 /// A start counts as one core, but as two for this long, so that those of a crowd are not busiest at the same moment.
-const HEAD_START: Duration = Duration::from_secs(4);
+const HEAD_START: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct Starts {

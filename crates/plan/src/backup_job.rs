@@ -10,11 +10,12 @@ use berth_api::data_store::Driver;
 use berth_api::pod::{Container, PodSettings};
 use berth_api::roles::port;
 use berth_api::snapshot::SnapshotOrders;
-use berth_api::tenant::{Backend, FORK_MARK, Transfer, TransferPurpose, TransferStage};
+use berth_api::tenant::{Backend, Departure, FORK_MARK, Transfer, TransferPurpose, TransferStage};
 use berth_api::volume::VolumeChoice;
-use berth_api::without_empty_fields;
+use berth_api::{TenantCluster, without_empty_fields};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::Resource;
 use serde_json::{Value, json};
 
 use crate::backup::snapshots::{CLASSES_ANNOTATION, Classes, PROGRESS_ANNOTATION};
@@ -36,8 +37,8 @@ const ENDS: [Kine; 2] = [
     Kine { name: "first-kine", volume: "first", port: 2381 },
     Kine { name: "second-kine", volume: "second", port: 2382 },
 ];
-/// On a move's job, once no API server runs: when that was last told.
-const STOPPED_ANNOTATION: &str = "berth.dev/source-stopped";
+/// On a job that copies, once no API server runs: when that was last told.
+const STOPPED_ANNOTATION: &str = "berth.dev/stopped-at";
 /// A kubelet that is busy with the pod can miss a change.
 const BETWEEN_TELLINGS: SignedDuration = SignedDuration::from_secs(2);
 /// Short of the 30 s after which the usual liveness probe has a container killed.
@@ -211,7 +212,11 @@ impl BackupJob {
 pub fn key(home: &Home, transfer: &Transfer) -> Key {
     let step = if transfer.is_copying() { json!(transfer.other.identity) } else { json!(transfer.since) };
     let stage = if transfer.is_copying() { TransferStage::Filling } else { transfer.stage };
-    let unique = berth_api::names::digest(&json!([transfer.id, stage, step]).to_string(), 8);
+    key_for(home, &json!([transfer.id, stage, step]))
+}
+
+fn key_for(home: &Home, work: &Value) -> Key {
+    let unique = berth_api::names::digest(&work.to_string(), 8);
     home.key(kind::POD, home.name.workload(&format!("{BACKUP_JOB}{unique}")))
 }
 
@@ -226,11 +231,18 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
     };
     let live_prefix = storage::prefix(&tenant.record.storage, tenant.link.as_ref());
     let job_spec = match (transfer.purpose, transfer.stage) {
-        (_, TransferStage::Pausing) | (TransferPurpose::Move, TransferStage::Clearing) => return None,
+        (_, TransferStage::Pausing | TransferStage::Sealed) | (TransferPurpose::Move, TransferStage::Clearing) => {
+            return None;
+        }
         (TransferPurpose::Move, _) => {
             job.says_ready = true;
             let (from, to) = (job.reach(tenant), limited(job.reach(other)));
             JobSpec::Copy { from, to, stopped: job.annotation_file(STOPPED_ANNOTATION) }
+        }
+        (TransferPurpose::Restore, _) if transfer.is_copying() => {
+            job.says_ready = true;
+            let (to, workers) = (limited(job.reach(other)), job.reach_workers(tenant, orders.workers.clone()));
+            JobSpec::Arrive { to, stopped: job.annotation_file(STOPPED_ANNOTATION), workers }
         }
         (TransferPurpose::Restore, TransferStage::Filling) => {
             let origin = match tenant.record.awaits_data {
@@ -267,6 +279,23 @@ pub fn for_transfer(tenant: &Tenant, other: &Tenant, transfer: &Transfer, orders
     Some(job.pod_for(tenant, &key(&tenant.home, transfer).name, &job_spec))
 }
 
+pub fn departure_key(home: &Home, departure: &Departure) -> Key {
+    key_for(home, &json!([departure.id]))
+}
+
+pub fn for_departure(tenant: &Tenant, departure: &Departure, workers: BTreeMap<String, Worker>) -> Object {
+    let mut job = BackupJob::default();
+    let job_spec = JobSpec::Share { store: job.reach(tenant), workers };
+    job.pod_for(tenant, &departure_key(&tenant.home, departure).name, &job_spec)
+}
+
+/// So that it goes with its tenant.
+pub fn owned_by(resource: &TenantCluster, mut job: Object) -> Object {
+    let owned = json!({ "metadata": { "ownerReferences": [resource.owner_ref(&())] } });
+    job.body = merged(merged(job.body, json!({ "metadata": Home::of(resource).set.metadata() })), owned);
+    job
+}
+
 /// Some of the API server's files, each under another name.
 fn certificates(tenant: &Tenant, files: [(&str, &str); 3]) -> Value {
     let items = files.map(|(key, path)| json!({ "key": key, "path": path }));
@@ -274,7 +303,7 @@ fn certificates(tenant: &Tenant, files: [(&str, &str); 3]) -> Value {
     json!({ "secret": { "secretName": name, "items": items, "defaultMode": 0o440 } })
 }
 
-/// Of a move's job, whose part in the filling ends when it keeps up with the source.
+/// Of a job that copies, whose part in the filling ends when it keeps up with the source.
 pub fn copy_progress(pod: &Pod, events: &[Event], stage: TransferStage) -> Progress {
     let was_told = stage == TransferStage::Sealing && pod.annotation(STOPPED_ANNOTATION).is_some();
     match progress(pod, events) {
@@ -286,7 +315,7 @@ pub fn copy_progress(pod: &Pod, events: &[Event], stage: TransferStage) -> Progr
     }
 }
 
-/// Has a move's job take the last changes.
+/// Has a job that copies take the last changes.
 pub fn tell_stopped(pod: &Pod, now: Timestamp) -> Option<Action> {
     let told = pod.annotation(STOPPED_ANNOTATION).and_then(|time| time.parse().ok());
     let patch = json!({ "metadata": { "annotations": { STOPPED_ANNOTATION: now } } });

@@ -14,6 +14,13 @@ pub fn values<'a>(spec: &'a Value, path: &str) -> Vec<&'a Value> {
     })
 }
 
+/// Wherever in a spec they are.
+pub fn config_maps_named_by(spec: &Value) -> Vec<&str> {
+    let own = [&spec["configMap"], &spec["configMapKeyRef"]["name"]].into_iter().filter_map(Value::as_str);
+    let below = spec.as_object().into_iter().flat_map(|fields| fields.values()).chain(items(spec));
+    own.chain(below.flat_map(config_maps_named_by)).collect()
+}
+
 pub fn optional(root: &str, path: &str) -> String {
     format!("{root}.?{}", path.replace('.', ".?"))
 }

@@ -10,6 +10,7 @@
 //! Every call has a deadline, and every change can be made twice.
 
 pub mod accounts;
+mod bolt;
 pub mod data;
 pub mod etcd;
 mod room;

@@ -67,6 +67,10 @@ impl Background {
         let _ = self.child.wait();
     }
 
+    pub fn has_ended(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_some())
+    }
+
     /// What it has printed so far.
     pub fn stdout(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&std::fs::read(&self.stdout)?).trim().to_owned())

@@ -5,6 +5,7 @@
 //! by a snapshot:  Prepare ─► (Sync ─► Freeze) ─► Sync ─► Thaw        and to the snapshot's pod:  Copy
 //! restore:        Describe ─► Fill, records, Commit
 //! move, from:     Measure ─► Copy, Copy… ─► Release ─► Retire        to:  Fill, records, ReadBack, records, Commit
+//! to another cluster:  Copy, Copy… ─► Halt ─► Copy
 //! ```
 //!
 //! Each frame is a byte that tells a record from a message, and a field. Every request but `Fill` gets one answer, which
@@ -50,6 +51,8 @@ pub enum Request {
     Release(Directories),
     /// Keeps pods from this released directory for good, since its volume is now elsewhere.
     Retire(String),
+    /// Ends all pods, after which a `Copy` is a last pass. The worker starts anew when the connection ends.
+    Halt,
     /// Only for shared workers, before `Fill`: what claim each volume gets.
     Shapes(BTreeMap<String, Shape>),
     /// The records that follow go to new directories of these names.

@@ -9,6 +9,7 @@ mod cluster_api;
 pub mod databases;
 mod disks;
 mod konnectivity;
+mod kubeadm;
 mod lab;
 mod machine;
 mod processes;
@@ -17,6 +18,7 @@ mod tenant;
 pub mod tls;
 pub mod upstream;
 mod visitor;
+mod watcher;
 pub mod ways_out;
 mod writer;
 
@@ -26,11 +28,13 @@ pub use berth_testkit::{
 pub use bucket::Bucket;
 pub use cluster_api::Clusterctl;
 pub use disks::Disks;
+pub use kubeadm::Kubeadm;
 pub use lab::{Lab, berth_executable};
 pub use machine::Machine;
 pub use processes::{Processes, mebibytes};
 pub use space::Space;
 pub use tenant::Tenant;
+pub use watcher::Watcher;
 pub use writer::{Tally, Writer};
 
 /// Every sandbox node can pull it.

@@ -110,7 +110,8 @@ async fn serve_local_api(
     let claim = || async { Netlink::open()?.add_to_loopback(address.ip()).await };
     let listener = insist("serve the node-local API address", || async {
         claim().await?;
-        Ok(socket::listen(address)?)
+        // The node may be, or have been, a control plane.
+        Ok(socket::listen_beside_others(address)?)
     })
     .await;
     let _ = listening.send(());

@@ -1,6 +1,7 @@
 //! A program that is kept running. PID 1 must wait for every orphan, so all waiting is done here, in [`reap`].
 
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,6 +14,12 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const STOP_DEADLINE: Duration = Duration::from_secs(3);
 const ATTEMPTS_TO_START: u32 = 5;
+
+static IS_HALTED: AtomicBool = AtomicBool::new(false);
+
+pub fn start_no_more() {
+    IS_HALTED.store(true, Ordering::SeqCst);
+}
 
 pub struct Daemon {
     program: &'static str,
@@ -51,7 +58,7 @@ impl Daemon {
 
     /// Starts it, unless it runs or has only just failed.
     pub fn keep_running(&mut self) -> anyhow::Result<()> {
-        if self.is_running() || Instant::now() < self.next_start {
+        if self.is_running() || Instant::now() < self.next_start || IS_HALTED.load(Ordering::SeqCst) {
             return Ok(());
         }
         // These would point it at the management cluster.

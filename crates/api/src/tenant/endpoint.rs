@@ -19,6 +19,8 @@ checked_string! {
         => "has no effect unless type is LoadBalancer: remove it or set the type", at ".loadBalancer";
     "self.type != 'Gateway' || !has(self.tunnelPort)"
         => "has no effect behind the gateway, which has one port: remove it", at ".tunnelPort";
+    "self.type == 'Gateway' || !has(self.gatewayDomain)"
+        => "has no effect unless type is Gateway: remove it", at ".gatewayDomain";
     "self.type != 'Gateway' || !has(self.ipFamilies)"
         => "has no effect behind the gateway: remove it", at ".ipFamilies";
     "self.type != 'Gateway' || !has(self.port) || has(self.address)"
@@ -43,6 +45,13 @@ pub struct Endpoint {
     /// More names and addresses for the API server's certificate. The gateway also routes those that are granted.
     #[schemars(length(max = 32))]
     pub extra_names: Vec<HostText>,
+    /// The domain of the names that Berth gives the tenant, in place of the gateway's own. `berth move` sets it, so that
+    /// the names stay the same.
+    #[schemars(
+        length(max = 189),
+        regex(pattern = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$")
+    )]
+    pub gateway_domain: Option<String>,
     /// The Service's IP families. The first is that of the address that Berth finds.
     #[schemars(length(max = 2))]
     pub ip_families: Vec<IpFamily>,

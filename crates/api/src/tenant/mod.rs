@@ -7,6 +7,7 @@ mod charts;
 mod endpoint;
 mod extras;
 mod flags;
+mod handover;
 mod monitoring;
 mod network;
 mod sleep;
@@ -24,6 +25,7 @@ pub use self::certificates::*;
 pub use self::charts::*;
 pub use self::endpoint::*;
 pub use self::extras::*;
+pub use self::handover::*;
 pub use self::monitoring::*;
 pub use self::network::*;
 pub use self::sleep::*;
@@ -301,6 +303,11 @@ impl TenantCluster {
     pub fn sleep_times(&self) -> SleepTimes {
         let of_policy = self.status.as_ref().and_then(|status| status.sleep_by_policy.clone());
         of_policy.unwrap_or_else(|| self.spec.sleep.times())
+    }
+
+    /// Whether it runs elsewhere now.
+    pub fn is_handed_over(&self) -> bool {
+        self.record().is_some_and(|record| record.departure_stage() == DepartureStage::HandedOver)
     }
 
     pub fn is_asleep(&self) -> bool {

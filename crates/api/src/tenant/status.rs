@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{SleepStatus, SleepTimes, StorageRecord, StorageStatus, Transfer, TransferEnd};
+use super::{Departure, DepartureStage, SleepStatus, SleepTimes, StorageRecord, StorageStatus, Transfer, TransferEnd};
 use crate::condition::Condition;
 use crate::gateway::GatewayRoute;
 use crate::policy::PolicyEffect;
@@ -135,11 +135,28 @@ pub struct Record {
     /// How the last restore ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_restore: Option<TransferEnd>,
+    /// How far it is on its way to another management cluster, or out of Berth.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Departure>,
 }
 
 impl Record {
     /// The transfer, unless it only tries again to erase a leftover, which holds nothing up.
     pub fn active_transfer(&self) -> Option<&Transfer> {
         self.transfer.as_ref().filter(|transfer| transfer.failure.is_none())
+    }
+
+    /// `CalledOff` also where there has been none.
+    pub fn departure_stage(&self) -> DepartureStage {
+        self.departure.as_ref().map_or(DepartureStage::CalledOff, |it| it.stage)
+    }
+
+    pub fn is_departing(&self) -> bool {
+        self.departure_stage() != DepartureStage::CalledOff
+    }
+
+    /// Whether its data is on its way to or from anywhere.
+    pub fn is_in_transit(&self) -> bool {
+        self.active_transfer().is_some() || self.is_departing()
     }
 }

@@ -2,7 +2,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::StorageRecord;
+use super::{ARRIVAL_MARK, StorageRecord};
 use crate::schema::is_default;
 use crate::volume::VolumeChoice;
 
@@ -25,7 +25,8 @@ pub struct Transfer {
     pub id: String,
     /// Whether the data comes from the old storage or from a backup.
     pub purpose: TransferPurpose,
-    /// The tenant serves while Filling and Clearing, and is stopped in between.
+    /// The tenant serves while Filling and Clearing, and is stopped in between. One that arrives from another cluster
+    /// is Sealed until that has handed it over.
     pub stage: TransferStage,
     /// When that stage began.
     #[schemars(with = "String")]
@@ -56,9 +57,13 @@ impl Transfer {
         Self { id, purpose, stage, since: now, other, volumes, stops_workers, was_given_up, notes, failure }
     }
 
-    /// Whether it is a move that has not changed to its new place, nor given that up.
+    pub fn is_arrival(&self) -> bool {
+        self.id.starts_with(ARRIVAL_MARK)
+    }
+
+    /// Whether it follows a store that is in use, and has not changed to its new place, nor given that up.
     pub fn is_copying(&self) -> bool {
-        self.purpose == TransferPurpose::Move && self.stage != TransferStage::Clearing
+        (self.purpose == TransferPurpose::Move || self.is_arrival()) && self.stage != TransferStage::Clearing
     }
 }
 
@@ -73,6 +78,7 @@ pub enum TransferStage {
     Filling,
     Pausing,
     Sealing,
+    Sealed,
     Clearing,
 }
 

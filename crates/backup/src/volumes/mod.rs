@@ -1,5 +1,6 @@
 //! The backup job's side of volumes. The workers read and write them.
 
+pub mod arrival;
 pub mod erase;
 pub mod load;
 pub mod moves;

@@ -77,7 +77,7 @@ pub fn run(store: &Data, orders: &VolumeMove) -> Result<JobResult> {
     Ok(JobResult { volumes: own.len(), volume_bytes: bytes, ..JobResult::default() })
 }
 
-fn on_worker(all: &BTreeMap<String, Volume>, worker: &str) -> Directories {
+pub(super) fn on_worker(all: &BTreeMap<String, Volume>, worker: &str) -> Directories {
     let wanted = all.values().filter(|volume| !volume.is_abandoned);
     let places = wanted.filter_map(|it| Some((&it.name, it.location.as_ref().filter(|place| place.worker == worker)?)));
     places.map(|(name, place)| (name.clone(), place.directory.clone())).collect()
@@ -119,19 +119,19 @@ fn earlier_copies(own: &Directories, source: &Claim, other: &Claim) -> Vec<Strin
         .collect()
 }
 
-struct Copy {
-    source: Worker,
-    target: Worker,
-    directories: Directories,
+pub(super) struct Copy {
+    pub source: Worker,
+    pub target: Worker,
+    pub directories: Directories,
 }
 
 impl Copy {
-    fn pass_on(&mut self, request: &Request) -> Result<Answer> {
+    pub fn pass_on(&mut self, request: &Request) -> Result<Answer> {
         self.source.send(request)?;
         self.source.receive(&mut |record| self.target.send_record(&record))
     }
 
-    fn live_pass(&mut self) -> Result<()> {
+    pub fn live_pass(&mut self) -> Result<()> {
         self.pass_on(&Request::Copy(self.directories.clone()))?;
         self.target.ask(&Request::ReadBack)
     }

@@ -11,6 +11,7 @@ use berth_net::tls::{BlockingClient, Identity};
 use berth_volume::protocol::{Answer, Claim, Connection, Frame, Request};
 use berth_volume::record::Record;
 use berth_volume::syntax::Syntax;
+use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
 /// A worker that has just started takes a moment to listen, and one that runs to get a renewed certificate.
@@ -31,14 +32,22 @@ pub struct Worker {
     bytes_left: u64,
 }
 
+fn find<'a>(workers: &'a Workers, name: &str) -> Result<&'a berth_api::backup_job::Worker> {
+    workers.all.get(name).with_context(|| format!("worker {name} does not exist"))
+}
+
 impl Worker {
     pub fn connect(workers: &Workers, name: &str) -> Result<Self> {
-        let worker = workers.all.get(name).with_context(|| format!("worker {name} does not exist"))?;
-        let ip = worker.ip.as_ref().map_err(|why| anyhow!("worker {name} {why}"))?;
+        let ip = find(workers, name)?.ip.as_ref().map_err(|why| anyhow!("worker {name} {why}"))?;
+        let dial = || Ok(Handle::current().block_on(socket::connect(ip, port::VOLUMES, Duration::from_secs(5)))?);
+        Self::over(workers, name, dial)
+    }
+
+    pub fn over(workers: &Workers, name: &str, dial: impl Fn() -> Result<TcpStream>) -> Result<Self> {
+        let worker = find(workers, name)?;
         let greet = || {
             let [ca, certificate, key] = ["ca.crt", "tls.crt", "tls.key"].map(|file| workers.files.join(file));
-            let stream = Handle::current().block_on(socket::connect(ip, port::VOLUMES, Duration::from_secs(5)))?;
-            let stream = socket::blocking(stream, TIME_TO_CONNECT)?;
+            let stream = socket::blocking(dial()?, TIME_TO_CONNECT)?;
             let stream = Identity::load(&ca, &certificate, &key)?.connect_blocking(SERVER_NAME, stream)?;
             let mut this = Self {
                 name: name.into(),

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berth_api::address::{HostPort, is_dns_name};
+use berth_api::address::HostPort;
 use berth_api::condition::{ENDPOINT_READY, READY, UP_TO_DATE};
 use berth_api::gateway::UNRESOLVED_DOMAIN;
 use berth_api::join_token::key;
 use berth_api::names::Name;
 use berth_api::span::Span;
 use berth_api::{JoinToken, TenantCluster};
+use berth_plan::join_token::hosts_command;
 use berth_plan::join_token::secret_key;
 use berth_plan::objects::{HasFiles, Object, kind, name};
 use jiff::SignedDuration;
@@ -72,7 +73,7 @@ impl Options {
             token_key.name
         );
         if let Some(line) = part(key::HOSTS_LINE) {
-            output::print(&hosts_command(&line)?)?;
+            output::print(&hosts_command(&line).map_err(anyhow::Error::msg)?)?;
         }
         output::print(&part(key::COMMAND).context("the token's Secret holds no command")?)
     }
@@ -86,15 +87,8 @@ async fn print_move(target: &Target, name: &str) -> Result<()> {
     let server = nodes.address.parse::<HostPort>()?.https_url();
     eprintln!("Run this as root on each machine that has joined. Its pods keep running.\n");
     if let Some(line) = &nodes.hosts_line {
-        output::print(&hosts_command(line)?)?;
+        output::print(&hosts_command(line).map_err(anyhow::Error::msg)?)?;
     }
     let edit = format!(r"s|^\( *server:\).*|\1 {server}|");
     output::print(&format!("sed -i {} {KUBELET_KUBECONFIG} && systemctl restart kubelet", shlex::try_quote(&edit)?))
-}
-
-/// Replaces an earlier line for the same names, which would win. It writes in place, since the file may be a mount.
-fn hosts_command(line: &str) -> Result<String> {
-    let name = line.split(' ').nth(1).filter(|name| is_dns_name(name)).context("the hosts line names no host")?;
-    let line = shlex::try_quote(line)?;
-    Ok(format!(r#"rest=$(sed '/ {name} /d' /etc/hosts) && printf '%s\n' "$rest" {line} >/etc/hosts"#))
 }

@@ -1,20 +1,47 @@
 //! `berth list`.
 
-use anyhow::Result;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
 use berth_api::{TenantCluster, WorkerPool};
+use berth_client::Target;
 use berth_kube::Query;
-use berth_plan::objects::kind;
+use berth_plan::objects::{Typed, kind};
+use futures::future::join_all;
 use kube::ResourceExt;
+use serde_json::Value;
 
-use crate::output::{self, Listing, age, row};
+use crate::kubeconfigs;
+use crate::output::{self, Listing, age, harmless, row};
 use crate::target::Global;
+
+const COLUMNS: [&str; 11] = [
+    "CONTEXT",
+    "NAMESPACE",
+    "NAME",
+    "STATUS",
+    "UP-TO-DATE",
+    "VERSION",
+    "REPLICAS",
+    "WORKERS",
+    "AGE",
+    "ENDPOINT",
+    "MESSAGE",
+];
+/// On each item of `--all-contexts -o json`.
+const CONTEXT_ANNOTATION: &str = "berth.dev/context";
+const TIME_FOR_A_CONTEXT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// List the tenants of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+    /// Ask every cluster of the kubeconfig that has Berth, for every namespace unless one is named
+    #[arg(long, conflicts_with_all = ["context", "sandbox"])]
+    all_contexts: bool,
     /// List only the tenants with these labels
     #[arg(short = 'l', long, default_value = "", hide_default_value = true)]
     selector: String,
@@ -23,37 +50,87 @@ pub struct Options {
     output: Option<Listing>,
 }
 
+#[derive(Default)]
+struct Found {
+    context: String,
+    tenants: Vec<Value>,
+    pools: Vec<WorkerPool>,
+}
+
 impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
+        if self.all_contexts {
+            return self.run_everywhere(global).await;
+        }
         let target = global.target().await?;
         target.require_berth().await?;
-        let place = if self.all_namespaces { Query::default() } else { Query::within(&target.namespace) };
-        let query = place.labels(&self.selector);
-        if let Some(data) = self.output.and_then(Listing::data) {
-            return data.print_list(target.cluster.list(&kind::TENANT_CLUSTER, query).await?);
-        }
-        let tenants: Vec<TenantCluster> = target.cluster.list_as(&kind::TENANT_CLUSTER, query).await?;
-        if tenants.is_empty() {
+        let found = self.ask(&target, self.all_namespaces).await?;
+        if found.tenants.is_empty() && self.data().is_none() {
             let place = if self.all_namespaces { String::new() } else { format!(" in namespace {}", target.namespace) };
             eprintln!("No tenants{place}. Create one with `{} create NAME`.", global.invocation());
             return Ok(());
         }
-        let pools: Vec<WorkerPool> = target.cluster.list_as(&kind::WORKER_POOL, place).await?;
-        let header = row(&[
-            "NAMESPACE",
-            "NAME",
-            "STATUS",
-            "UP-TO-DATE",
-            "VERSION",
-            "REPLICAS",
-            "WORKERS",
-            "AGE",
-            "ENDPOINT",
-            "MESSAGE",
-        ]);
-        let shown = usize::from(!self.all_namespaces)..if self.output == Some(Listing::Wide) { 10 } else { 8 };
-        let rows = [header].into_iter().chain(tenants.iter().map(|tenant| cells(tenant, &pools)));
-        output::print(&output::table(rows.map(|row| row[shown.clone()].to_vec())))
+        self.print(vec![found], if self.all_namespaces { 1 } else { 2 })
+    }
+
+    /// Prints what the others have before it fails for those that do not answer.
+    async fn run_everywhere(&self, global: &Global) -> Result<()> {
+        let contexts = kubeconfigs::contexts(global.kubeconfig.as_deref())?;
+        ensure!(!contexts.is_empty(), "the kubeconfig has no context: set KUBECONFIG");
+        let (is_everywhere, limit) =
+            (self.all_namespaces || global.namespace.is_none(), TIME_FOR_A_CONTEXT.min(global.timeout));
+        let ask = async |context: &String| {
+            let answer = async {
+                let target = global.in_context(context).await?;
+                if target.has_berth().await? { self.ask(&target, is_everywhere).await } else { Ok(Found::default()) }
+            };
+            tokio::time::timeout(limit, answer).await.with_context(|| format!("no answer in {limit:?}")).flatten()
+        };
+        let (mut all, mut silent, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for (context, answer) in contexts.iter().zip(join_all(contexts.iter().map(ask)).await) {
+            let Ok(mut found) = answer.inspect_err(|error| eprintln!("{}", harmless(&format!("{context}: {error:#}"))))
+            else {
+                silent.push(harmless(context));
+                continue;
+            };
+            // Several contexts may lead to one cluster.
+            found.tenants.retain(|tenant| seen.insert(tenant["metadata"]["uid"].to_string()));
+            for tenant in &mut found.tenants {
+                tenant["metadata"]["annotations"][CONTEXT_ANNOTATION] = context.clone().into();
+            }
+            all.push(Found { context: context.clone(), ..found });
+        }
+        self.print(all, 0)?;
+        ensure!(silent.is_empty(), "the list lacks the tenants of {}", silent.join(", "));
+        Ok(())
+    }
+
+    fn data(&self) -> Option<output::Data> {
+        self.output.and_then(Listing::data)
+    }
+
+    async fn ask(&self, target: &Target, is_everywhere: bool) -> Result<Found> {
+        let place = if is_everywhere { Query::default() } else { Query::within(&target.namespace) };
+        let tenants = target.cluster.list(&kind::TENANT_CLUSTER, place.labels(&self.selector)).await?;
+        let needs_pools = self.data().is_none() && !tenants.is_empty();
+        let pools = if needs_pools { target.cluster.list_as(&kind::WORKER_POOL, place).await? } else { Vec::new() };
+        Ok(Found { tenants, pools, ..Found::default() })
+    }
+
+    fn print(&self, all: Vec<Found>, first_column: usize) -> Result<()> {
+        if let Some(data) = self.data() {
+            return data.print_list(all.into_iter().flat_map(|found| found.tenants).collect());
+        }
+        let mut rows = vec![row(&COLUMNS)];
+        for Found { context, tenants, pools } in &all {
+            for tenant in tenants {
+                let tenant =
+                    TenantCluster::from_json(tenant).context("a tenant cannot be read: upgrade this command")?;
+                rows.push([vec![context.clone()], cells(&tenant, pools)].concat());
+            }
+        }
+        let shown = first_column..COLUMNS.len() - if self.output == Some(Listing::Wide) { 0 } else { 2 };
+        output::print(&output::table(rows.into_iter().map(|row| row[shown.clone()].to_vec())))
     }
 }
 

@@ -9,6 +9,7 @@ pub mod credential;
 pub mod delete;
 pub mod describe;
 pub mod doctor;
+pub mod handover;
 pub mod host;
 pub mod image;
 pub mod install;

@@ -12,6 +12,7 @@ mod reads;
 
 pub use self::fetch::{fetch, list};
 pub use self::file::CheckedFile;
+pub(crate) use self::flags::try_out;
 pub use self::fork::fork;
 pub use self::new_tenant::create;
 pub use self::reads::surroundings;

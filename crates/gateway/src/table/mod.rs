@@ -16,6 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use berth_api::address::HostPort;
 use berth_api::gateway::{GatewayRoute, Presence};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -110,12 +111,21 @@ impl Table {
         self.tenant_listing.synced && self.slice_listing.synced
     }
 
+    fn find<'a>(&self, name: &'a str) -> Option<(Key, Purpose<'a>)> {
+        match self.owner(name) {
+            Some(claim) if !claim.custom => Some((claim.tenant.clone(), claim.purpose)),
+            custom => self.replica(name).or_else(|| custom.map(|claim| (claim.tenant.clone(), claim.purpose))),
+        }
+    }
+
+    /// The gateway of the cluster to which the tenant with this name has moved.
+    pub fn forward_to(&self, name: &str) -> Option<HostPort> {
+        self.tenants.get(&self.find(name)?.0)?.route.forward_to.clone()
+    }
+
     /// `None` if no tenant has the name.
     pub fn backends(&mut self, name: &str) -> Option<Vec<SocketAddr>> {
-        let (key, purpose) = match self.owner(name) {
-            Some(claim) if !claim.custom => (claim.tenant.clone(), claim.purpose),
-            custom => self.replica(name).or_else(|| custom.map(|claim| (claim.tenant.clone(), claim.purpose)))?,
-        };
+        let (key, purpose) = self.find(name)?;
         let entry = self.tenants.get_mut(&key)?;
         // Its pods are ready, but nodes must find no API there.
         if entry.is_suspended() {

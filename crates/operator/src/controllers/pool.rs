@@ -191,8 +191,16 @@ async fn shared_workers(
 }
 
 pub(super) async fn volume_servers(tenant: &Key, context: &Context<'_>) -> Result<VolumeServers> {
+    pools_with_pods(tenant, have_volumes, context).await
+}
+
+pub(super) async fn pools_with_pods(
+    tenant: &Key,
+    is_wanted: fn(&WorkerPool) -> bool,
+    context: &Context<'_>,
+) -> Result<VolumeServers> {
     let (namespace, mut servers) = (tenant.namespace.as_deref().unwrap_or_default(), VolumeServers::default());
-    for pool in context.naming(namespace, &tenant.name).await?.into_iter().filter(have_volumes) {
+    for pool in context.naming(namespace, &tenant.name).await?.into_iter().filter(is_wanted) {
         let (key, set) = (Pool::of(&pool).workers_key(), Filter::Set(Pool::of(&pool).set().id().into()));
         let (stateful_set, pods) = tokio::try_join!(context.read.find(&key), context.read.all(Some(namespace), set))?;
         let move_jobs = context.read.inventory(&Pool::of(&pool).move_set()).await?.all();

@@ -1,20 +1,21 @@
 //! Carries out a plan's actions.
 
 use berth_api::Reason;
-use berth_kube::{Cluster, Error, Result};
-use berth_plan::objects::{Key, Object, kind};
+use berth_kube::{Error, Result};
+use berth_plan::objects::{Key, Object};
 use berth_plan::reconcile::{Account, Action, Actions, Api, EtcdRequest, Verb};
 use berth_plan::verdict::Cause;
 use berth_store::accounts::{self, Admin};
 use berth_store::etcd::Client;
 use futures::{StreamExt, stream};
 use http::Method;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::context::Context;
 use crate::controllers::data_store::cause;
 
 const AT_ONCE: usize = 8;
+const TIME_TO_DIAL: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// Stops after the first batch in which any fails, and returns those.
 pub async fn run<'a>(
@@ -71,7 +72,7 @@ async fn run_one(action: &Action, context: &Context<'_>, controller: &'static st
         Verb::Record(_) if cluster.get(key).await?.is_some() => Ok(()),
         Verb::Create(body) | Verb::Record(body) => cluster.create(&object(body)).await.map(drop),
         Verb::Approve(answered) => cluster.send_to(key, Method::PUT, "approval", answered).await.map(drop),
-        Verb::RewriteSecrets => rewrite_secrets(cluster).await,
+        Verb::RewriteSecrets => cluster.rewrite_secrets().await,
         Verb::Wake => {
             operator.wake(key);
             Ok(())
@@ -87,6 +88,10 @@ async fn run_one(action: &Action, context: &Context<'_>, controller: &'static st
             };
             Box::pin(ask_etcd(client, request)).await.map_err(|error| failed(error.to_string()))
         }
+        Verb::Dial(address) => {
+            let dialled = berth_net::socket::connect(&address.host(), address.port(), TIME_TO_DIAL).await;
+            dialled.map(drop).map_err(|error| Cause::new(Reason::NoAnswer, error.to_string()).into())
+        }
         Verb::GrantAccount(account) => {
             Box::pin(grant(account, key)).await.map_err(|error| cause(&key.name, &error).into())
         }
@@ -100,17 +105,6 @@ async fn run_one(action: &Action, context: &Context<'_>, controller: &'static st
         }
         Verb::CreateRestored(new) => Box::pin(berth_client::restore::create(cluster, new)).await.map(drop),
     }
-}
-
-/// The API server stores an object again, though nothing in it changes, if it is under an old key.
-async fn rewrite_secrets(cluster: &Cluster) -> Result<()> {
-    for key in cluster.keys(&kind::SECRET).await? {
-        match cluster.patch(&key, &json!({})).await {
-            Err(error) if !error.has_code(404) => return Err(error),
-            _ => {}
-        }
-    }
-    Ok(())
 }
 
 async fn ask_etcd(member: &Client, request: &EtcdRequest) -> berth_store::Result<()> {

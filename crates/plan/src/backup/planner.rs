@@ -76,8 +76,9 @@ impl Original {
         let is_steady = |it: &Transfer| matches!(it.stage, TransferStage::Filling | TransferStage::Clearing);
         // A full store can still be read, and a backup is a way out of it.
         let storage = condition::find(resource.conditions(), STORAGE_READY);
-        let is_readable =
-            resource.is_asleep() || storage.is_some_and(|it| it.status == "True" || it.reason == Reason::NoSpace);
+        let is_readable = resource.is_asleep()
+            || resource.is_handed_over()
+            || storage.is_some_and(|it| it.status == "True" || it.reason == Reason::NoSpace);
         let has_data = resource.record().is_some_and(|it| it.version.is_some() && it.transfer.iter().all(is_steady));
         let admission =
             Admission::as_running(resource, self.policy.as_ref(), inventory).filter(|_| is_readable && has_data);

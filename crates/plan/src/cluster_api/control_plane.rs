@@ -87,7 +87,7 @@ pub fn exposed(mut spec: Value, default: Exposure, found: Option<&Value>) -> Val
 /// `clusterctl move` copies objects, and no volume.
 pub fn movable(resource: &BerthControlPlane, tenant: Option<&TenantCluster>) -> Verdict {
     let record = tenant.and_then(|tenant| tenant.status.as_ref()?.record.as_ref());
-    if record.is_some_and(|record| record.active_transfer().is_some()) {
+    if record.is_some_and(berth_api::tenant::Record::is_in_transit) {
         return Err(Cause::new(Reason::Moving, "its data is being moved or restored"));
     }
     let backend = record.map_or(resource.spec.tenant.storage.backend(), |record| record.storage.backend);

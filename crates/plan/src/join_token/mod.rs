@@ -70,3 +70,10 @@ pub fn secret(
 pub fn is_signed(cluster_info: &ConfigMap, token: &BootstrapToken) -> bool {
     cluster_info.file(&format!("jws-kubeconfig-{}", token.id)).is_some()
 }
+
+/// Replaces an earlier line for the same names, which would win. It writes in place, since the file may be a mount.
+pub fn hosts_command(line: &str) -> Result<String, &'static str> {
+    let name = line.split(' ').nth(1).filter(|name| berth_api::address::is_dns_name(name));
+    let (name, line) = name.zip(shlex::try_quote(line).ok()).ok_or("the hosts line names no host")?;
+    Ok(format!(r#"rest=$(sed '/ {name} /d' /etc/hosts) && printf '%s\n' "$rest" {line} >/etc/hosts"#))
+}

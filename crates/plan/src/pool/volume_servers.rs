@@ -85,7 +85,8 @@ pub(super) fn are_being_filled(record: &Record) -> bool {
 
 /// Volumes do not move meanwhile. Only the erasing of an old store concerns neither them nor the store in use.
 pub fn is_store_changing(record: &Record) -> bool {
-    record.transfer.iter().any(|it| (it.purpose, it.stage) != (TransferPurpose::Move, TransferStage::Clearing))
+    record.is_departing()
+        || record.transfer.iter().any(|it| (it.purpose, it.stage) != (TransferPurpose::Move, TransferStage::Clearing))
 }
 
 pub fn is_drill(tenant: &TenantCluster) -> bool {

@@ -51,6 +51,8 @@ pub enum Verb {
     },
     /// Fails with [`Error::Queued`] while too many others are starting. The tenant is reconciled when its turn comes.
     TakeStartPermit(Urgency),
+    /// Fails unless a TCP connection can be made.
+    Dial(berth_api::address::HostPort),
     /// To the member with this number.
     Etcd(u8, EtcdRequest),
     GrantAccount(Box<Account>),

@@ -6,7 +6,7 @@ use berth_api::backup_job::{Manifest, Summary};
 use berth_api::condition::{self, Conditioned, STORAGE_READY};
 use berth_api::names::Name;
 use berth_api::tenant::{
-    Backend, FORK_MARK, RESTORE_ANNOTATION, RESTORE_PREFIX_ANNOTATION, RESTORE_SAME_STORE_ANNOTATION,
+    ARRIVAL_MARK, Backend, FORK_MARK, RESTORE_ANNOTATION, RESTORE_PREFIX_ANNOTATION, RESTORE_SAME_STORE_ANNOTATION,
     RESTORE_VOLUMES_ANNOTATION, Record,
 };
 use berth_api::version::Version;
@@ -146,6 +146,9 @@ impl Request<'_> {
         }
         let earlier = tenant.annotation(RESTORE_ANNOTATION);
         let awaits_data = tenant.record().map_or(earlier.is_some(), |record| record.awaits_data);
+        if awaits_data && earlier.is_some_and(|id| id.starts_with(ARRIVAL_MARK)) {
+            return Err(format!("tenant {name} is arriving from another cluster: finish that, or cancel it"));
+        }
         let was_fork = earlier.is_some_and(|id| id.starts_with(FORK_MARK));
         match (awaits_data, self.is_fork && !(awaits_data && was_fork)) {
             (_, true) => Err(format!("tenant {name} exists: choose another name")),
@@ -158,6 +161,8 @@ impl Request<'_> {
     fn in_place(&self, tenant: &TenantCluster, around: &Surroundings) -> Result<Decision, String> {
         if tenant.spec.paused {
             return Err("the tenant is paused: set spec.paused to false first".into());
+        } else if tenant.record().is_some_and(Record::is_departing) {
+            return Err("the tenant is leaving this cluster, or has left it: restore it where it runs".into());
         }
         // That of a lost store has no version.
         let version = tenant.status.as_ref().and_then(|status| status.version.clone());

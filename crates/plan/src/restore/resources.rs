@@ -13,7 +13,7 @@ use crate::tenant::Home;
 use crate::tenant::authorities::{Purpose, cluster_api_secret};
 
 /// Of a spec: what would make a fork the same cluster, or clash with the other.
-const NOT_FOR_A_FORK: [&str; 10] = [
+const NOT_FOR_A_FORK: [&str; 11] = [
     "/argoCD",
     "/backup",
     "/certificates/ca",
@@ -22,6 +22,7 @@ const NOT_FOR_A_FORK: [&str; 10] = [
     "/deletion",
     "/endpoint/address",
     "/endpoint/extraNames",
+    "/endpoint/gatewayDomain",
     "/endpoint/port",
     "/endpoint/tunnelPort",
 ];

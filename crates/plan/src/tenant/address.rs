@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use berth_api::Reason;
 use berth_api::address::HostPort;
-use berth_api::gateway::GatewayRoute;
+use berth_api::gateway::{GatewayRoute, UNRESOLVED_DOMAIN};
 use berth_api::tenant::{Exposure, NodeAccess};
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,7 @@ impl Address {
     }
 
     /// Every name by which the API is dialled.
-    pub(super) fn api_names(&self) -> Vec<String> {
+    pub(crate) fn api_names(&self) -> Vec<String> {
         let routed = self.route.iter().map(|route| route.names.users());
         routed.chain([self.users.host(), self.nodes.host()]).collect()
     }
@@ -76,11 +76,12 @@ impl Address {
         let found = surroundings.gateway_service.ok_or_else(missing);
         let found = found.and_then(|service| host_of(service, surroundings.management, previous));
 
-        let users = match (&endpoint.address, &gateway.address, &gateway.domain) {
+        let resolves = names.domain() != UNRESOLVED_DOMAIN;
+        let users = match (&endpoint.address, &gateway.address, resolves) {
             (Some(address), ..) => host_port(address, endpoint.port.unwrap_or(gateway.port))?,
             (None, Some(address), _) => address.clone(),
-            (None, None, Some(_)) => HostPort::from_name(names.users(), gateway.port),
-            (None, None, None) => host_port(&found.clone()?, gateway.port)?,
+            (None, None, true) => HostPort::from_name(names.users(), gateway.port),
+            (None, None, false) => host_port(&found.clone()?, gateway.port)?,
         };
         let is_routed = users.host() == names.users() || surroundings.custom_names.contains(&users.host());
         let machines_dial = gateway.node_address.or_else(|| found.ok()?.parse().ok());
@@ -90,13 +91,14 @@ impl Address {
             nodes: HostPort::from_name(names.nodes(), gateway.port),
             tunnel: HostPort::from_name(names.tunnel(), gateway.port),
             hosts_line: machines_dial
-                .filter(|_| gateway.domain.is_none())
+                .filter(|_| !resolves)
                 .map(|ip| format!("{ip} {} {}", names.nodes(), names.tunnel())),
             route: Some(GatewayRoute {
                 names: names.clone(),
                 custom_names: surroundings.custom_names,
                 service: services::api_key(&tenant.home).name,
                 presence: None,
+                forward_to: None,
             }),
         })
     }
@@ -135,7 +137,7 @@ fn host_port(host: &str, port: u16) -> Result<HostPort, Cause> {
 }
 
 /// The name or IP address at which a Service of any type is reached from outside.
-pub(crate) fn host_of(service: &Service, management: &Management, previous: Option<&Address>) -> Result<String, Cause> {
+pub fn host_of(service: &Service, management: &Management, previous: Option<&Address>) -> Result<String, Cause> {
     let spec = service.spec.clone().unwrap_or_default();
     let is_ipv6 = listed(spec.ip_families.as_ref()).first().is_some_and(|family| family == "IPv6");
     let (host, waiting_for) = match spec.type_.as_deref().unwrap_or_default() {

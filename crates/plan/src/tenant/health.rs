@@ -43,6 +43,12 @@ impl<'a> Workloads<'a> {
         }
     }
 
+    /// Only fresh reads can tell that no write will follow.
+    pub fn control_plane_has_stopped(&self) -> bool {
+        let is_idle = |it: &crate::objects::Workload| it.is_observed && it.wanted == 0 && it.replicas == 0;
+        self.control_plane.pods.iter().all(|pod| pod.has_ended()) && self.control_plane.workload.iter().any(is_idle)
+    }
+
     pub fn api_server_ready(&self) -> Verdict {
         if ready_pods(&self.control_plane) > 0 { Ok(()) } else { Err(self.control_plane.cause()) }
     }

@@ -13,6 +13,7 @@ pub mod authorities;
 pub(crate) mod components;
 pub mod control_plane;
 pub mod credentials;
+pub mod departure;
 pub mod etcd;
 mod extras;
 pub mod gateway_names;
@@ -184,12 +185,13 @@ impl<'a> Tenant<'a> {
     ) -> Result<Self, Cause> {
         let (home, spec) = (Home::of(resource), &resource.spec);
         let no_range = || Cause::new(Reason::RecordDamaged, format!("{} names no service range", record::key(&home)));
+        let domain = spec.endpoint.gateway_domain.as_deref().unwrap_or(settings.gateway.domain());
         Ok(Self {
             version: version_of(resource, settings)?,
             ids,
             services: *record.service_cidrs.first().ok_or_else(no_range)?,
             images: ImageSource::new(settings).overridden_by(&spec.images),
-            gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), settings.gateway.domain()),
+            gateway_names: GatewayNames::new(&home.namespace, home.name.as_str(), domain),
             link: None,
             stopped: Stopped::None,
             has_run: !record.awaits_data && has_run(resource),

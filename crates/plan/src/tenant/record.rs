@@ -128,6 +128,7 @@ pub fn choose(resource: &TenantCluster, settings: &Settings, management: &Manage
         leftovers: Vec::new(),
         last_move: None,
         last_restore: None,
+        departure: None,
     })
 }
 

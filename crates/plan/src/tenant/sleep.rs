@@ -3,6 +3,7 @@
 use berth_api::TenantCluster;
 use berth_api::gateway::Presence;
 use berth_api::span::Span;
+use berth_api::tenant::Record;
 use berth_api::tenant::{
     Backend, RESTORE_ANNOTATION, SLEEP_ANNOTATION, SleepDepth, SleepState, SleepStatus, WAKE_ANNOTATION,
 };
@@ -97,7 +98,7 @@ pub fn obstacle(resource: &TenantCluster, transition: Transition) -> Option<&'st
             "it waits for a backup",
         ),
         (resource.labels().contains_key(SPARE_LABEL), "it stands ready in a pool"),
-        (record.is_some_and(|it| it.active_transfer().is_some()), "its data is being moved or restored"),
+        (record.is_some_and(Record::is_in_transit), "its data is being moved or restored"),
     ];
     hindrances.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why)
 }

@@ -5,6 +5,8 @@
 //!    └───────────┴───────────┴─ a failure, or another wish ──────────► Clearing the new one
 //! ```
 //!
+//! A tenant that arrives from a cluster which still serves pauses with that one, and waits in `Sealed` for the handover.
+//!
 //! A place that cannot be cleared in time becomes a leftover, which holds up nothing and is tried again.
 //!
 //! All of the state is in the record. A reconcile acts only on the record as it found it stored.
@@ -14,8 +16,10 @@ use berth_api::condition::{self, Conditioned, STORAGE_READY};
 use berth_api::names::digest;
 use berth_api::tenant::RESTORE_VOLUMES_ANNOTATION;
 use berth_api::tenant::TransferPurpose::{Move, Restore};
-use berth_api::tenant::TransferStage::{Clearing, Filling, Pausing, Sealing};
-use berth_api::tenant::{Backend, RESTORE_ANNOTATION, Record, Storage, StorageRecord, Transfer, TransferEnd};
+use berth_api::tenant::TransferStage::{Clearing, Filling, Pausing, Sealed, Sealing};
+use berth_api::tenant::{
+    ARRIVAL_MARK, Backend, DepartureStage, RESTORE_ANNOTATION, Record, Storage, StorageRecord, Transfer, TransferEnd,
+};
 use berth_api::volume::{SUFFIX_LENGTH, VolumeChoice};
 use berth_api::{Reason, TenantCluster};
 use jiff::{SignedDuration, Timestamp};
@@ -29,7 +33,7 @@ use crate::verdict::{Cause, Verdict};
 
 /// Each try may stop the tenant for a while. A change of the spec ends the wait.
 const RETRY: SignedDuration = SignedDuration::from_mins(15);
-const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
+pub(super) const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
 const LONGEST_CLEARING: SignedDuration = SignedDuration::from_mins(5);
 const CLEARING_RETRY: SignedDuration = SignedDuration::from_mins(5);
 const LONGEST_PREPARATION: SignedDuration = SignedDuration::from_mins(10);
@@ -56,10 +60,19 @@ pub fn steer(
     link: Option<&Link>,
     now: Timestamp,
 ) {
+    if record.is_departing() {
+        return;
+    }
     let asked = resource.annotations().get(RESTORE_ANNOTATION);
     // An empty cluster never takes the place of one that has run.
-    record.awaits_data &= asked.is_some() || has_lost_its_data(resource);
+    let mut ids = record.transfer.iter().map(|it| &it.id).chain(record.last_restore.iter().map(|it| &it.id));
+    // Nor does a copy start beside the cluster that it was made of.
+    let is_arriving = ids.any(|id| id.starts_with(ARRIVAL_MARK));
+    record.awaits_data &= asked.is_some() || is_arriving || has_lost_its_data(resource);
     let restore = asked.filter(|id| record.last_restore.as_ref().is_none_or(|end| end.id != **id));
+    // Only a new tenant can arrive.
+    let restore =
+        restore.filter(|id| !id.starts_with(ARRIVAL_MARK) || (record.awaits_data && !has_lost_its_data(resource)));
     let id = move_id(resource);
     let is_resting =
         record.last_move.as_ref().is_some_and(|it| it.id == id && it.failure.is_some() && now < after(it.at, RETRY));
@@ -71,7 +84,7 @@ pub fn steer(
             Move => wanted.is_some_and(|wanted| !storage::is_elsewhere(wanted, other)),
             Restore => restore == Some(id) && (wanted.is_none() || !record.awaits_data),
         };
-        if !is_wanted && *stage != Clearing {
+        if !is_wanted && !matches!(stage, Clearing | Sealed) {
             end(record, Err("it was called off".into()), now);
         }
         return;
@@ -173,6 +186,8 @@ pub fn advance(record: &mut Record, progress: Progress, now: Timestamp) {
         (Clearing, Progress::Pending(why) | Progress::Failed(why)) => {
             record.leftovers.extend(record.transfer.take().map(|it| Transfer { since: now, failure: Some(why), ..it }));
         }
+        // The other cluster may have handed it over, and then this is the only copy that can run.
+        (Sealed, Progress::Pending(_) | Progress::Failed(_)) => {}
         (_, Progress::Failed(why)) => end(record, Err(why), now),
         (Pausing | Sealing, Progress::Pending(why)) if lasted > LONGEST_PAUSE => {
             end(record, Err(format!("the tenant was stopped for too long: {why}")), now);
@@ -181,12 +196,13 @@ pub fn advance(record: &mut Record, progress: Progress, now: Timestamp) {
             end(record, Err(why), now);
         }
         (_, Progress::Pending(_)) => {}
-        (Filling, Progress::Done(_)) if !record.awaits_data || transfer.stops_workers => {
+        (Filling, Progress::Done(_)) if !record.awaits_data || transfer.stops_workers || transfer.is_arrival() => {
             (transfer.stage, transfer.since) = (Pausing, now);
         }
         // The pause is one stretch, with one deadline.
         (Pausing, Progress::Done(_)) => transfer.stage = Sealing,
-        (Filling | Sealing, Progress::Done(_)) => end(record, Ok(()), now),
+        (Sealing, Progress::Done(_)) if transfer.is_arrival() => transfer.stage = Sealed,
+        (Filling | Sealing | Sealed, Progress::Done(_)) => end(record, Ok(()), now),
     }
 }
 
@@ -214,7 +230,9 @@ fn end(record: &mut Record, outcome: Result<(), String>, now: Timestamp) {
 
 /// Whether no API server may run.
 pub fn holds_the_api(record: &Record) -> bool {
-    record.awaits_data || record.transfer.as_ref().is_some_and(|it| matches!(it.stage, Pausing | Sealing))
+    record.awaits_data
+        || record.departure_stage() > DepartureStage::Copying
+        || record.transfer.as_ref().is_some_and(|it| matches!(it.stage, Pausing | Sealing))
 }
 
 /// For `UpToDate`. `note` is what the stage waits for.
@@ -224,7 +242,8 @@ pub fn verdict(record: &Record, is_elsewhere: bool, note: &str) -> Verdict {
         Some(Transfer { purpose, stage, .. }) => {
             let doing = match stage {
                 Filling => "the data is being copied",
-                Pausing | Sealing => "the control plane is stopped for the change to the new data",
+                _ if record.transfer.iter().any(Transfer::is_arrival) => "it takes over from another cluster",
+                Pausing | Sealing | Sealed => "the control plane is stopped for the change to the new data",
                 Clearing => "the data that is not in use is being erased",
             };
             Err(Cause::new(

@@ -15,14 +15,16 @@ use berth_api::backup_job::{StoreAccess, StoreLocation};
 use berth_api::connection::{Connection, Tls};
 use berth_api::data_store::Driver;
 use futures::future::try_join_all;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::scan::Scan;
 pub use self::watch::{Changes, Watch};
 use crate::accounts::{self, Admin};
-use crate::etcd::Client;
 use crate::etcd::messages::{Comparison, TransactionAnswer};
 use crate::etcd::messages::{Lease, LeaseRequest, Page, Put, Range, RangeAnswer, Transaction, TransactionPart};
+use crate::etcd::{self, Client};
 use crate::room::Room;
 use crate::{Error, Result};
 
@@ -47,12 +49,43 @@ pub struct Entry {
 
 pub struct Data {
     client: Client,
-    location: StoreLocation,
-    can_skip: bool,
+    prefix: String,
+    server: Server,
+    /// The SQL database, if no other kine uses it.
+    unshared: Option<Connection>,
     longest_key: usize,
     room: Option<Room>,
     /// By their seconds.
     granted: Mutex<HashMap<u32, (i64, Instant)>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Server {
+    OwnEtcd,
+    OtherEtcd,
+    Kine,
+}
+
+/// For HTTP/2 to begin on.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// A connection that is logged in, for [`Data::over`] at the other end of a line.
+pub async fn dial(location: &StoreLocation) -> Result<Box<dyn Duplex>> {
+    let (servers, tls) = match &location.access {
+        StoreAccess::Kine { socket, .. } => {
+            return Ok(Box::new(UnixStream::connect(socket).await.map_err(Error::unreachable)?));
+        }
+        StoreAccess::SharedEtcd { .. } => connection(location).map(|it| (it.servers, it.tls.unwrap_or_default()))?,
+        StoreAccess::OwnEtcd { server, .. } => (vec![server.clone()], own_tls(location)),
+    };
+    etcd::dial_any(&servers, &tls).await
+}
+
+fn own_tls(location: &StoreLocation) -> Tls {
+    let [ca, certificate, key] =
+        ["ca.crt", "tls.crt", "tls.key"].map(|it| std::fs::read_to_string(location.files.join(it)).ok());
+    Tls { ca, client: certificate.zip(key) }
 }
 
 fn connection(location: &StoreLocation) -> Result<Connection> {
@@ -63,30 +96,41 @@ fn connection(location: &StoreLocation) -> Result<Connection> {
 impl Data {
     pub async fn open(location: &StoreLocation) -> Result<Self> {
         let mut longest_key = usize::MAX;
-        let client = match &location.access {
+        let (client, server) = match &location.access {
             StoreAccess::Kine { socket, .. } => {
                 let (client, database) = (Client::connect_locally(socket).await?, connection(location)?);
                 if database.driver == Driver::MySQL {
                     Admin::connect(&database).await?.mend_table().await?;
                     longest_key = accounts::LONGEST_KEY_IN_MYSQL;
                 }
-                client
+                (client, Server::Kine)
             }
-            StoreAccess::SharedEtcd { .. } => accounts::etcd::Session::open(&connection(location)?).await?.0,
+            StoreAccess::SharedEtcd { .. } => {
+                (accounts::etcd::Session::open(&connection(location)?).await?.0, Server::OtherEtcd)
+            }
             StoreAccess::OwnEtcd { server, .. } => {
-                let [ca, certificate, key] =
-                    ["ca.crt", "tls.crt", "tls.key"].map(|it| std::fs::read_to_string(location.files.join(it)).ok());
-                Client::connect(server, &server.host(), &Tls { ca, client: certificate.zip(key) }).await?
+                (Client::connect(server, &server.host(), &own_tls(location)).await?, Server::OwnEtcd)
             }
         };
-        let room = Room::of(&location.access);
-        let mut data =
-            Self { client, location: location.clone(), can_skip: false, longest_key, room, granted: Mutex::default() };
-        data.revision().await?;
-        if let StoreAccess::Kine { exclusive, .. } = location.access {
-            data.can_skip = exclusive || !data.has_neighbours().await?;
+        let mut data = Self::of(client, location.prefix.clone(), server).await?;
+        (data.longest_key, data.room) = (longest_key, Room::of(&location.access));
+        if let StoreAccess::Kine { exclusive, .. } = location.access
+            && (exclusive || !data.has_neighbours().await?)
+        {
+            data.unshared = Some(connection(location)?);
         }
         Ok(data)
+    }
+
+    /// For a store that is to be read, on a connection from [`dial`].
+    pub async fn over(stream: impl Duplex + 'static, prefix: String, is_kine: bool) -> Result<Self> {
+        Self::of(Client::over(stream).await?, prefix, if is_kine { Server::Kine } else { Server::OtherEtcd }).await
+    }
+
+    async fn of(client: Client, prefix: String, server: Server) -> Result<Self> {
+        let (unshared, room, granted) = Default::default();
+        let data = Self { client, prefix, server, unshared, longest_key: usize::MAX, room, granted };
+        data.revision().await.map(|_| data)
     }
 
     /// How many writes are worth having under way at once.
@@ -95,15 +139,15 @@ impl Data {
     }
 
     pub fn is_kine(&self) -> bool {
-        matches!(self.location.access, StoreAccess::Kine { .. })
+        self.server == Server::Kine
     }
 
     fn is_own_etcd(&self) -> bool {
-        matches!(self.location.access, StoreAccess::OwnEtcd { .. })
+        self.server == Server::OwnEtcd
     }
 
     pub fn prefix(&self) -> &str {
-        &self.location.prefix
+        &self.prefix
     }
 
     /// For a few bytes.
@@ -130,13 +174,13 @@ impl Data {
 
     /// For an etcd. Unlike a transaction, it is allowed in one that is full.
     pub async fn delete_all(&self) -> Result<()> {
-        let key = |rest: &str| format!("{}/{rest}", self.location.prefix);
+        let key = |rest: &str| format!("{}/{rest}", self.prefix);
         self.client.delete_range(&key(""), &key("~")).await?;
         self.client.delete_range(&key("~filler/"), &key("~filler0")).await
     }
 
     fn whole(&self, key: &[u8]) -> Vec<u8> {
-        [self.location.prefix.as_bytes(), b"/", key].concat()
+        [self.prefix.as_bytes(), b"/", key].concat()
     }
 
     pub async fn revision(&self) -> Result<i64> {
@@ -223,14 +267,12 @@ impl Data {
 
     /// Whether its revision can leap, which takes an SQL database that no other kine uses.
     pub fn can_skip(&self) -> bool {
-        self.can_skip
+        self.unshared.is_some()
     }
 
     /// Whether there are keys before or after the tenant's.
     async fn has_neighbours(&self) -> Result<bool> {
-        for (key, end) in
-            [(b"/".to_vec(), self.whole(b"")), (format!("{}0", self.location.prefix).into(), b"0".to_vec())]
-        {
+        for (key, end) in [(b"/".to_vec(), self.whole(b"")), (format!("{}0", self.prefix).into(), b"0".to_vec())] {
             let answer: RangeAnswer =
                 self.client.call_slowly("KV/Range", &Page { key, end, limit: 2, revision: 0 }).await?;
             if answer.entries.iter().any(|found| found.key != HEALTH_KEY && !found.key.starts_with(&self.whole(b""))) {
@@ -244,8 +286,8 @@ impl Data {
     /// changes. kine may not be used again in this pod.
     pub async fn raise_past(&self, floor: i64) -> Result<()> {
         let (mut revision, lanes) = (self.revision().await?, i64::try_from(self.lanes()).unwrap_or(1));
-        if self.can_skip() && floor > revision + SHORT_WAY {
-            return Admin::connect(&connection(&self.location)?).await?.skip_to(floor + 1).await;
+        if let Some(database) = self.unshared.as_ref().filter(|_| floor > revision + SHORT_WAY) {
+            return Admin::connect(database).await?.skip_to(floor + 1).await;
         }
         let key = |lane| format!("~filler/{lane}").into_bytes();
         while revision <= floor {

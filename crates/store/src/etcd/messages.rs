@@ -23,8 +23,12 @@ pub struct Header {
 pub struct KeyValue {
     #[prost(bytes, tag = "1")]
     pub key: Vec<u8>,
+    #[prost(int64, tag = "2")]
+    pub create_revision: i64,
     #[prost(int64, tag = "3")]
     pub mod_revision: i64,
+    #[prost(int64, tag = "4")]
+    pub version: i64,
     #[prost(bytes, tag = "5")]
     pub value: Vec<u8>,
     #[prost(int64, tag = "6")]
@@ -167,6 +171,15 @@ pub struct Lease {
     #[prost(int64, tag = "2")]
     pub id: i64,
     #[prost(int64, tag = "3")]
+    pub seconds: i64,
+}
+
+/// As it is in the database.
+#[derive(Clone, PartialEq, Message)]
+pub struct StoredLease {
+    #[prost(int64, tag = "1")]
+    pub id: i64,
+    #[prost(int64, tag = "2")]
     pub seconds: i64,
 }
 

@@ -15,6 +15,7 @@ use self::messages::{
     MemberList, MemberListAnswer, NewWatch, Put, Range, RangeAnswer, Status, Transaction, TransactionPart,
     WatchRequest,
 };
+use crate::data::Duplex;
 use crate::{Error, Result, tls, within};
 
 const QUICK: Duration = Duration::from_secs(5);
@@ -26,18 +27,37 @@ const PUTS_IN_A_TRANSACTION: usize = 100;
 
 pub struct Client(Channel);
 
+async fn dial(server: &HostPort, name: &str, tls: &Tls) -> Result<Box<dyn Duplex>> {
+    let secure = async { tls::secure(tls::dial(server).await?, name, tls, b"h2").await };
+    Ok(Box::new(within(QUICK, Box::pin(secure)).await?))
+}
+
+/// With the first member that answers.
+pub async fn dial_any(servers: &[HostPort], tls: &Tls) -> Result<Box<dyn Duplex>> {
+    let mut outcome = Err(Error::Unfit("no server is named".into()));
+    for server in servers {
+        outcome = dial(server, &server.host(), tls).await;
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
 impl Client {
     /// `name` is what the member's certificate must be for.
     pub async fn connect(server: &HostPort, name: &str, tls: &Tls) -> Result<Self> {
-        let open = async { Channel::open(tls::secure(tls::dial(server).await?, name, tls, b"h2").await?).await };
-        within(QUICK, Box::pin(open)).await.map(Self)
+        Self::over(dial(server, name, tls).await?).await
     }
 
     /// For kine, which checks no credentials.
     pub async fn connect_locally(socket: &std::path::Path) -> Result<Self> {
-        let open =
-            async { Channel::open(tokio::net::UnixStream::connect(socket).await.map_err(Error::unreachable)?).await };
-        within(QUICK, Box::pin(open)).await.map(Self)
+        let open = async { tokio::net::UnixStream::connect(socket).await.map_err(Error::unreachable) };
+        Self::over(within(QUICK, open).await?).await
+    }
+
+    pub(crate) async fn over(stream: impl Duplex + 'static) -> Result<Self> {
+        within(QUICK, Box::pin(Channel::open(stream))).await.map(Self)
     }
 
     pub async fn status(&self) -> Result<Status> {

@@ -19,6 +19,7 @@ mod etcd;
 mod examples;
 mod extras;
 mod flags;
+mod handovers;
 mod hosts;
 mod images;
 mod ingress;

@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
+use super::halt::Halt;
 use super::hooks::Hooks;
 use super::pause::{Pause, pods_using};
 use super::{Connection, claim};
@@ -32,6 +33,7 @@ pub struct Backup {
     scanners: BTreeMap<String, Scanner>,
     last_pass: Option<File>,
     hidden: Vec<claim::Hidden>,
+    halt: Option<Halt>,
 }
 
 impl Backup {
@@ -42,7 +44,12 @@ impl Backup {
                 self.scanners.insert(volume.clone(), Scanner::new(volume, &path, claim::scratch())?);
             }
         }
-        self.send(Pass::live(claim::root())?, connection)
+        self.send(if self.halt.is_some() { Pass::Frozen } else { Pass::live(claim::root())? }, connection)
+    }
+
+    pub fn halt(&mut self) -> Result<()> {
+        self.halt = Some(self.halt.take().map_or_else(Halt::new, Ok)?);
+        Ok(())
     }
 
     fn send(&mut self, pass: Pass, connection: &mut Connection) -> Result<()> {

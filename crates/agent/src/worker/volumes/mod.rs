@@ -3,6 +3,7 @@
 mod backup;
 pub(super) mod claim;
 mod freezer;
+mod halt;
 mod hooks;
 mod pause;
 mod restore;
@@ -54,6 +55,7 @@ fn answer(frame: Frame<Request>, backup: &mut Backup, connection: &mut Connectio
         Frame::Message(Request::Release(directories)) => return backup.release(&directories, connection),
         Frame::Message(Request::Copy(directories)) => backup.copy(&directories, connection)?,
         Frame::Message(Request::Prepare { volumes, hooks }) => backup.prepare(volumes, hooks)?,
+        Frame::Message(Request::Halt) => backup.halt()?,
         Frame::Message(Request::Sync) => claim::sync()?,
         Frame::Message(Request::Freeze(milliseconds)) => backup.freeze(Duration::from_millis(milliseconds))?,
         Frame::Message(Request::Fill(directories)) => restore::fill(&directories, connection)?,

@@ -98,7 +98,7 @@ fn tell_of_cron_jobs(count: i64) {
 }
 
 #[derive(clap::Args)]
-struct StorageChoice {
+pub struct StorageChoice {
     /// Keep the new tenant's data in this DataStore, and not where the original has it
     #[arg(long, value_name = "NAME")]
     datastore: Option<String>,
@@ -108,7 +108,7 @@ struct StorageChoice {
 }
 
 impl StorageChoice {
-    fn spec(&self) -> Option<RestoreStorage> {
+    pub fn spec(&self) -> Option<RestoreStorage> {
         let data_store = self.datastore.as_deref().map(Into::into);
         (self.own_etcd || data_store.is_some()).then_some(RestoreStorage { data_store })
     }

@@ -70,7 +70,9 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         restores,
         ..Around::default()
     };
-    if resource.record().is_some_and(berth_plan::pool::volume_servers::is_store_changing) {
+    if resource.is_handed_over() {
+        around.volume_servers = crate::controllers::pool::pools_with_pods(&resource.key(), |_| true, context).await?;
+    } else if resource.record().is_some_and(berth_plan::pool::volume_servers::is_store_changing) {
         around.volume_servers = crate::controllers::pool::volume_servers(&resource.key(), context).await?;
     }
     if !gateway_names::asked(resource).is_empty() {
@@ -81,10 +83,12 @@ async fn surroundings(resource: &TenantCluster, context: &Context<'_>) -> Result
         let workloads = berth_plan::shared::namespace::set(&home);
         around.volumes.0.extend(read.inventory_of(&workloads, &[kind::NAMESPACE]).await?.0);
     }
-    if resource.is_deleted() {
+    if resource.is_deleted() || resource.is_handed_over() {
         for set in [load_balancers::set(resource), ingress::set(&home), registration::argo_cd_set(&home)] {
             around.published.0.extend(context.inventory(&set).await?.0);
         }
+    }
+    if resource.is_deleted() {
         let naming = |kind| Selection {
             kind,
             namespace: Some(home.namespace.clone()),

@@ -58,7 +58,7 @@ pub fn running<'a>(pool: &Pool, found: &'a Virtual) -> impl Iterator<Item = &'a 
 
 /// Whether its workers run no pods for now.
 pub fn is_stopped(tenant: &TenantCluster) -> bool {
-    tenant.is_asleep() || volume_servers::are_stopped_for_a_restore(tenant)
+    tenant.is_asleep() || tenant.is_handed_over() || volume_servers::are_stopped_for_a_restore(tenant)
 }
 
 fn resized(replicas: i32, asleep: Option<i32>) -> Value {
@@ -74,13 +74,18 @@ fn stop(pool: &Pool, found: &Virtual, tenant: &TenantCluster, plan: &mut Plan) -
     if let Some(size @ 1..) = found.inventory.workload(&pool.workers_key()).map(|it| it.wanted) {
         plan.run(Api::Management.patch(pool.workers_key(), resized(0, Some(size))))?;
     }
+    if tenant.is_handed_over() {
+        drain::hurry(&mut plan.actions, found.pods.iter().filter(|pod| pod.is_deleted()))?;
+    }
     plan.status.ready_replicas = Some(0);
     plan.conditions.set(READY, Err(why_stopped(tenant)));
     Ok(Next::DORMANT)
 }
 
 pub(super) fn why_stopped(tenant: &TenantCluster) -> Cause {
-    if tenant.is_asleep() {
+    if tenant.is_handed_over() {
+        Cause::new(Reason::HandedOver, "its tenant has left this cluster")
+    } else if tenant.is_asleep() {
         Cause::new(Reason::Asleep, "its tenant sleeps")
     } else {
         Cause::new(Reason::Restoring, "its workers are stopped for a restore")

@@ -30,7 +30,7 @@ pub struct Observed<'a> {
 }
 
 pub fn inputs(resource: &TenantCluster) -> Value {
-    json!(has_data(resource))
+    json!([has_data(resource), resource.is_handed_over()])
 }
 
 fn has_data(resource: &TenantCluster) -> bool {

@@ -41,7 +41,7 @@ pub fn inputs(resource: &TenantCluster) -> Value {
 fn may_advance(resource: &TenantCluster) -> bool {
     let is_queued = condition::find(resource.conditions(), ADDONS_UP_TO_DATE).is_some();
     // Data that is on its way is under the keys of now.
-    resource.is(APPLIED) && !is_queued && resource.record().is_some_and(|record| record.active_transfer().is_none())
+    resource.is(APPLIED) && !is_queued && resource.record().is_some_and(|record| !record.is_in_transit())
 }
 
 impl Observed<'_> {

@@ -108,7 +108,7 @@ impl<'a> Basics<'a> {
 
 /// While it is not, only [`control_plane`] does anything.
 pub fn is_managed(resource: &TenantCluster) -> bool {
-    !resource.spec.paused && !resource.is_deleted()
+    !resource.spec.paused && !resource.is_deleted() && !resource.is_handed_over()
 }
 
 /// Whether its API has run, and nothing keeps it from running now.

@@ -2,6 +2,7 @@
 
 use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, LOAD_BALANCERS_READY};
 use berth_api::gateway::Presence;
+use berth_api::tenant::Record;
 use berth_api::tenant::{SLEEP_ANNOTATION, SleepState, SleepStatus};
 use berth_api::{Reason, TenantCluster};
 use jiff::Timestamp;
@@ -65,7 +66,7 @@ impl Observed<'_> {
     }
 
     fn read(&self, now: Timestamp) -> Result<Reading, crate::verdict::Cause> {
-        let is_transferred = self.resource.record().is_some_and(|record| record.active_transfer().is_some());
+        let is_transferred = self.resource.record().is_some_and(Record::is_in_transit);
         let visits = Visits { is_awaited: self.visits.is_awaited || is_transferred, ..self.visits };
         rules::read(self.resource, &self.before(), visits, now)
     }

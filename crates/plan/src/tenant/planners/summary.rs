@@ -1,6 +1,7 @@
 //! The parts of a tenant's status that follow from the others. They are set in the same write, so they never disagree.
 
 use berth_api::condition::{self, ADDONS_APPLIED, APPLIED, CONTROL_PLANE_READY, READY, STORAGE_READY, TUNNEL_READY};
+use berth_api::tenant::Record;
 use berth_api::tenant::SleepState;
 use berth_api::{Reason, TenantCluster};
 use jiff::Timestamp;
@@ -27,7 +28,7 @@ impl Reconciled for TenantCluster {
             sleep.state = SleepState::Awake;
         }
         let state = status.sleep.as_ref().map(|sleep| sleep.state).unwrap_or_default();
-        let is_away = status.record.as_ref().is_some_and(|record| record.active_transfer().is_some());
+        let is_away = status.record.as_ref().is_some_and(Record::is_in_transit);
         if let Some(route) = &mut status.gateway {
             route.presence = presence(self, state, is_away);
         }

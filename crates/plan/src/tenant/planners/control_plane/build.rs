@@ -81,6 +81,11 @@ pub fn build<'a>(
     // Pods must not be rolled for files that were never stored.
     members.apply(&mut plan.actions, credentials.objects(home).into_iter().chain(files))?;
     report(home, &address, &authorities, &credentials, plan);
+    // The last address is from a ConfigMap, which the tenant's owner can write, and the gateway believes a route.
+    if is_new_address {
+        let presence = plan.status.gateway.as_ref().and_then(|route| route.presence);
+        plan.status.gateway = address.route.clone().map(|route| GatewayRoute { presence, ..route });
+    }
 
     let minor = isolated.and(claimed).and(keep_pod_monitor(&tenant, &mut members, plan));
     let written = roll_out(observed, &address, workloads, &mut members, plan).and_then(|()| {
@@ -155,8 +160,6 @@ fn report(home: &Home, address: &Address, authorities: &Authorities, credentials
     expiry.ca_expires_at = signers.iter().map(|signer| signer.authority.certificate().not_after).min();
     (expiry.leaves_expire_at, expiry.leaves_renew_at) = (Some(credentials.expire_at), Some(credentials.renew_at));
     status.nodes = Some(address.node_access());
-    let presence = status.gateway.as_ref().and_then(|route| route.presence);
-    status.gateway = address.route.clone().map(|route| GatewayRoute { presence, ..route });
     status.kubeconfig_secret = Some(credentials::kubeconfig_key(home).name);
 }
 

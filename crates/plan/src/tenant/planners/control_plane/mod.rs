@@ -3,6 +3,7 @@
 //! One planner has both, since no API server may run while a move or a restore changes to the new data.
 
 mod build;
+mod departure;
 mod discard;
 mod erase;
 mod link;
@@ -108,12 +109,13 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
         Some(admission.resource.spec.sleep.times()).filter(|it| *it != resource.spec.sleep.times());
     plan.conditions.set_if_relevant(ALLOWED, admission.allowed.clone());
     let workloads = observed.basics.workloads();
-    let is_suspended = resource.is_asleep() && keeps_its_pods(&admission.resource, &workloads);
+    let is_suspended =
+        resource.is_asleep() && !resource.is_handed_over() && keeps_its_pods(&admission.resource, &workloads);
     unless_overtaken(plan.actions.run_all(suspension::tell(&workloads.control_plane.pods, is_suspended, plan.now)))?;
     if !admission.was_admitted {
         admission.allowed.clone().unwrap_or(Ok(()))?;
     }
-    if transfer::steer(observed, &admission, plan) {
+    if departure::steer(observed, plan) || transfer::steer(observed, &admission, plan) {
         return Ok(Next::POLLING);
     }
     if resource.record().is_some_and(|record| record.discards_store) {
@@ -124,7 +126,9 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     plan.status.selector = Some(built.tenant.home.selector(CONTROL_PLANE));
     judge_surroundings(observed, built.tenant.version, plan);
     let is_held = admission.whole.as_ref().is_err_and(|it| it.reason == Reason::UpgradeWaiting);
-    if resource.is_asleep() {
+    if resource.is_handed_over() {
+        return departure::stand_in(observed, &built.tenant, plan).and_then(|next| built.applied.map(|()| next));
+    } else if resource.is_asleep() {
         // An upgrade takes a tenant that runs.
         if is_held {
             plan.run(Action::wake(resource.key()))?;
@@ -134,7 +138,9 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     }
 
     let storage = judge_storage(observed, &built, &workloads, plan);
+    departure::share(observed, &built.tenant, plan)?;
     let moved = transfer::advance(observed, &admission, &built, &workloads, plan)?;
+    let moved = crate::tenant::departure::verdict(&built.tenant.record).and(moved);
     let mut api_server = workloads.api_server_ready();
     if built.tenant.stopped != Stopped::None {
         api_server = moved.clone().and(Err(Cause::new(Reason::Starting, "the control plane is starting")));
@@ -172,7 +178,9 @@ fn keep_alive(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     built.applied?;
 
     // Watches tell of all else.
-    let has_deadline = |record: &berth_api::tenant::Record| record.transfer.is_some() || admission.next.is_some();
+    let has_deadline = |record: &berth_api::tenant::Record| {
+        record.transfer.is_some() || record.is_departing() || admission.next.is_some()
+    };
     Ok(match &plan.status.record {
         record if is_held || built.minor.is_err() || built.link.is_err() || record.iter().any(has_deadline) => {
             Next::WATCHING
@@ -198,12 +206,15 @@ fn keeps_its_pods(resource: &TenantCluster, workloads: &Workloads) -> bool {
     resource.spec.sleep.is_light() && has_run(resource) && has_pods
 }
 
-/// Which workloads of a tenant that sleeps have no pods. A backup or a fork needs only the storage.
+/// Which workloads of a tenant that sleeps, or has left, have no pods. A backup or a fork needs only the storage.
 fn stopped(observed: &Observed, workloads: &Workloads) -> Stopped {
     let (resource, around) = (observed.basics.resource, &observed.around);
     let is_forked = |it: &Restore| it.spec.from.cluster.as_deref() == Some(resource.name()) && it.needs_its_source();
     let is_read = around.backups.iter().any(|it| !it.has_ended()) || around.restores.iter().any(is_forked);
-    match (resource.is_asleep(), is_read || !workloads.control_plane.pods.iter().all(|pod| pod.has_ended())) {
+    match (
+        resource.is_asleep() || resource.is_handed_over(),
+        is_read || !workloads.control_plane.pods.iter().all(|pod| pod.has_ended()),
+    ) {
         (false, _) => Stopped::None,
         (true, true) => Stopped::ControlPlane,
         (true, false) => Stopped::All,

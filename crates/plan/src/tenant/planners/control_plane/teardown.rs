@@ -87,7 +87,7 @@ fn remove(observed: &Observed, plan: &mut Plan) -> Result<Vec<Key>> {
     Ok(left)
 }
 
-fn delete_all(inventory: &Inventory, plan: &mut Plan) -> Result<Vec<Key>> {
+pub(super) fn delete_all(inventory: &Inventory, plan: &mut Plan) -> Result<Vec<Key>> {
     let staying = inventory.0.iter().filter(|(_, found)| !is_terminating(found));
     plan.actions.run_all(staying.map(|(key, found)| Api::Management.delete_at(key, found)))?;
     Ok(inventory.0.keys().cloned().collect())

@@ -4,20 +4,20 @@ use berth_api::Reason;
 use berth_api::backup_job::JobResult;
 use berth_api::condition::{CLEANED_UP, Conditioned, ETCD_UP_TO_DATE, STORAGE_READY};
 use berth_api::names::COMPONENT_LABEL;
-use berth_api::tenant::{Backend, RESTORE_SAME_STORE_ANNOTATION, Record, Transfer, TransferPurpose, TransferStage};
+use berth_api::tenant::{
+    Backend, HANDED_OVER_ANNOTATION, RESTORE_SAME_STORE_ANNOTATION, Record, SOURCE_STOPPED_ANNOTATION, Transfer,
+    TransferPurpose, TransferStage,
+};
 use berth_api::volume::VolumeChoice;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Resource;
-use serde_json::json;
 
 use super::super::{Admission, Plan};
 use super::build::Built;
 use super::erase::erase;
 use super::{Observed, link};
 use crate::backup_job::{self, BACKUP_JOB, Orders};
-use crate::objects::Workload;
-use crate::objects::{Key, PodExt, Typed, is_terminating, kind, merged};
+use crate::objects::{Key, Typed, is_terminating, kind};
 use crate::pool::volume_servers::{Need, is_drill};
 use crate::reconcile::{Api, Members};
 use crate::tenant::etcd::member_config::{self, MemberConfig};
@@ -78,6 +78,8 @@ pub fn advance(
     let tenant = &built.tenant;
     let current = tenant.record.transfer.as_ref().map(|transfer| backup_job::key(&tenant.home, transfer));
     let jobs = observed.basics.pods.iter().filter(|pod| pod.label(COMPONENT_LABEL) == Some(BACKUP_JOB));
+    let shares = super::departure::job_key(tenant);
+    let jobs = jobs.filter(|pod| Some(pod.key()) != shares);
     let (own, earlier): (Vec<_>, Vec<_>) = jobs.partition(|pod| Some(pod.key()) == current);
     plan.actions.run_all(earlier.iter().filter(|pod| !pod.is_deleted()).map(|pod| Api::Management.delete(*pod)))?;
     let is_alone = !earlier.iter().any(|pod| matches!(backup_job::progress(pod, &[]), Progress::Pending(_)));
@@ -123,11 +125,16 @@ struct Stage<'a> {
 impl Stage<'_> {
     fn work(&self, pod: Option<&Pod>, plan: &mut Plan) -> Result<Progress> {
         let Self { observed: Observed { basics, .. }, built: Built { tenant, other, .. }, workloads, transfer } = *self;
-        if transfer.stage == TransferStage::Pausing {
-            let control_plane = &workloads.control_plane;
-            let is_idle = |it: &Workload| it.is_observed && it.wanted == 0 && it.replicas == 0;
-            let has_stopped = control_plane.pods.iter().all(|pod| pod.has_ended())
-                && control_plane.workload.as_ref().is_some_and(is_idle);
+        let awaited = match transfer.stage {
+            TransferStage::Pausing if transfer.is_arrival() => Some((SOURCE_STOPPED_ANNOTATION, "that is to stop")),
+            TransferStage::Sealed => Some((HANDED_OVER_ANNOTATION, "that is to hand it over")),
+            _ => None,
+        };
+        if let Some((annotation, why)) = awaited {
+            let is_told = basics.resource.annotation(annotation) == Some(&transfer.id);
+            return Ok(if is_told { Progress::Done(JobResult::default()) } else { Progress::Pending(why.into()) });
+        } else if transfer.stage == TransferStage::Pausing {
+            let has_stopped = workloads.control_plane_has_stopped();
             let has_stopped =
                 has_stopped && (!transfer.stops_workers || self.observed.around.volume_servers.have_stopped());
             // The last copy must miss no write, whatever a cache says.
@@ -161,11 +168,8 @@ impl Stage<'_> {
         if tenant.link.is_none() && !is_clearing && !plan.conditions.is_true(STORAGE_READY) {
             return not_ready();
         }
-        if let Some(mut job) = backup_job::for_transfer(tenant, other, transfer, &self.orders(other, plan.now)?) {
-            let owned = json!({ "metadata": { "ownerReferences": [basics.resource.owner_ref(&())] } });
-            job.body = merged(merged(job.body, json!({ "metadata": tenant.home.set.metadata() })), owned);
-            plan.run(Api::Management.create(job))?;
-        }
+        let job = backup_job::for_transfer(tenant, other, transfer, &self.orders(other, plan.now)?);
+        plan.actions.run_all(job.map(|job| Api::Management.create(backup_job::owned_by(basics.resource, job))))?;
         Ok(Progress::Pending("the backup job is at work".into()))
     }
 
@@ -197,7 +201,7 @@ impl Stage<'_> {
         let need = match self.transfer.stage {
             TransferStage::Filling => Some(Need::Writing),
             TransferStage::Clearing => Some(Need::Erasing),
-            TransferStage::Pausing | TransferStage::Sealing => None,
+            TransferStage::Pausing | TransferStage::Sealing | TransferStage::Sealed => None,
         };
         let need = need.filter(|_| self.transfer.volumes != VolumeChoice::Skip || has_lost_its_store);
         let workers = need.map(|need| around.volume_servers.addresses(need, self.transfer.since, now)).transpose()?;

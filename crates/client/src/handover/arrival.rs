@@ -1,0 +1,284 @@
+//! The tenant that takes over. It gets its resources as for a restore, and does not start until it is told to.
+
+use anyhow::{Context, Result, anyhow, bail};
+use berth_api::backup_job::{Manifest, Summary};
+use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::names::{Name, digest};
+use berth_api::tenant::{
+    ARRIVAL_MARK, HANDED_OVER_ANNOTATION, RESTORE_ANNOTATION, RESTORE_VOLUMES_ANNOTATION, TransferStage,
+};
+use berth_api::volume::VolumeChoice;
+use berth_api::{Reason, TenantCluster};
+use berth_plan::backup_job;
+use berth_plan::objects::{Key, Object, Typed, annotation, kind, merge};
+use berth_plan::pool::claims::volume_set;
+use berth_plan::restore::{Asker, NewTenant, Request, Way};
+use berth_plan::tenant::{Home, authorities, record};
+use serde_json::{Value, json};
+
+use crate::file_stream::{self, Line};
+use crate::wait::{Check, FinalFault};
+use crate::{Target, harmless, port_forward, restore, unique};
+
+/// On the keys and the pools, which are made before their tenant.
+const SOURCE_ANNOTATION: &str = "berth.dev/arrives-from";
+
+/// All that it takes to make it.
+pub struct Blueprint {
+    pub manifest: Manifest,
+    /// Tells the source from all others, in every try.
+    pub source: String,
+    /// In place of the manifest's.
+    pub storage: Option<Value>,
+    /// Whether its values can be decrypted only under the prefix that they have.
+    pub keeps_its_prefix: bool,
+    pub has_volumes: bool,
+    /// Its labels and annotations.
+    pub metadata: Value,
+    /// The Secrets and ConfigMaps that its specs name.
+    pub named: Vec<Object>,
+}
+
+pub struct Arrival<'a> {
+    target: &'a Target,
+    key: Key,
+    /// Of the try.
+    pub id: String,
+    pub uid: String,
+}
+
+fn lead_of(source: &str) -> String {
+    format!("{ARRIVAL_MARK}{}-", digest(source, 16))
+}
+
+impl Blueprint {
+    /// Changes nothing.
+    pub async fn obstacles(&self, target: &Target) -> Result<Vec<String>> {
+        let (name, namespace) = (&self.manifest.name, &target.namespace);
+        if !target.has_berth().await? {
+            return Ok(vec!["Berth is not installed in the cluster that it goes to: run `berth install`".into()]);
+        } else if target.cluster.get(&Key::new(kind::NAMESPACE, "", namespace)).await?.is_none() {
+            return Ok(vec![format!("the cluster that it goes to has no namespace {namespace}: create that")]);
+        }
+        let found = target.cluster.find::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, name)).await?;
+        let volumes = volume_set(namespace, &Name::new(name));
+        if found.is_none() && !target.cluster.inventory(&volumes).await?.0.is_empty() {
+            return Ok(vec![format!(
+                "the cluster that it goes to has retained volumes of a tenant {name}: delete those"
+            )]);
+        } else if found.iter().any(|it| it.metadata.uid.as_ref() == Some(&self.source)) {
+            return Ok(vec!["both contexts lead to the same cluster: name another".into()]);
+        } else if let Some(found) =
+            found.filter(|it| Arrival::of(target, it, &self.source).is_none() || !awaits_data(it))
+        {
+            let left = if found.is_handed_over() { ", which has left" } else { "" };
+            return Ok(vec![format!("the cluster that it goes to has a tenant {namespace}/{name}{left}: delete that")]);
+        }
+        let mut obstacles = Vec::from_iter(port_forward::require_right(&target.cluster, namespace).await.err());
+        match self.resources(target).await {
+            Ok(new) => obstacles.extend(self.try_out(target, &new).await.err()),
+            Err(error) => obstacles.push(error),
+        }
+        Ok(obstacles.iter().map(|error| format!("{error:#}")).collect())
+    }
+
+    async fn try_out(&self, target: &Target, new: &NewTenant) -> Result<()> {
+        for object in [&new.tenant].into_iter().chain(&new.pools) {
+            restore::try_out(&target.cluster, object).await?;
+        }
+        let Some(store) = new.tenant.body["spec"]["storage"]["dataStore"].as_str() else { return Ok(()) };
+        let mend = "create that, or add --datastore or --own-etcd";
+        let found = target.cluster.get(&berth_plan::data_store::key(store)).await?;
+        found.map(drop).with_context(|| format!("the cluster that it goes to has no DataStore {store}: {mend}"))
+    }
+
+    async fn resources(&self, target: &Target) -> Result<NewTenant> {
+        let (manifest, is_bound_to_prefix) = (self.manifest.clone(), self.keeps_its_prefix);
+        let request = Request {
+            summary: &Summary { manifest, is_bound_to_prefix, ..Summary::default() },
+            namespace: &target.namespace,
+            name: &self.manifest.name,
+            id: &(lead_of(&self.source) + &unique()?),
+            storage: self.storage.clone(),
+            is_same_store: false,
+            replaces_another_tenant: false,
+            volumes: None,
+            is_fork: false,
+            asker: Asker::Command,
+        };
+        let mut around = Box::pin(restore::surroundings(&target.cluster, &request)).await?;
+        // That of an earlier try is deleted before this one is made.
+        around.tenant = None;
+        let decision = request.decide(&around).map_err(|why| anyhow!(why))?;
+        let (Way::Anew(mut new), None, false) = (decision.way, decision.question, decision.is_fork) else {
+            bail!("the cluster that it goes to has its keys, or retained data of its name: delete those");
+        };
+        let volumes = if self.has_volumes { VolumeChoice::Replace } else { VolumeChoice::Skip };
+        let own = json!({ "annotations": { RESTORE_VOLUMES_ANNOTATION: volumes.to_string() } });
+        for metadata in [self.metadata.clone(), own] {
+            merge(&mut new.tenant.body, json!({ "metadata": metadata }));
+        }
+        let mark = json!({ "metadata": { "annotations": { SOURCE_ANNOTATION: lead_of(&self.source) } } });
+        new.keys.iter_mut().chain(&mut new.pools).for_each(|object| merge(&mut object.body, mark.clone()));
+        Ok(*new)
+    }
+
+    /// Returns once its job waits for the data.
+    pub async fn create<'a>(&self, target: &'a Target) -> Result<Arrival<'a>> {
+        for object in &self.named {
+            target
+                .cluster
+                .create(object)
+                .await
+                .map(drop)
+                .or_else(|it| if it.has_code(409) { Ok(()) } else { Err(it) })?;
+        }
+        restore::create(&target.cluster, &self.resources(target).await?).await?;
+        let arrival = Arrival::find(target, &self.manifest.name, &self.source).await?.context("it was deleted")?;
+        arrival.line().await.map(|_| arrival)
+    }
+}
+
+fn awaits_data(tenant: &TenantCluster) -> bool {
+    tenant.record().is_none_or(|record| record.awaits_data) && tenant.annotation(HANDED_OVER_ANNOTATION).is_none()
+}
+
+impl<'a> Arrival<'a> {
+    /// The tenant of that name, if a try from this source has made it.
+    async fn find(target: &'a Target, name: &str, source: &str) -> Result<Option<Self>> {
+        let found = target.cluster.find::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, name)).await?;
+        Ok(found.and_then(|tenant| Self::of(target, &tenant, source)))
+    }
+
+    /// Deletes what tries from this source have made, none of which may have been handed over.
+    pub async fn discard_earlier(target: &'a Target, name: &str, source: &str) -> Result<()> {
+        if !target.has_berth().await? {
+            return Ok(());
+        } else if let Some(earlier) = Self::find(target, name, source).await? {
+            earlier.discard().await?;
+        }
+        let (home, cluster) = (Home::named(&target.namespace, name), &target.cluster);
+        for owner in [home.key(kind::TENANT_CLUSTER, name), record::key(&home)] {
+            if cluster.get(&owner).await?.is_some() {
+                return Ok(());
+            }
+        }
+        for key in
+            target.pools_of(name).await?.iter().map(Typed::key).chain(authorities::keys(&home)).collect::<Vec<_>>()
+        {
+            let is_own = |found: &Value| annotation(found, SOURCE_ANNOTATION) == Some(&lead_of(source));
+            if let Some(found) = cluster.get(&key).await?.filter(is_own) {
+                cluster.delete(&key, &found).await?;
+                let is_gone = async || {
+                    Ok(cluster
+                        .get(&key)
+                        .await?
+                        .map_or(Check::Done(()), |_| Check::NotYet("it is being deleted".into())))
+                };
+                target.wait_for(&key.to_string(), is_gone).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The one to which a source was handed over.
+    pub async fn with_uid(target: &'a Target, name: &str, uid: &str) -> Result<Option<Self>> {
+        let found = target.cluster.find::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, name)).await?;
+        let found = found.filter(|tenant| tenant.metadata.uid.as_deref() == Some(uid));
+        let id = |tenant: &TenantCluster| {
+            let waiting = tenant.record().and_then(|record| Some(&*record.transfer.as_ref()?.id));
+            waiting.or(tenant.annotation(HANDED_OVER_ANNOTATION)).unwrap_or_default().into()
+        };
+        Ok(found.map(|tenant| Self { target, key: tenant.key(), id: id(&tenant), uid: uid.into() }))
+    }
+
+    fn of(target: &'a Target, tenant: &TenantCluster, source: &str) -> Option<Self> {
+        let id = tenant.annotation(RESTORE_ANNOTATION).filter(|id| id.starts_with(&lead_of(source)))?;
+        Some(Self { target, key: tenant.key(), id: id.into(), uid: tenant.metadata.uid.clone()? })
+    }
+
+    pub async fn read(&self) -> Result<TenantCluster> {
+        self.look().await?.with_context(|| format!("the new {} was deleted", self.key))
+    }
+
+    async fn look(&self) -> Result<Option<TenantCluster>> {
+        let found = self.target.cluster.find::<TenantCluster>(&self.key).await?;
+        Ok(found.filter(|tenant| tenant.metadata.uid.as_ref() == Some(&self.uid)))
+    }
+
+    /// With what it waits for. Fails once the try has.
+    async fn progress(&self, fault: &FinalFault) -> Result<(TenantCluster, String)> {
+        let tenant = self.read().await?;
+        let end = tenant.record().and_then(|record| record.last_restore.as_ref()).filter(|end| end.id == self.id);
+        if let Some(why) = end.and_then(|end| end.failure.as_ref()) {
+            bail!("{}", harmless(why));
+        }
+        fault.check(&tenant)?;
+        let mut faults = [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
+        let why = faults.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned();
+        Ok((tenant, why))
+    }
+
+    pub async fn line(&self) -> Result<Line> {
+        let fault = FinalFault::default();
+        let call = async || {
+            let (tenant, why) = self.progress(&fault).await?;
+            self.check_pools().await?;
+            match tenant.record().and_then(|record| record.transfer.as_ref()) {
+                Some(transfer) => {
+                    file_stream::call(self.target, &backup_job::key(&Home::of(&tenant), transfer).name).await
+                }
+                None => Ok(Check::NotYet(why)),
+            }
+        };
+        self.target.wait_for("the new tenant's storage", call).await
+    }
+
+    /// A grant that is missing must show before the source stops.
+    async fn check_pools(&self) -> Result<()> {
+        for pool in self.target.pools_of(&self.key.name).await? {
+            let is_lasting = |it: &&_| matches!(Reason::of(it), Some(Reason::Forbidden | Reason::NetworkOverlap));
+            if let Some(fault) = pool.current(READY).filter(is_lasting) {
+                bail!("pool {} cannot run there: {}", pool.name(), harmless(&fault.message));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn wait_for(&self, stage: TransferStage) -> Result<()> {
+        let fault = FinalFault::default();
+        let check = async || {
+            let (tenant, why) = self.progress(&fault).await?;
+            if tenant.record().and_then(|record| record.transfer.as_ref()).is_none_or(|it| it.stage != stage) {
+                return Ok(Check::NotYet(why));
+            }
+            self.check_pools().await.map(Check::Done)
+        };
+        self.target.wait_for("the copy", check).await
+    }
+
+    pub async fn tell(&self, annotation: &str) -> Result<()> {
+        let patch = json!({ "metadata": { "uid": self.uid, "annotations": { annotation: self.id } } });
+        self.target
+            .wait_for("the new tenant", async || Ok(Check::Done(self.target.cluster.patch(&self.key, &patch).await?)))
+            .await?;
+        Ok(())
+    }
+
+    /// One that has been told to start stays in any case.
+    async fn discard(self) -> Result<()> {
+        let cluster = &self.target.cluster;
+        let delete = async || {
+            let Some(tenant) = self.look().await?.filter(awaits_data) else { return Ok(Check::Done(())) };
+            let unchanged = json!({ "resourceVersion": tenant.metadata.resource_version });
+            let open = json!({ "paused": false, "deletion": { "protected": false, "data": "Delete" } });
+            match cluster.patch(&self.key, &json!({ "metadata": unchanged, "spec": open })).await {
+                Ok(found) if !tenant.is_deleted() => cluster.delete(&self.key, &found).await?,
+                Err(error) if !error.has_code(409) && !error.has_code(404) => return Err(error.into()),
+                _ => {}
+            }
+            Ok(Check::NotYet("it is being deleted".into()))
+        };
+        self.target.wait_for("the tenant of the try that did not finish", delete).await
+    }
+}

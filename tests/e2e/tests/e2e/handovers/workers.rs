@@ -1,0 +1,81 @@
+//! Tenants whose workers and storage are in the management cluster that they leave.
+
+use anyhow::{Result, ensure};
+use berth_api::data_store::Driver;
+use berth_e2e::databases::Database;
+use berth_e2e::{BUSYBOX, Run, Space, Writer, eventually, refusal, step};
+use serde_json::json;
+
+use super::second_management_cluster;
+
+/// It says a number only once that is on its volume, and goes on from the last.
+const COUNT: &str =
+    "n=$(tail -1 /data/numbers); while n=$((n + 1)); do echo $n >>/data/numbers; echo $n; sleep 0.05; done";
+
+#[test]
+fn soak_a_management_cluster_is_drained_with_volumes_a_database_and_a_sleeper() -> Result<()> {
+    Space::test("drain", |space| {
+        let second = second_management_cluster(space, "--privileged-workers=false")?;
+        second.give_command(&second, space.name())?;
+        let database = Database::start(space, Driver::PostgreSQL)?;
+        space.kubectl.within("berth-system").put_secret("drain", &database.admin_files())?;
+        space.apply(
+            "DataStore",
+            "drain",
+            &json!({ "driver": "PostgreSQL", "connectionSecret": "drain", "namespaceSelector": {} }),
+        )?;
+        space.kubectl.put_secret("mounted", &[("file".into(), "text".into())].into())?;
+        let mounts = json!({ "pod": { "secretMounts": [{ "secret": "mounted", "mountPath": "/etc/mounted" }] } });
+        space
+            .create("sleeper", &json!({ "storage": { "dataStore": "drain" }, "controlPlane": mounts }), 0)?
+            .kubectl
+            .furnish(10)?;
+        space.berth("sleep sleeper").run()?;
+
+        let tenant = space.create("demo", &json!({}), 1)?;
+        let claim = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "100Mi" } } });
+        let container = json!({ "name": "c", "image": BUSYBOX, "command": ["sh", "-c", COUNT], "volumeMounts": [{ "name": "data", "mountPath": "/data" }] });
+        let pod = json!({ "containers": [container], "volumes": [{ "name": "data", "persistentVolumeClaim": { "claimName": "counter" } }] });
+        for (kind, spec) in [("PersistentVolumeClaim", claim), ("Pod", pod)] {
+            tenant
+                .kubectl
+                .apply(&json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": "counter" }, "spec": spec }))?;
+        }
+        tenant.kubectl.wait_until("pod counter", &["Ready"])?;
+        let sum = tenant.kubectl.shell("counter", "head -c 20000000 /dev/urandom >/data/large; md5sum /data/large")?;
+        let (writer, there) = (Writer::start(&tenant.kubectl)?, second.kubectl.within(space.name()));
+
+        step("grants are missing", || {
+            refusal(second.berth("move sleeper --to-context second").run(), "has no DataStore drain");
+            refusal(second.berth("move demo --to-context second").run(), "stays where it was");
+            assert_eq!(there.list("tc")?.len(), 0);
+            assert!(writer.check("refused")?.failures.is_empty());
+            there.run(&format!("label namespace {} berth.dev/privileged-workers=true", space.name())).map(drop)
+        })?;
+        // The pod's node keeps its log, and so the last number that it said, until the worker has gone.
+        let said = space
+            .kubectl
+            .command("exec demo-worker-0 -- sh -c")
+            .arg("tail -F /var/log/pods/default_counter_*/c/0.log")
+            .start()?;
+        step("all move", || {
+            second.berth("move --all --to-context second --own-etcd -n").arg(space.name()).run().map(drop)
+        })?;
+        writer.finish("moved")?;
+        assert_eq!(eventually(|| tenant.kubectl.shell("counter", "md5sum /data/large"))?, sum);
+        let last: u64 = said.stdout()?.rsplit(' ').next().unwrap_or_default().parse()?;
+        let first: u64 =
+            eventually(|| Ok(tenant.kubectl.run("logs counter")?.lines().next().unwrap_or_default().parse()?))?;
+        ensure!(first > last, "it said {last} before the move, and went on from {first}");
+        there.wait_for_fault("tc sleeper", "Ready", "Asleep")?;
+        assert_eq!(there.run("get secret mounted --output=jsonpath={.data.file}")?, "dGV4dA==");
+
+        step("what was left is deleted, and the moved tenant is not touched", || {
+            space.berth("backup demo --without-volumes --no-encrypt --to").arg(space.path("left")).run()?;
+            space.kubectl.run("delete tc --all --timeout=3m")?;
+            space.kubectl.run("delete datastore drain --timeout=1m")?;
+            space.kubectl.within("berth-system").run("delete secret drain")?;
+            there.wait_until("workerpool demo", &["Ready"]).map(drop)
+        })
+    })
+}
