@@ -81,3 +81,47 @@ fn machines_that_follow_the_spec_cannot_be_skipped() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_list_of_all_contexts_shows_each_tenant_once_and_names_those_that_do_not_answer() -> Result<()> {
+    test("all-contexts", |space| {
+        space.apply("TenantCluster", "demo", &json!({}))?;
+        let view = space.kubectl.run("config view --raw --flatten --output=json")?;
+        let kubectl = space.kubectl.with_kubeconfig(space.file("contexts", &view)?).within(space.name());
+        let silent = std::net::TcpListener::bind("127.0.0.1:0")?;
+        kubectl.run(&format!("config set-cluster silent --server=http://{}", silent.local_addr()?))?;
+        for (context, cluster) in [("twin", "test"), ("silent", "silent")] {
+            kubectl.run(&format!("config set-context {context} --cluster={cluster} --user=test"))?;
+        }
+        let mut list = berth(&kubectl, "list --all-contexts --timeout 5s").start()?;
+        eventually(|| list.has_ended()?.then_some(()).context("it still runs"))?;
+        let table = list.stdout()?;
+        assert_eq!(table.lines().filter(|line| line.contains("all-contexts   demo")).count(), 1, "{table}");
+        refusal(list.finish(), "the list lacks the tenants of silent");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_gateway_believes_no_route_from_a_config_map() -> Result<()> {
+    test("forged-route", |space| {
+        let kubectl = &space.kubectl;
+        space.apply("TenantCluster", "demo", &json!({}))?;
+        let route = kubectl.wait_until("tc demo", &["EndpointReady"])?["status"]["gateway"].take();
+        kubectl.patch("tc demo", &json!({ "spec": { "endpoint": { "type": "LoadBalancer" } } }))?;
+        kubectl.wait_for_fault("tc demo", "EndpointReady", "AddressPending")?;
+        let stored = kubectl.get("configmap demo-address")?["data"]["address.json"].take();
+        let mut forged: serde_json::Value = serde_json::from_str(stored.as_str().unwrap_or_default())?;
+        forged["route"]["forwardTo"] = "10.96.0.1:443".into();
+        forged["route"]["names"]["stem"] = "another".into();
+        forged["users"] = "forged.example:443".into();
+        kubectl.patch("configmap demo-address", &json!({ "data": { "address.json": forged.to_string() } }))?;
+        let status = eventually(|| {
+            let status = kubectl.get("tc demo")?["status"].take();
+            ensure!(status["endpoint"] == "https://forged.example:443", "it is not read yet");
+            Ok(status)
+        })?;
+        assert_eq!(status["gateway"], route);
+        Ok(())
+    })
+}

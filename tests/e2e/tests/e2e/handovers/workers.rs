@@ -48,25 +48,27 @@ fn soak_a_management_cluster_is_drained_with_volumes_a_database_and_a_sleeper() 
         step("grants are missing", || {
             refusal(second.berth("move sleeper --to-context second").run(), "has no DataStore drain");
             refusal(second.berth("move demo --to-context second").run(), "stays where it was");
-            assert_eq!(there.list("tc")?.len(), 0);
+            assert_eq!(there.list("tc,workerpools,secrets")?.len(), 0);
+            let request = json!({ "id": "own", "stage": "Copying", "receiver": "any", "gateway": "10.96.0.1:443" });
+            let annotations = json!({ "berth.dev/departure": request.to_string() });
+            space.kubectl.patch("tc demo", &json!({ "metadata": { "annotations": annotations } }))?;
+            tenant.wait_for_status("/record/departure/failure", "does not list 10.96.0.1:443")?;
             assert!(writer.check("refused")?.failures.is_empty());
             there.run(&format!("label namespace {} berth.dev/privileged-workers=true", space.name())).map(drop)
         })?;
-        // The pod's node keeps its log, and so the last number that it said, until the worker has gone.
-        let said = space
-            .kubectl
-            .command("exec demo-worker-0 -- sh -c")
-            .arg("tail -F /var/log/pods/default_counter_*/c/0.log")
-            .start()?;
         step("all move", || {
             second.berth("move --all --to-context second --own-etcd -n").arg(space.name()).run().map(drop)
         })?;
         writer.finish("moved")?;
         assert_eq!(eventually(|| tenant.kubectl.shell("counter", "md5sum /data/large"))?, sum);
-        let last: u64 = said.stdout()?.rsplit(' ').next().unwrap_or_default().parse()?;
+        let volume = space.kubectl.run("get pvc volumes-demo-worker-0 --output=jsonpath={.spec.volumeName}")?;
+        let left = space
+            .kubectl
+            .run(&format!("get pv {volume} --output=jsonpath={{.spec.local.path}}{{.spec.hostPath.path}}"))?;
+        let last: u64 = space.lab.shell("management", &format!("tail -1 {left}/*/numbers"))?.parse()?;
         let first: u64 =
             eventually(|| Ok(tenant.kubectl.run("logs counter")?.lines().next().unwrap_or_default().parse()?))?;
-        ensure!(first > last, "it said {last} before the move, and went on from {first}");
+        ensure!(first == last + 1, "it wrote {last} before the move, and went on from {first}");
         there.wait_for_fault("tc sleeper", "Ready", "Asleep")?;
         assert_eq!(there.run("get secret mounted --output=jsonpath={.data.file}")?, "dGV4dA==");
 
