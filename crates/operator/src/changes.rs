@@ -24,7 +24,12 @@ pub fn note(operator: &Operator, change: &Change) {
     let (old, conditions) = (change.old.map(Packed::unpack), &new["status"]["conditions"]);
     let conditions: Vec<Condition> = serde_json::from_value(conditions.clone()).unwrap_or_default();
     let ready = condition::find(&conditions, READY);
-    operator.metrics.set_ready(key, ready.is_some_and(|it| it.status == "True" || it.reason == Reason::Asleep));
+    operator.metrics.set_ready(
+        key,
+        ready.is_some_and(|it| {
+            it.status == "True" || matches!(Reason::of(it), Some(Reason::Asleep | Reason::HandedOver))
+        }),
+    );
 
     let read = |object| (key.kind == kind::TENANT_CLUSTER).then(|| TenantCluster::from_json(object)).flatten();
     let (before, after) = (old.as_ref().and_then(read), read(new));

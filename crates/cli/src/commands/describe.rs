@@ -48,7 +48,11 @@ impl Options {
 fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
     let (spec, mut status) = (&tenant.spec, tenant.status.clone().unwrap_or_default());
     // What its members last did, while none of them runs.
-    status.storage.iter_mut().filter(|_| tenant.is_asleep()).for_each(|storage| storage.members.clear());
+    status
+        .storage
+        .iter_mut()
+        .filter(|_| tenant.is_asleep() || tenant.is_handed_over())
+        .for_each(|storage| storage.members.clear());
     let state = match condition::find(tenant.conditions(), READY) {
         None => "the operator has not looked at it yet; is it running?".to_owned(),
         Some(ready) if ready.status == "True" => "Ready".to_owned(),

@@ -24,6 +24,7 @@ fn state(pool: &WorkerPool, tenant: &TenantCluster) -> Finding {
         .into_iter()
         .filter_map(|kind| condition::find(pool.conditions(), kind));
     match conditions.find(|it| it.status != "True") {
+        _ if tenant.is_handed_over() => Finding::ok(CHECK, format!("{name} has stopped, since its tenant has left")),
         _ if tenant.is_asleep() => Finding::ok(CHECK, format!("{name} is not checked while its tenant sleeps")),
         Some(fault) => {
             let resource = format!("workerpool {name} -n {}", pool.namespace().unwrap_or_default());
