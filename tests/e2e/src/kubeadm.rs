@@ -8,7 +8,7 @@ use anyhow::Result;
 use berth_plan::objects::merged;
 use serde_json::{Value, json};
 
-use crate::{Kubectl, Lab, Machine, Run, Space, berth_executable, eventually};
+use crate::{Kubectl, Lab, Machine, Run, Space, eventually};
 
 const KUBECONFIG: &str = "/root/clusters.json";
 const MOST_CONNECTIONS: usize = 10_000;
@@ -124,7 +124,8 @@ impl Kubeadm {
     pub fn give_command(&self, second: &Self, namespace: &str) -> Result<()> {
         let mut copy = self.lab.bare_berth("sandbox exec");
         copy.args([&self.control_plane.name, "--", "install", "/dev/stdin", "/usr/local/bin/berth"]);
-        anyhow::ensure!(copy.stdin(std::fs::File::open(berth_executable()?)?).status()?.success(), "cannot copy berth");
+        let program = std::fs::File::open(copy.get_program())?;
+        anyhow::ensure!(copy.stdin(program).status()?.success(), "cannot copy berth");
         let mut all = json!({ "current-context": "first", "clusters": [], "users": [], "contexts": [] });
         for (name, machine) in [("first", "management"), ("second", &second.control_plane.name)] {
             let view =

@@ -7,6 +7,7 @@ mod create;
 mod figure;
 pub mod fleet;
 mod gateway;
+mod handover;
 mod host;
 mod idle;
 pub mod load;
@@ -37,6 +38,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("crowd", create::crowd),
     ("delete", stop::delete),
     ("move", stop::move_pause),
+    ("handover", handover::run),
     ("idle", idle::run),
     ("addons", addons::run),
     ("policies", network_policies::run),
