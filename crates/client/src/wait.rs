@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berth_api::Reason;
-use berth_api::condition::{Conditioned, READY};
+use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
 use berth_plan::objects::Key;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
@@ -52,6 +52,12 @@ impl FinalFault {
 /// The message of a condition that is not true.
 pub(crate) fn why_not(resource: &impl Conditioned, kind: &str) -> String {
     resource.current(kind).map_or("the operator has not looked at it yet; is it running?", |it| &it.message).to_owned()
+}
+
+/// For a tenant that was asked to take data.
+pub(crate) fn what_it_waits_for(tenant: &impl Conditioned) -> String {
+    let mut conditions = [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
+    conditions.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned()
 }
 
 pub enum Check<T> {

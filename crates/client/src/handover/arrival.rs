@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use berth_api::backup_job::{Manifest, Summary};
-use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::condition::{Conditioned, READY};
 use berth_api::names::{Name, digest};
 use berth_api::tenant::{
     ARRIVAL_MARK, HANDED_OVER_ANNOTATION, RESTORE_ANNOTATION, RESTORE_VOLUMES_ANNOTATION, TransferStage,
@@ -17,7 +17,7 @@ use berth_plan::tenant::{Home, authorities, record};
 use serde_json::{Value, json};
 
 use crate::file_stream::{self, Line};
-use crate::wait::{Check, FinalFault};
+use crate::wait::{Check, FinalFault, what_it_waits_for};
 use crate::{Target, harmless, port_forward, restore, unique};
 
 /// On the keys and the pools, which are made before their tenant.
@@ -214,8 +214,7 @@ impl<'a> Arrival<'a> {
             bail!("{}", harmless(why));
         }
         fault.check(&tenant)?;
-        let mut faults = [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
-        let why = faults.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned();
+        let why = what_it_waits_for(&tenant);
         Ok((tenant, why))
     }
 

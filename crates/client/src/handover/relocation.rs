@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail};
 use berth_api::TenantCluster;
 use berth_api::address::HostPort;
 use berth_api::condition::READY;
+use berth_api::names::GATEWAY_NAMES_ANNOTATION;
 use berth_api::settings::Settings;
 use berth_api::tenant::{DepartureRequest, DepartureStage, Exposure, HANDED_OVER_ANNOTATION, PEER_GATEWAYS_ANNOTATION};
 use berth_api::tenant_pool::EXPIRY_ANNOTATION;
@@ -216,7 +217,7 @@ impl Relocation<'_> {
         let held = resource.status.iter().flat_map(|it| &it.gateway).flat_map(|route| &route.custom_names);
         obstacles.extend(held.filter(|name| !granted.contains(name)).map(|name| {
             format!(
-                "the other gateway would not route {name}: grant it in the namespace's berth.dev/gateway-names there"
+                "the other gateway would not route {name}: grant it in the namespace's {GATEWAY_NAMES_ANNOTATION} there"
             )
         }));
         Ok(obstacles)

@@ -5,7 +5,7 @@ use std::io::{BufReader, Seek};
 
 use anyhow::{Context, Result, bail};
 use berth_api::backup_job::Summary;
-use berth_api::condition::{self, Conditioned, READY, UP_TO_DATE};
+use berth_api::condition::READY;
 use berth_api::tenant::TransferStage;
 use berth_api::volume::VolumeChoice;
 use berth_api::{TenantCluster, WorkerPool};
@@ -18,7 +18,7 @@ use berth_plan::tenant::Home;
 use berth_plan::tenant::transfer::has_lost_its_data;
 
 use super::new_tenant::create_with_warnings;
-use crate::wait::{Check, FinalFault};
+use crate::wait::{Check, FinalFault, what_it_waits_for};
 use crate::{Target, file_stream, harmless};
 
 const FAILED: &str = "the restore failed, and changed nothing";
@@ -76,9 +76,7 @@ impl CheckedFile {
             if end.is_some() || !has_lost_its_data(&tenant) {
                 fault.check(&tenant)?;
             }
-            let mut faults =
-                [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
-            let why = faults.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned();
+            let why = what_it_waits_for(&tenant);
             let notes = end.map(|end| end.notes.clone());
             Ok((tenant, why, notes))
         };

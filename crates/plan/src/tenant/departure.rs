@@ -67,7 +67,7 @@ pub fn steer(record: &mut Record, request: Option<&DepartureRequest>, seen: Seen
     }
 }
 
-pub fn obstacle(record: &Record) -> Option<&'static str> {
+fn obstacle(record: &Record) -> Option<&'static str> {
     if record.version.is_none() || record.awaits_data {
         Some("it has no data yet")
     } else {
