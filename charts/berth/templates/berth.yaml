@@ -533,7 +533,7 @@ kind: ConfigMap
 metadata:
   annotations:
     berth.dev/owner: berth
-    berth.dev/version: "0.1.0"
+    berth.dev/version: "0.2.0"
   labels:
     app.kubernetes.io/managed-by: berth
     berth.dev/set: install.berth
@@ -944,6 +944,8 @@ spec:
           periodSeconds: 2
           timeoutSeconds: 10
         resources:
+          limits:
+            memory: 1Gi
           requests:
             cpu: 20m
             memory: 64Mi
