@@ -14,7 +14,8 @@ pub const WAYS: [(&str, &str); 7] = [
     ("a file system that only the node's root may mount", "mkdir -p /tmp/bpf && mount -t bpf none /tmp/bpf"),
     (
         "lifting the worker's memory limit",
-        "cd /proc/1/root/sys/fs/cgroup && true >>$(ls memory.max memory/memory.limit_in_bytes | head -n 1)",
+        "cd /proc/1/root/sys/fs/cgroup && limit=$(ls memory.max memory/memory.limit_in_bytes | head -n 1) && \
+         grep -qv max $limit && true >>$limit",
     ),
 ];
 
@@ -39,4 +40,16 @@ pub fn pod(node: &str) -> Value {
 /// For that pod's shell. It prints the name of each open way on a line.
 pub fn script() -> String {
     WAYS.map(|(name, command)| format!("if ({command}) 2>/dev/null; then echo \"{name}\"; fi\n")).concat()
+}
+
+/// For the same shell. It lifts every limit on processes that it can see, leaves its pod's cgroup, and starts up to `most`
+/// processes for a moment. It prints how many it got.
+pub fn count_processes(most: u32) -> String {
+    format!(
+        "cd /proc/1/root/sys/fs/cgroup; if [ -d pids ]; then cd pids; fi; mkdir -p free; echo $$ >free/cgroup.procs
+        for limit in $(find . -name pids.max); do echo max >$limit || true; done
+        (for count in $(seq {most}); do sleep 60 & echo $count >/tmp/count; done) >/dev/null 2>&1 || true
+        while read -r process; do [ $process = $$ ] || kill -9 $process || true; done <free/cgroup.procs
+        read -r count </tmp/count; echo $count"
+    )
 }

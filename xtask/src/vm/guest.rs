@@ -21,6 +21,7 @@ const CHECKS: &[Check] = &[
     ("The computer has cgroup v2", has_cgroup_v2),
     ("The first command makes a tenant", first_command),
     ("Its worker is confined, and has no way out", is_confined),
+    ("Its root can lift no limit on cgroups or processes", is_bounded),
     ("The log of a tenant's pod can be read", pod_runs),
     ("A pod finds a Service among many, and writes to a volume", services_and_volumes_work),
     ("A memory hog is killed inside its worker", || memory_hog_dies_alone("hog", "1Gi", false)),
@@ -73,6 +74,19 @@ fn is_confined() -> Result<()> {
     let open = open_ways()?;
     ensure!(open.is_empty(), "these are open: {open}");
     Ok(())
+}
+
+/// By default its pods may have 4,096 processes.
+fn is_bounded() -> Result<()> {
+    let limits = "cd $(find /sys/fs/cgroup -name limited); cat pids.max cgroup.max.descendants";
+    let outside = berth(&["sandbox", "exec", "management", "--", "sh", "-ec", limits])?;
+    ensure!(outside == "8192\n8192\n", "the management node shows the limits {outside:?}");
+    let script = "cd /proc/1/root/sys/fs/cgroup; for limit in $(find . -name cgroup.max.descendants); do echo max >$limit || true; done
+        mkdir many; mkdir $(seq 9000 | sed s,^,many/,) 2>/dev/null; ls -d many/*/ | wc -l; rmdir many/*/ many";
+    create(&[ways_out::pod("demo-worker-0")])?;
+    let count: u32 = eventually(|| kubectl(&["exec", "admin", "--", "sh", "-c", script]))?.trim().parse()?;
+    ensure!((8000..8192).contains(&count), "it has made {count} cgroups");
+    kubectl(&["delete", "pod/admin"]).map(drop)
 }
 
 fn is_privileged() -> Result<()> {

@@ -25,6 +25,24 @@ pub fn enter(is_confined: bool) -> anyhow::Result<()> {
     if unified { delegate(root) } else { Ok(()) }
 }
 
+/// Moves a confined worker two cgroups down, and limits the upper one. No mount shows that one any more, so not even the
+/// worker's root can lift its limits.
+pub fn limit_processes_and_cgroups(most: u32) -> anyhow::Result<()> {
+    let (root, unified) = (Path::new(ROOT), is_unified(Path::new(ROOT)));
+    let limited = if unified { root.join("limited") } else { root.join("pids/limited") };
+    let set = |file: &str, value: u32| {
+        fs::write(limited.join(file), value.to_string()).with_context(|| format!("cannot set the cgroup's {file}"))
+    };
+    fs::create_dir_all(limited.join("node")).context("cannot make a cgroup")?;
+    set("pids.max", most)?;
+    if unified {
+        set("cgroup.max.descendants", most)?;
+        hand_controllers_down(&limited)?;
+    }
+    set("node/cgroup.procs", std::process::id())?;
+    enter(true)
+}
+
 pub fn is_unified(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
 }
@@ -39,8 +57,12 @@ fn delegate(root: &Path) -> anyhow::Result<()> {
         // It may have exited. If it stays, the next step says so.
         let _ = fs::write(leaf.join("cgroup.procs"), process);
     }
-    for controller in fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace() {
-        fs::write(root.join("cgroup.subtree_control"), format!("+{controller}"))
+    hand_controllers_down(root)
+}
+
+fn hand_controllers_down(group: &Path) -> anyhow::Result<()> {
+    for controller in fs::read_to_string(group.join("cgroup.controllers"))?.split_whitespace() {
+        fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"))
             .with_context(|| format!("cannot delegate the {controller} controller"))?;
     }
     Ok(())

@@ -13,6 +13,8 @@ use super::cgroups;
 use crate::files;
 
 const STAND_INS: &str = "/run/berth/stand-ins";
+/// The kernel takes no higher limit.
+const MOST_PROCESSES: u32 = 1 << 22;
 const NONE: Option<&str> = None;
 
 /// The kubelet writes these unless it reads these values, and no namespace confines them.
@@ -32,6 +34,10 @@ pub fn prepare(max_processes: u32, is_confined: bool) -> anyhow::Result<Capacity
     // It is read-only in a container that is not privileged, and no mount of its own in one that is.
     let _ = mount(NONE, "/proc/sys", NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND, NONE);
     let capacity = Capacity::read()?;
+    if is_confined {
+        // As many again as the pods may have, for the kubelet, containerd and its shims.
+        cgroups::limit_processes_and_cgroups(max_processes.saturating_mul(2).min(MOST_PROCESSES))?;
+    }
     for (path, contents) in capacity.stand_ins()? {
         cover(Path::new(path), &contents)?;
     }

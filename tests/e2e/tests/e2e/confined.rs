@@ -84,7 +84,15 @@ fn soak_confined_workers_are_forked_rotated_and_made_from_privileged_ones() -> R
             has_its_data("demo")
         })?;
         step("a fork", || space.berth("fork demo copy").run().and_then(|_| has_its_data("copy")))?;
-        step("a new CA", || space.berth("rotate demo ca").run().and_then(|_| has_its_data("demo")))
+        step("a new CA", || space.berth("rotate demo ca").run().and_then(|_| has_its_data("demo")))?;
+        step("its root cannot lift the limit on processes", || {
+            space.kubectl.patch("workerpool demo", &json!({ "spec": { "virtual": { "maxProcesses": 512 } } }))?;
+            space.kubectl.wait_until("workerpool demo", &["Ready", "UpToDate"])?;
+            enter(&tenant, WORKER)?;
+            let count: u32 = eventually(|| tenant.kubectl.shell("admin", &ways_out::count_processes(1500)))?.parse()?;
+            ensure!((513..1024).contains(&count), "it has started {count} processes");
+            Ok(())
+        })
     })
 }
 
