@@ -171,6 +171,8 @@ pub struct AgentConfig {
     pub local_api: LocalApiConfig,
     pub tunnel: Option<TunnelAgentConfig>,
     pub pod_network: Option<PodNetworkConfig>,
+    /// Selects the Services whose node ports are closed on every other node.
+    pub services_for_virtual_workers: String,
 }
 
 /// For the machine that was the control plane of an imported cluster.

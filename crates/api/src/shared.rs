@@ -83,10 +83,11 @@ impl SharedWorkers {
     }
 }
 
-/// On a shared worker's Node: always `shared`. You may select by it.
+/// On a Node: `virtual` or `shared`, for a worker of that kind. You may select by it.
 pub const WORKERS_LABEL: &str = "berth.dev/workers";
 /// Also the name of the one worker that holds all volumes, as backups see it.
 pub const SHARED: &str = "shared";
+pub const VIRTUAL: &str = "virtual";
 /// On a shared worker's Node: a mark of the CAs that the syncer trusts and is signed by, for a rotation to wait on.
 pub const KEYS_ANNOTATION: &str = "berth.dev/keys";
 /// On a Service in a tenant: the syncer has given it another address. While it does so, this holds the spec.

@@ -117,6 +117,7 @@ async fn reset_network() -> Result<()> {
     crate::node::pod_network::senders::remove()?;
     crate::node::pod_network::forwarding::allow(&[])?;
     crate::node::network_policy::remove()?;
+    crate::node::node_ports::remove()?;
     // These fail where the address or the table is not there.
     for address in [format!("{LOCAL_API_V4}/32"), format!("{LOCAL_API_V6}/128")] {
         let _ = execute(command("ip address delete").args([&address, "dev", "lo"])).await;

@@ -6,6 +6,7 @@ mod addresses;
 mod netlink;
 pub mod network_policy;
 mod nftables;
+pub mod node_ports;
 pub mod pod_network;
 #[cfg(test)]
 pub mod test_machine;
@@ -72,12 +73,15 @@ pub async fn serve(config: AgentConfig) -> anyhow::Result<()> {
         // Until the node has the address, packets for it would leave by the default route.
         local_api.await?;
         health.set_ready(true);
-        if let Some(network) = &config.pod_network {
-            let client = pod_network::client(config.local_api.listen, &config.ca)?;
-            pod_network::keep(network, &crate::variable(NODE_NAME_VARIABLE)?, client, &health).await;
-        } else {
-            insist("remove the pod network", pod_network::remove).await;
-        }
+        let (client, name) =
+            (pod_network::client(config.local_api.listen, &config.ca)?, crate::variable(NODE_NAME_VARIABLE)?);
+        let pods = async {
+            match &config.pod_network {
+                Some(network) => pod_network::keep(network, &name, client.clone(), &health).await,
+                None => insist("remove the pod network", pod_network::remove).await,
+            }
+        };
+        tokio::join!(pods, node_ports::keep_closed(client.clone(), &config.services_for_virtual_workers, &name));
         pending().await
     };
     tokio::select! {

@@ -30,7 +30,18 @@ pub async fn follow<K, T: Clone + PartialEq>(
 ) where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let mut events = watcher(Api::<K>::all(client), watcher::Config::default().page_size(50)).boxed();
+    follow_selected(client, watcher::Config::default(), known, read).await;
+}
+
+pub async fn follow_selected<K, T: Clone + PartialEq>(
+    client: Client,
+    selection: watcher::Config,
+    known: &watch::Sender<Known<T>>,
+    read: impl Fn(K) -> Option<T>,
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut events = watcher(Api::<K>::all(client), selection.page_size(50)).boxed();
     let (mut listing, mut repeated_errors) = (BTreeMap::new(), RepeatedErrors::default());
     let name = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
     let set = |name: Name, value: Option<T>| {

@@ -1,6 +1,7 @@
-//! Berth's agent on every node, and what in the API goes with its three jobs: `kubernetes.default`, the built-in
-//! tunnel and the pod network.
+//! Berth's agent on every node, and what in the API goes with its jobs: `kubernetes.default`, the built-in tunnel,
+//! the pod network, and closing Berth's own node ports on machines.
 
+use berth_api::names::SET_LABEL;
 use berth_api::roles::{
     AGENT_SERVICE_ACCOUNT, AgentConfig, CNI_RESULT_DIRECTORY, LocalApiConfig, POD_ADDRESS_DIRECTORY, PodNetworkConfig,
     TUNNEL_AUDIENCE, TUNNEL_LEASE_NAMESPACE, TunnelAgentConfig, port,
@@ -13,6 +14,7 @@ use crate::objects::{Object, kind, merged};
 use crate::render::pod::{self, http, probe};
 use crate::render::rbac::{self, MANAGE, READ, rule};
 use crate::tenant::credentials::TUNNEL_USER;
+use crate::{ingress, load_balancers};
 
 pub const NAME: &str = AGENT_SERVICE_ACCOUNT;
 /// Agents keep their image for as long as their template stays the same. Raise this for a mend that must reach them all.
@@ -34,17 +36,11 @@ pub(super) fn objects(inside: &Inside) -> Vec<Object> {
     let mut objects = vec![service_account(NAME)];
     objects.extend((!inside.is_shared).then_some(agents));
     objects.extend(local_api(inside));
-    if tenant.spec.addons.pod_network.enabled.0 {
-        let account = rbac::service_account(SYSTEM, NAME);
-        let mut rules = vec![rule("", &["nodes"], READ)];
-        if tenant.spec.addons.network_policy.enabled.0 {
-            rules.extend([
-                rule("", &["namespaces", "pods"], READ),
-                rule("networking.k8s.io", &["networkpolicies"], READ),
-            ]);
-        }
-        objects.extend(rbac::grant("berth:agent", &rules, &[account]));
+    let mut rules = vec![rule("", &["nodes", "services"], READ)];
+    if tenant.spec.addons.pod_network.enabled.0 && tenant.spec.addons.network_policy.enabled.0 {
+        rules.extend([rule("", &["namespaces", "pods"], READ), rule("networking.k8s.io", &["networkpolicies"], READ)]);
     }
+    objects.extend(rbac::grant("berth:agent", &rules, &[rbac::service_account(SYSTEM, NAME)]));
     if tenant.spec.tunnel.provider == TunnelProvider::Builtin {
         let server = [rbac::user(TUNNEL_USER)];
         let rules = [rule("", &["nodes"], READ), rule("authentication.k8s.io", &["tokenreviews"], &["create"])];
@@ -58,6 +54,7 @@ pub(super) fn objects(inside: &Inside) -> Vec<Object> {
 fn config(inside: &Inside) -> AgentConfig {
     let Inside { tenant, address, .. } = inside;
     let network = &tenant.spec.addons.pod_network;
+    let (apps, balancers) = (ingress::stand_in_set(), load_balancers::stand_in_set());
     AgentConfig {
         names: tenant.gateway_names.clone(),
         ca: CA_FILE.into(),
@@ -79,6 +76,7 @@ fn config(inside: &Inside) -> AgentConfig {
             port: network.port.unwrap_or(port::VXLAN),
             enforces_policies: tenant.spec.addons.network_policy.enabled.0,
         }),
+        services_for_virtual_workers: format!("{SET_LABEL} in ({},{})", apps.id(), balancers.id()),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_api::roles::{ORDERS_ANNOTATION, UNPREPARED_TAINT, WorkerOrders};
+use berth_api::shared::{VIRTUAL, WORKERS_LABEL};
 use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,9 @@ pub fn preparation(pool: &Pool, node: &Node, orders: &WorkerOrders) -> Option<Va
     let mut labels = json!(spec.node.labels);
     if spec.hosts.is_none() && spec.r#virtual.volumes.enabled.0 {
         labels[HOLDER_LABEL] = "true".into();
+    }
+    if spec.hosts.is_none() && spec.shared.is_none() {
+        labels[WORKERS_LABEL] = VIRTUAL.into();
     }
     let own_taints: Vec<Taint> = serde_json::from_value(json!(spec.node.taints)).ok()?;
     let owned = Owned {

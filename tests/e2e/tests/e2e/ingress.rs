@@ -3,8 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use berth_e2e::{Run, Space, Tenant, eventually, step, tools};
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{BUSYBOX, Machine, Run, Space, Tenant, eventually, step, tools};
 use berth_pki::{Authority, Leaf};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -69,6 +69,7 @@ fn publish(space: &Space) -> Result<()> {
         );
         Ok(())
     })?;
+    step("its node port is closed on a machine", || is_closed_on_a_machine(&tenant))?;
     // Before the steps that make the gateway dial anew.
     tenant.kubectl.apply(&json!({
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": "only-the-port" },
@@ -106,6 +107,34 @@ fn publish(space: &Space) -> Result<()> {
         ensure!(!left.contains("ingress-demo"), "{left}");
         Ok(())
     })
+}
+
+/// The machine has a pod of its own, so that only the agent stands in the way.
+fn is_closed_on_a_machine(tenant: &Tenant) -> Result<()> {
+    let (kubectl, machine) = (&tenant.kubectl, Machine::add(tenant.space.lab, "ingress-edge", "")?);
+    tenant.join(&machine)?;
+    let overrides = json!({ "spec": { "nodeName": machine.name, "terminationGracePeriodSeconds": 0 } });
+    kubectl.run(&format!("run edge --image={BUSYBOX} --overrides={overrides} -- httpd -f -p 8080 -h /etc"))?;
+    kubectl.run("expose pod edge --type=NodePort --port=8080")?;
+    kubectl.run("create ingress edge --rule=edge.apps.localhost/*=edge:8080")?;
+    let fetch = |service: &Value| {
+        let url = format!("http://{}:{}/hostname", machine.address()?, service["spec"]["ports"][0]["nodePort"]);
+        tenant.space.lab.shell("management", &format!("curl -fsS -m 3 {url}"))
+    };
+    let added = eventually(|| {
+        let mut services = kubectl.list("services --selector=berth.dev/set")?.into_iter();
+        services.find(|it| it["spec"]["selector"]["run"] == "edge").context("Berth has added no Service")
+    })?;
+    assert_eq!(eventually(|| fetch(&kubectl.get("service edge")?))?, "edge");
+    berth_e2e::refusal(fetch(&added), "timed out");
+    // Without the label that the agent selects by, the same port answers.
+    tenant.edit(&json!({ "paused": true }))?;
+    eventually(|| {
+        kubectl.run(&format!("label service {} berth.dev/set-", berth_plan::objects::name(&added)))?;
+        fetch(&added)
+    })?;
+    kubectl.run(&format!("delete ingress/edge service/edge pod/edge node/{} --wait=false", machine.name))?;
+    tenant.edit(&json!({ "paused": false }))
 }
 
 fn an_http_route_is_served(tenant: &Tenant, serves: &dyn Fn(&[&str]) -> Result<()>) -> Result<()> {

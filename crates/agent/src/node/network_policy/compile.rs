@@ -13,6 +13,7 @@ use kube::core::{Selector, SelectorExt};
 
 use super::local::Owners;
 use crate::node::addresses::Ranges;
+use crate::node::nftables::protocol_number;
 use crate::node::watch::Name;
 
 /// On the mirror of a static pod: the uid by which its node knows it.
@@ -74,17 +75,11 @@ impl PodFacts {
             labels: pod.metadata.labels.unwrap_or_default(),
             addresses: status.pod_ips.into_iter().flatten().filter_map(|it| it.ip.parse().ok()).collect(),
             ports: ports
-                .filter_map(|it| Some((it.name?, protocol(it.protocol.as_deref()), it.container_port.try_into().ok()?)))
+                .filter_map(|it| {
+                    Some((it.name?, protocol_number(it.protocol.as_deref()), it.container_port.try_into().ok()?))
+                })
                 .collect(),
         })
-    }
-}
-
-fn protocol(name: Option<&str>) -> u8 {
-    match name {
-        Some("UDP") => 17,
-        Some("SCTP") => 132,
-        _ => 6,
     }
 }
 
@@ -216,7 +211,7 @@ fn allowed<'a>(
 ) -> Vec<Allowed> {
     let Some(ports) = ports.filter(|ports| !ports.is_empty()) else { return vec![peers.clone()] };
     let of_port = |port: &NetworkPolicyPort| {
-        let protocol = protocol(port.protocol.as_deref());
+        let protocol = protocol_number(port.protocol.as_deref());
         let range = |first, last| Allowed { ports: Some((protocol, first, last)), ..peers.clone() };
         match &port.port {
             None => vec![range(0, u16::MAX)],

@@ -27,8 +27,6 @@ use crate::node::addresses::Ranges;
 use crate::node::nftables::{self as nft, Address, Family, Step, Table, Verdict};
 
 const TABLE: &str = "berth-policy";
-/// How the plugin ptp names the node's end of a pod's link.
-const POD_INTERFACES: &str = "veth";
 const ICMP_V6: u8 = 58;
 /// No address, and the link-local ones. The kernel forwards neither.
 const ON_LINK: [(Ipv6Addr, Ipv6Addr); 2] = [
@@ -52,7 +50,9 @@ pub fn write(rules: &Rules) -> Result<()> {
     writer
         .table
         .rule(&sources, [nft::of_family(Family::V6), nft::of_protocol(ICMP_V6), on_link, Verdict::Accept.step()]);
-    writer.table.rule(&sources, [nft::with_forged_source(POD_INTERFACES), Verdict::Drop.step()]);
+    writer
+        .table
+        .rule(&sources, [nft::from_interface(nft::POD_INTERFACES), nft::with_forged_source(), Verdict::Drop.step()]);
     writer.direction("egress", Address::Source, &rules.egress, &rules.own_ranges);
     writer.direction("ingress", Address::Destination, &rules.ingress, &rules.own_ranges);
     writer.table.commit().context("cannot write the table; does the kernel have nftables, with conntrack and fib?")

@@ -34,6 +34,10 @@ const TRANSPORT_HEADER: u32 = 2;
 const NOT_IN_SET: u32 = 1;
 const VERDICT_TYPE: u32 = 0xffff_ff00;
 const ESTABLISHED_OR_RELATED: u32 = 0b110;
+const BETWEEN_CONNTRACK_AND_NAT: i32 = -150;
+const LOCAL_ADDRESS: u32 = 2;
+/// How the plugin ptp names the node's end of a pod's link.
+pub const POD_INTERFACES: &str = "veth";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
@@ -126,9 +130,18 @@ impl Table {
 
     /// With a hook, packets enter it by themselves.
     pub fn chain(&mut self, name: &str, hook: Option<InetHookNumber>) {
+        self.chain_at(name, hook, 0);
+    }
+
+    /// For packets that have just arrived. Their connection is known, and their destination is not translated yet.
+    pub fn chain_before_nat(&mut self, name: &str) {
+        self.chain_at(name, Some(InetHookNumber::PreRouting), BETWEEN_CONNTRACK_AND_NAT);
+    }
+
+    fn chain_at(&mut self, name: &str, hook: Option<InetHookNumber>, priority: i32) {
         let mut attributes = vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(name.into())];
         if let Some(hook) = hook {
-            let hook = vec![Hook::Number(HookNumber::Inet(hook)), Hook::Priority(0)];
+            let hook = vec![Hook::Number(HookNumber::Inet(hook)), Hook::Priority(priority.cast_unsigned())];
             attributes.extend([ChainAttribute::Type("filter".into()), ChainAttribute::Hook(hook)]);
         }
         self.add(NfTablesMessage::NewChain(ChainMessage { attributes }));
@@ -285,11 +298,31 @@ fn masked(mask: Vec<u8>) -> Expressions {
     ])
 }
 
-/// `iifname PREFIX* fib saddr . iif oif missing`: an answer to its source would not leave by the interface that it came in on.
-pub fn with_forged_source(prefix: &str) -> Step {
+/// `iifname PREFIX*`
+pub fn from_interface(prefix: &str) -> Step {
+    vec![meta(MetaKey::Iifname), compare(Operator::Equal, prefix.as_bytes())]
+}
+
+/// `fib saddr . iif oif missing`: an answer to its source would not leave by the interface that it came in on.
+pub fn with_forged_source() -> Step {
     let (register, interface, source_and_input) = ((1, 1), (2, 1), (3, 0b1001));
-    let route = numbered("fib", &[register, interface, source_and_input]);
-    vec![meta(MetaKey::Iifname), compare(Operator::Equal, prefix.as_bytes()), route, compare(Operator::Equal, &[0; 4])]
+    vec![numbered("fib", &[register, interface, source_and_input]), compare(Operator::Equal, &[0; 4])]
+}
+
+/// `fib daddr type local`
+pub fn to_this_node() -> Step {
+    let (register, kind_of_address, destination) = ((1, 1), (2, 3), (3, 0b10));
+    let kind = numbered("fib", &[register, kind_of_address, destination]);
+    vec![kind, compare(Operator::Equal, &LOCAL_ADDRESS.to_ne_bytes())]
+}
+
+/// The number of a protocol, by its name in Kubernetes.
+pub fn protocol_number(name: Option<&str>) -> u8 {
+    match name {
+        Some("UDP") => 17,
+        Some("SCTP") => 132,
+        _ => 6,
+    }
 }
 
 /// For an expression that the crate does not know: the number and the value of each attribute.

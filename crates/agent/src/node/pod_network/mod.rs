@@ -127,7 +127,8 @@ async fn apply(config: &PodNetworkConfig, own_name: &str, members: &Members, adm
     // A node without VXLAN can still run pods, so that failure does not hold back the plugins' settings.
     let overlay = async {
         // First, so that the port is never open to all.
-        senders::allow_only(&members.values().flat_map(|it| it.addresses.clone()).collect(), config.port)?;
+        let nodes = members.values().flat_map(|it| it.addresses.clone()).collect();
+        senders::allow_only(&nodes, config.port, &config.cidrs)?;
         device.keep(&netlink, peers).await
     };
     let overlay = overlay.await;

@@ -116,12 +116,79 @@ fn nodes_on_ipv6_carry_both_families() {
     two_nodes(["2001:db8::1/64", "2001:db8::2/64"], 1330);
 }
 
+/// A VXLAN packet with a datagram of one byte for `to`, the device with that MAC.
+fn wrapped(mac: &str, to: SocketAddr, byte: u8) -> Vec<u8> {
+    let IpAddr::V4(address) = to.ip() else { panic!("{to} is not IPv4") };
+    let mut ip = [&[0x45, 0, 0, 29, 0, 0, 0, 0, 64, 17, 0, 0, 10, 244, 0, 77][..], &address.octets()].concat();
+    let sum: u32 = ip.chunks(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
+    ip.splice(10..12, (!u16::try_from(sum % 0xffff).unwrap()).to_be_bytes());
+    let mac: Vec<_> = mac.split(':').map(|it| u8::from_str_radix(it, 16).unwrap()).collect();
+    let (vxlan, ethernet) = ([8, 0, 0, 0, 0, 0, 1, 0], [2, 0, 0, 0, 0, 9, 8, 0]);
+    [&vxlan[..], &mac, &ethernet, &ip, &[0, 1], &to.port().to_be_bytes(), &[0, 9, 0, 0, byte]].concat()
+}
+
+#[test]
+fn a_pod_cannot_pass_its_packets_off_as_a_nodes() {
+    let (a, b, pod) = (Machine::new("a"), Machine::new("b"), Machine::new("pod"));
+    let mut members = Members::new();
+    for (link, other) in [("eth0", &b), ("veth0", &pod)] {
+        a.ip(&format!("link add {link} type veth peer name eth0 netns {}", other.run(|_| nix::unistd::gettid())));
+    }
+    for (machine, number) in [(&a, 0), (&b, 1)] {
+        machine.ip(&format!("address add 192.0.2.{}/24 dev eth0", number + 1));
+        machine.ip("link set eth0 up");
+        let settings = [("all/forwarding", "1"), ("all/rp_filter", "0"), ("all/accept_local", "1")];
+        for (name, value) in settings {
+            machine.run(move |_| std::fs::write(format!("/proc/sys/net/ipv4/conf/{name}"), value)).unwrap();
+        }
+        let ranges = vec![format!("10.244.{number}.0/24").parse().unwrap()];
+        members.insert(machine.name.into(), Member { ranges, addresses: vec![[192, 0, 2, number + 1].into()] });
+    }
+    for words in ["link set veth0 up", "address add 10.244.0.1 peer 10.244.0.2 dev veth0"] {
+        a.ip(words);
+    }
+    a.program("iptables-nft", "-t nat -A POSTROUTING -s 10.244.0.2 ! -d 10.244.0.0/16 -j MASQUERADE");
+    for words in [
+        "link set eth0 up",
+        "address add 10.244.0.2 peer 10.244.0.1 dev eth0",
+        "address add 192.0.2.3/32 dev lo",
+        "route add default via 10.244.0.1",
+    ] {
+        pod.ip(words);
+    }
+    members.insert("c".into(), Member { ranges: Vec::new(), addresses: vec![[192, 0, 2, 3].into()] });
+
+    // With its node's address by way of NAT, and with a forged one to its own node and to another.
+    let ways = [("10.244.0.2", "192.0.2.2", &b), ("192.0.2.3", "192.0.2.1", &a), ("192.0.2.3", "10.244.1.0", &b)];
+    for (source, destination, victim) in ways {
+        for machine in [&a, &b] {
+            machine.apply(&members);
+        }
+        let to = victim.bind(members[victim.name].ranges[0].network());
+        let mac = victim.ip("-brief link show berth.vxlan").split_whitespace().nth(2).unwrap().to_owned();
+        let from = pod.bind(source.parse().unwrap());
+        let send = |byte| from.send_to(&wrapped(&mac, to.local_addr().unwrap(), byte), (destination, 8473)).unwrap();
+        // It waits for the neighbours' addresses, so that the next packet is judged at once.
+        let honest = pod.bind([10, 244, 0, 2].into());
+        honest.send_to(&[0], to.local_addr().unwrap()).unwrap();
+        to.recv(&mut [0]).unwrap();
+        send(1);
+        for machine in [&a, &b] {
+            machine.run(|_| senders::remove()).unwrap();
+        }
+        send(2);
+        let mut first = [0];
+        to.recv(&mut first).unwrap();
+        assert_eq!(first, [2], "a packet from {source} to {destination} was unwrapped");
+    }
+}
+
 #[test]
 fn the_largest_cluster_fits_in_the_list_of_senders() {
     let families = |number: u16| {
         [IpAddr::from((0x0a00_0000 + u32::from(number)).to_be_bytes()), [0xfd00, 0, 0, 0, 0, 0, 0, number].into()]
     };
-    Machine::new("a").run(move |_| senders::allow_only(&(0..5000).flat_map(families).collect(), 8473)).unwrap();
+    Machine::new("a").run(move |_| senders::allow_only(&(0..5000).flat_map(families).collect(), 8473, &[])).unwrap();
 }
 
 #[test]

@@ -25,7 +25,7 @@ use rtnetlink::{LinkUnspec, LinkVxlan, RouteMessageBuilder};
 use super::Member;
 use crate::node::netlink::{Netlink, address_of};
 
-const NAME: &str = "berth.vxlan";
+pub const NAME: &str = "berth.vxlan";
 const NETWORK_ID: u32 = 1;
 
 /// The bytes that VXLAN adds to a packet between nodes.
