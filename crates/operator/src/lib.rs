@@ -14,6 +14,7 @@ mod controllers;
 mod hosts;
 mod network;
 pub mod probes;
+mod quotas;
 mod retry_later;
 mod reviews;
 mod runtime;
@@ -126,6 +127,7 @@ async fn control(operator: &Arc<Operator>) -> anyhow::Result<()> {
         never = retry_later::serve(listen(any_address(port::RETRY_LATER))?, operator.clone()) => match never {},
         never = hosts::server::serve(operator.clone()) => match never {},
         never = Box::pin(probes::keep_probing(operator)) => match never {},
+        never = Box::pin(quotas::keep_remainders(operator)) => match never {},
         never = operator.pass_start_permits_on() => match never {},
         _ = tasks.join_next() => anyhow::bail!("a controller has stopped"),
     }

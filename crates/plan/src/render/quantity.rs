@@ -29,6 +29,23 @@ pub fn times(quantity: &str, factor: i32) -> String {
     format!("{}{}", (product * 1000.0).round() / 1000.0, &quantity[number.len()..])
 }
 
+/// Never below zero. It is written as the API server would write it, with a binary unit if `quantity` has one.
+#[expect(clippy::cast_possible_truncation, reason = "it is rounded first, and saturates")]
+pub fn minus(quantity: &str, amount: f64) -> String {
+    let thousandths = ((value(quantity).unwrap_or_default() - amount).max(0.0) * 1000.0).round() as i128;
+    let (base, units) = if quantity.ends_with('i') && thousandths % 1_024_000 == 0 {
+        (1024, ["", "Ki", "Mi", "Gi", "Ti", "Pi"])
+    } else {
+        (1000, ["", "k", "M", "G", "T", "P"])
+    };
+    let sizes = (0..).zip(units).map(|(power, unit)| (1000 * i128::pow(base, power), unit));
+    match sizes.take_while(|(size, _)| thousandths % size == 0).last() {
+        _ if thousandths == 0 => "0".into(),
+        Some((size, unit)) => format!("{}{unit}", thousandths / size),
+        None => format!("{thousandths}m"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -38,5 +55,10 @@ mod tests {
         let read = ["2Gi", "1.5Gi", "1G", "1e9", "1048576", "1181116006400m", "lots"].map(mebibytes);
         assert_eq!(read, [Some(2048), Some(1536), Some(953), Some(953), Some(1), Some(1126), None]);
         assert_eq!(["1.1Gi", "500m", "7"].map(|it| times(it, 3)), ["3.3Gi", "1500m", "21"]);
+        let left = [("2Gi", "512Mi"), ("2Gi", "1Gi"), ("1Ki", "24"), ("4", "150m"), ("2k", "1k"), ("3", "4")];
+        assert_eq!(
+            left.map(|(all, used)| minus(all, value(used).unwrap())),
+            ["1536Mi", "1Gi", "1k", "3850m", "1k", "0"]
+        );
     }
 }

@@ -8,6 +8,7 @@
 
 pub mod guard;
 pub mod namespace;
+pub mod quota;
 pub mod syncer;
 
 use berth_api::names::{POOL_LABEL, digest};

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
 use serde_json::{Value, json};
 
 use super::guard::{PRIORITY_ANNOTATION, SYNCER_ROLE};
-use super::syncer;
+use super::{quota, syncer};
 use crate::objects::{Key, Kind, Object, Set, Typed, kind};
 use crate::policy::namespaces::POD_SECURITY_LABEL;
 use crate::pool::Pool;
@@ -101,9 +101,16 @@ impl Workloads<'_> {
             self.object(kind::LIMIT_RANGE, "berth", json!({ "spec": { "limits": [defaults] } })),
         ];
         // So that a pool is no way around the limits of its own namespace.
-        let copy = |kind, name: &str, spec| self.object(kind, &Name::new(name).data("copy"), json!({ "spec": spec }));
-        objects.extend(self.quotas.iter().map(|it| copy(kind::RESOURCE_QUOTA, it.name(), json!(it.spec))));
-        objects.extend(self.limit_ranges.iter().map(|it| copy(kind::LIMIT_RANGE, it.name(), json!(it.spec))));
+        objects.extend(
+            self.quotas
+                .iter()
+                .filter_map(quota::copy)
+                .map(|(name, body)| self.object(kind::RESOURCE_QUOTA, &name, body)),
+        );
+        let copy = |it: &LimitRange| {
+            self.object(kind::LIMIT_RANGE, &Name::new(it.name()).data("copy"), json!({ "spec": it.spec }))
+        };
+        objects.extend(self.limit_ranges.iter().map(copy));
         objects.into_iter().chain(self.network_policies()).collect()
     }
 

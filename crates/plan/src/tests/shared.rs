@@ -1,15 +1,16 @@
 //! What the operator makes for shared workers.
 
-use serde_json::json;
+use berth_api::names::SET_LABEL;
+use serde_json::{Value, json};
 
 use super::api::typed;
 use super::fixture::Fixture;
 use super::pools;
 use super::snapshots::manifests;
-use crate::objects::{Inventory, kind};
+use crate::objects::{Inventory, kind, merged};
 use crate::pool::Pool;
 use crate::shared::namespace::Workloads;
-use crate::shared::{node, rival};
+use crate::shared::{node, quota, rival};
 use crate::tenant::{Home, Management};
 
 #[test]
@@ -17,7 +18,8 @@ fn the_namespace_and_a_node_of_two_workers_with_a_gpu() {
     let resource = pools::resource("demo", json!({ "replicas": 2, "shared": { "capacity": { "nvidia.com/gpu": 1 } } }));
     let (pool, workers) = (&Pool::of(&resource), resource.spec.shared.as_ref().unwrap());
     let (home, management) = (&Home::named("team", "demo"), &Management::default());
-    let quotas = &[typed(&json!({ "metadata": { "name": "team" }, "spec": { "hard": { "pods": "50" } } }))];
+    let quotas =
+        &[typed(&json!({ "metadata": { "name": "team", "namespace": "team" }, "spec": { "hard": { "pods": "50" } } }))];
     let limits =
         json!([{ "type": "Container", "default": { "memory": "1Gi" }, "defaultRequest": { "memory": "1Mi" } }]);
     let limit_ranges = &[typed(&json!({ "metadata": { "name": "team" }, "spec": { "limits": limits } }))];
@@ -53,4 +55,32 @@ fn of_two_pools_that_came_at_once_one_runs_and_stays_the_one() {
     assert_eq!(refused(&all), [false, true]);
     all[1].status.get_or_insert_default().workload_namespace = Some("berth-team-demo".into());
     assert_eq!(refused(&all), [true, false]);
+}
+
+#[test]
+fn a_quota_holds_for_its_namespace_and_its_workload_namespaces_together() {
+    let hard = json!({ "pods": "10", "requests.memory": "2Gi", "services.loadbalancers": "1" });
+    let original = typed(&json!({ "metadata": { "name": "q", "namespace": "team" }, "spec": { "hard": hard } }));
+    let (_, copy) = quota::copy(&original).unwrap();
+    let using = |body: &Value, namespace: &str, (pods, memory): (&str, &str)| {
+        let used = json!({ "metadata": { "name": "q", "namespace": namespace }, "status": { "used": { "pods": pods, "requests.memory": memory } } });
+        typed(&merged(body.clone(), used))
+    };
+    let quotas = [
+        using(&json!(original), "team", ("4", "1Gi")),
+        using(&copy, "berth-a", ("7", "256Mi")),
+        using(&copy, "berth-b", ("1", "0")),
+        using(&copy, "stranger", ("9", "9Gi")),
+    ];
+    let namespace = |name: &str| {
+        let labels = name.starts_with("berth-").then(|| json!({ SET_LABEL: "workloads.x" }));
+        Some(typed(&json!({ "metadata": { "name": name, "labels": labels } })))
+    };
+    let remainders = quota::remainders(&quotas.each_ref(), namespace);
+    let left: Vec<_> =
+        remainders.iter().map(|it| (it.key.namespace.as_deref().unwrap(), it.body["spec"]["hard"].clone())).collect();
+    let hard = |pods, memory| json!({ "pods": pods, "requests.memory": memory, "services.loadbalancers": "1" });
+    assert_eq!(left, [("berth-a", hard("5", "1Gi")), ("berth-b", hard("0", "768Mi")), ("team", hard("2", "1792Mi"))]);
+    assert_eq!(quota::copy(&typed(&quota::set().stamp(remainders[2].clone()).body)), None);
+    assert!(quota::remainders(&[&quotas[0], &quotas[3]], namespace).is_empty());
 }

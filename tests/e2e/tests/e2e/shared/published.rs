@@ -1,7 +1,7 @@
 //! An app on shared workers, under the platform's ingress controller and quota.
 
-use anyhow::{Result, ensure};
-use berth_e2e::{Run, Space, eventually, step};
+use anyhow::{Context, Result, ensure};
+use berth_e2e::{BUSYBOX, Run, Space, eventually, step};
 use serde_json::json;
 
 use super::outside;
@@ -18,7 +18,7 @@ fn publish(space: &Space) -> Result<()> {
         json!({ "domains": ["shared.localhost"], "className": "traefik", "httpPort": http, "httpsPort": https });
     let selector = json!({ "matchLabels": { "kubernetes.io/metadata.name": space.name() } });
     space.apply("TenantPolicy", "shared-ingress", &json!({ "namespaceSelector": selector, "ingress": grant }))?;
-    space.kubectl.run("create quota team --hard=pods=4")?;
+    space.kubectl.run("create quota team --hard=pods=7")?;
     space.berth("create demo --shared").run()?;
     let tenant = space.tenant("demo")?;
     tenant.serve_web("web", 1)?;
@@ -35,8 +35,14 @@ fn publish(space: &Space) -> Result<()> {
             ensure!(events.contains("exceeded quota"), "{events}");
             Ok(())
         })?;
-        assert_eq!(outside(&tenant)?.list("pods")?.len(), 4);
-        space.kubectl.patch("quota team", &json!({ "spec": { "hard": { "pods": "9" } } }))?;
-        tenant.kubectl.run("rollout status deployment/web --timeout=3m").map(drop)
+        // The control plane, etcd and the syncer count too.
+        assert_eq!((space.kubectl.list("pods")?.len(), outside(&tenant)?.list("pods")?.len()), (3, 4));
+        let one_more = format!("run more --dry-run=server --image={BUSYBOX}");
+        let refusal = eventually(|| space.kubectl.run(&one_more).err().context("the namespace has room for a pod"))?;
+        ensure!(format!("{refusal:#}").contains("exceeded quota: team-remainder"), "{refusal:#}");
+        space.kubectl.patch("quota team", &json!({ "spec": { "hard": { "pods": "12" } } }))?;
+        tenant.kubectl.run("rollout status deployment/web --timeout=3m")?;
+        space.berth("delete demo").run()?;
+        space.kubectl.wait_until_gone("quota team-remainder")
     })
 }
