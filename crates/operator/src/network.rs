@@ -54,6 +54,7 @@ fn read(cache: &Cache) -> Management {
     for variable in [berth_api::roles::POD_IP_VARIABLE, "KUBERNETES_SERVICE_HOST"] {
         management.add_address(&std::env::var(variable).unwrap_or_default());
     }
+    management.add_resolvers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
     management
 }
 

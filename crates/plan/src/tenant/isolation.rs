@@ -3,6 +3,9 @@
 //! Many networks give pods and nodes addresses that no object tells of, so every private range is closed, and with
 //! them whatever public addresses the management cluster is known to have.
 
+use std::net::IpAddr;
+
+use berth_api::address::HostPort;
 use berth_api::names::{COMPONENT_LABEL, TENANT_LABEL};
 use berth_api::policy::Isolation;
 use berth_api::roles::port;
@@ -19,8 +22,8 @@ use crate::objects::{Object, kind};
 use crate::pool::WORKER;
 use crate::restore;
 
-const CLOSED: [&str; 7] =
-    ["10.0.0.0/8", "100.64.0.0/10", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", "fe80::/10"];
+const PRIVATE: [&str; 5] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"];
+const LINK_LOCAL: [&str; 2] = ["169.254.0.0/16", "fe80::/10"];
 
 /// `next` is the tenant as it will be after a move.
 pub fn objects(
@@ -44,11 +47,16 @@ pub fn objects(
     };
 
     let callers = address.route.is_some().then(|| [berth("gateway"), berth("operator"), all_own.clone()]);
-    // A policy cannot hold a name, so a DataStore is known by its port alone. A port that the spec chose opens nothing
-    // beyond the namespace.
+    // An address that the spec chose opens nothing beyond the namespace.
     let database = |tenant: &Tenant| {
-        let neighbours = tenant.spec.storage.data_store.is_none().then(|| [json!({ "podSelector": {} })]);
-        json!(tenant.link.as_ref().map(|link| json!({ "to": neighbours, "ports": tcp(&link.ports()) })))
+        json!(tenant.link.as_ref().map(|link| {
+            let to = if tenant.spec.storage.data_store.is_some() {
+                data_store(link.servers(), management)
+            } else {
+                vec![json!({ "podSelector": {} })]
+            };
+            json!({ "to": to, "ports": tcp(&link.ports()) })
+        }))
     };
     let monitoring = &tenant.spec.monitoring;
     let scrapes = monitoring.enabled.then(|| json!({ "ports": tcp(&[port::METRICS]) }));
@@ -61,7 +69,7 @@ pub fn objects(
         // chose could be anything, and opens nothing.
         let found = address.nodes.ip().filter(|_| tenant.spec.endpoint.address.is_none());
         let ports = tcp(&[address.nodes.port(), address.tunnel.port()]);
-        found.map(|ip| json!({ "to": [{ "ipBlock": { "cidr": IpNet::from(ip) } }], "ports": ports }))
+        found.map(|ip| json!({ "to": [at(ip)], "ports": ports }))
     };
     let to_restores = json!({ "to": [{ "podSelector": { "matchLabels": restore::pod_labels(&home.name) } }], "ports": tcp(&[port::BACKUP_JOB]) });
     let to_workers = vec![
@@ -80,7 +88,7 @@ pub fn objects(
             "etcd",
             ETCD,
             json!([{ "from": [own(CONTROL_PLANE), own(ETCD), own(BACKUP_JOB)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
-            [dns(), vec![json!({ "to": [own(ETCD)] })], as_json(&isolation.allow_egress)].concat(),
+            [dns(management), vec![json!({ "to": [own(ETCD)] })], as_json(&isolation.allow_egress)].concat(),
         ),
         policy(
             "couriers",
@@ -116,19 +124,50 @@ pub fn objects(
 
 /// What a tenant may reach beyond its own pods.
 pub(crate) fn outward(management: &Management, isolation: &Isolation) -> Vec<Value> {
-    [dns(), vec![json!({ "to": public(management) })], as_json(&isolation.allow_egress)].concat()
+    [dns(management), vec![json!({ "to": all_but(&PRIVATE, management) })], as_json(&isolation.allow_egress)].concat()
 }
 
-/// Resolvers can be pods, nodes or link-local addresses. Many networks judge a packet by the port of the pod that it
-/// ends at, and OpenShift's resolvers listen on 5353.
-fn dns() -> Vec<Value> {
+/// A resolver's address is that of a Service, or of a cache on each node. Many networks judge a packet by the pod and the
+/// port that it ends at, and OpenShift's resolvers listen on 5353.
+fn dns(management: &Management) -> Vec<Value> {
     let on = |port: u16| ["UDP", "TCP"].map(|protocol| json!({ "protocol": protocol, "port": port }));
-    let system =
-        json!({ "key": "kubernetes.io/metadata.name", "operator": "In", "values": ["kube-system", "openshift-dns"] });
-    vec![
-        json!({ "ports": on(53) }),
-        json!({ "to": [{ "namespaceSelector": { "matchExpressions": [system] } }], "ports": on(5353) }),
-    ]
+    let system = in_namespaces(&["kube-system", "openshift-dns"]);
+    let resolvers: Vec<_> = management.resolvers.iter().map(|ip| at(*ip)).chain([system.clone()]).collect();
+    vec![json!({ "to": resolvers, "ports": on(53) }), json!({ "to": [system], "ports": on(5353) })]
+}
+
+/// A policy cannot hold a name, and a name's address changes at a failover. So a name opens every address outside the
+/// management cluster, and the namespace that it would name as a Service's.
+fn data_store(servers: &[HostPort], management: &Management) -> Vec<Value> {
+    let mut peers = Vec::new();
+    for server in servers {
+        let outside = || all_but(&[], management).to_vec();
+        let more = match server.ip() {
+            Some(ip) if management.service_ranges.iter().any(|it| it.contains(&ip)) => {
+                [outside(), vec![json!({ "namespaceSelector": {} })]].concat()
+            }
+            Some(ip) => vec![at(ip)],
+            None => outside().into_iter().chain(namespace_of(&server.host()).map(|it| in_namespaces(&[it]))).collect(),
+        };
+        peers.extend(more.into_iter().filter(|peer| !peers.contains(peer)).collect::<Vec<_>>());
+    }
+    peers
+}
+
+/// From `SERVICE.NAMESPACE` or `POD.SERVICE.NAMESPACE`, each with or without `.svc` and the cluster's domain.
+fn namespace_of(host: &str) -> Option<&str> {
+    let labels: Vec<_> = host.split('.').collect();
+    let end = (2..=3).find(|place| labels.get(*place) == Some(&"svc")).unwrap_or(labels.len());
+    (2..=3).contains(&end).then(|| labels[end - 1])
+}
+
+fn in_namespaces(names: &[&str]) -> Value {
+    let rule = json!({ "key": "kubernetes.io/metadata.name", "operator": "In", "values": names });
+    json!({ "namespaceSelector": { "matchExpressions": [rule] } })
+}
+
+fn at(ip: IpAddr) -> Value {
+    json!({ "ipBlock": { "cidr": IpNet::from(ip) } })
 }
 
 pub(crate) fn as_json(rules: &[impl serde::Serialize]) -> Vec<Value> {
@@ -151,11 +190,50 @@ pub(crate) fn tcp(ports: &[u16]) -> Value {
     ports.iter().map(|port| json!({ "protocol": "TCP", "port": port })).collect()
 }
 
-fn public(management: &Management) -> [Value; 2] {
-    let private = CLOSED.iter().filter_map(|range| range.parse().ok());
-    let closed = IpNet::aggregate(&private.chain(management.ranges.iter().copied()).collect());
+/// Every address but `ranges`, the link-local ones and the management cluster's.
+fn all_but(ranges: &[&str], management: &Management) -> [Value; 2] {
+    let fixed = ranges.iter().chain(&LINK_LOCAL).filter_map(|range| range.parse().ok());
+    let closed = IpNet::aggregate(&fixed.chain(management.ranges.iter().copied()).collect());
     [("0.0.0.0/0", false), ("::/0", true)].map(|(everything, ipv6)| {
         let except: Vec<_> = closed.iter().filter(|range| range.addr().is_ipv6() == ipv6).collect();
         json!({ "ipBlock": { "cidr": everything, "except": except } })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn management() -> Management {
+        let mut management = Management::default();
+        management
+            .add_service_range(&serde_json::from_value(json!({ "spec": { "cidrs": ["10.96.0.0/12"] } })).unwrap());
+        management.add_resolvers("search a.b\nnameserver 169.254.20.10\n# nameserver 10.0.0.1\n");
+        management
+    }
+
+    #[test]
+    fn dns_is_open_only_towards_the_clusters_resolvers() {
+        let system = in_namespaces(&["kube-system", "openshift-dns"]);
+        assert_eq!(dns(&management())[0]["to"], json!([{ "ipBlock": { "cidr": "169.254.20.10/32" } }, system]));
+    }
+
+    #[test]
+    fn a_data_store_opens_no_more_of_the_management_cluster_than_its_address_can_mean() {
+        let outside = [
+            json!({ "ipBlock": { "cidr": "0.0.0.0/0", "except": ["10.96.0.0/12", "169.254.0.0/16"] } }),
+            json!({ "ipBlock": { "cidr": "::/0", "except": ["fe80::/10"] } }),
+        ];
+        let with = |peer: Value| [&outside[..], &[peer]].concat();
+        for (hosts, expected) in [
+            (&["10.1.2.3", "10.1.2.4"][..], vec![at([10, 1, 2, 3].into()), at([10, 1, 2, 4].into())]),
+            (&["db.abc.eu-west-1.rds.example.com"], outside.to_vec()),
+            (&["db.data"], with(in_namespaces(&["data"]))),
+            (&["db.data.svc", "db-0.db.data", "db-1.db.data.svc.cluster.local"], with(in_namespaces(&["data"]))),
+            (&["10.96.0.7"], with(json!({ "namespaceSelector": {} }))),
+        ] {
+            let servers: Vec<_> = hosts.iter().map(|host| HostPort::new(host, 5432).unwrap()).collect();
+            assert_eq!(data_store(&servers, &management()), expected, "{hosts:?}");
+        }
+    }
 }

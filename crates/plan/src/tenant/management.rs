@@ -20,6 +20,8 @@ pub struct Management {
     pub service_ranges: Vec<IpNet>,
     /// Its API servers listen on these.
     pub api_ports: Vec<u16>,
+    /// The name servers that its pods ask.
+    pub resolvers: Vec<IpAddr>,
     pub cores: Cores,
     external: usize,
     ready: usize,
@@ -61,6 +63,12 @@ impl Management {
 
     pub fn add_address(&mut self, address: &str) {
         self.ranges.extend(address.parse::<IpAddr>().map(IpNet::from));
+    }
+
+    /// From a pod's `/etc/resolv.conf`.
+    pub fn add_resolvers(&mut self, file: &str) {
+        self.resolvers
+            .extend(file.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse::<IpAddr>().ok()));
     }
 
     pub fn is_ipv6_only(&self) -> bool {

@@ -177,6 +177,10 @@ impl Link {
         .durable()
     }
 
+    pub(super) fn servers(&self) -> &[HostPort] {
+        &self.0.servers
+    }
+
     pub(super) fn ports(&self) -> Vec<u16> {
         self.0.servers.iter().map(HostPort::port).collect::<BTreeSet<_>>().into_iter().collect()
     }

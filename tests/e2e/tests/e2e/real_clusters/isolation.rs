@@ -32,9 +32,10 @@ fn soak_a_tenants_pods_reach_what_they_must_and_nothing_else() -> Result<()> {
         tenant.serve_web("web", 2)?;
         let pods = tenant.kubectl.list("pods -l app=web")?;
         assert_ne!(pods[0]["spec"]["nodeName"], pods[1]["spec"]["nodeName"]);
-        machine.shell("systemd-run busybox httpd -f -p 8000")?;
+        machine.shell(&format!("systemd-run busybox httpd -f -p {}:53", machine.address()?))?;
 
-        let on_machine = format!("{}:8000", machine.address()?);
+        // Not even on the port of DNS.
+        let on_machine = format!("{}:53", machine.address()?);
         for (pod, other) in pods.iter().zip(pods.iter().rev()) {
             let open = [
                 "kubernetes.default.svc.cluster.local:443".to_owned(),
