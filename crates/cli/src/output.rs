@@ -88,12 +88,6 @@ pub fn confirm(question: &str) -> Result<()> {
     Ok(())
 }
 
-/// A file that only its owner can read, beside `path`, to be renamed when it is whole.
-pub fn draft_of(path: &std::path::Path) -> Result<tempfile::NamedTempFile> {
-    let directory = std::path::absolute(path)?.with_file_name("");
-    tempfile::NamedTempFile::new_in(&directory).with_context(|| format!("cannot write in {}", directory.display()))
-}
-
 /// Columns as kubectl prints them.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();

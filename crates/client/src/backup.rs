@@ -9,6 +9,7 @@ use berth_api::names::Name;
 use berth_api::{Backup, Reason, without_empty_fields};
 use berth_plan::objects::{Key, Object, kind};
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
@@ -55,7 +56,8 @@ pub async fn download(
     target: &Target,
     tenant: &str,
     mut spec: Value,
-    take: impl AsyncFnOnce(BoxStream<'_, Result<Bytes>>) -> Result<()>,
+    // With `AsyncFnOnce`, the compiler cannot tell that a download is `Send`, which the console needs.
+    take: impl FnOnce(BoxStream<'_, Result<Bytes>>) -> BoxFuture<'_, Result<()>>,
 ) -> Result<Backup> {
     port_forward::require_right(&target.cluster, &target.namespace).await?;
     spec["download"] = true.into();

@@ -12,6 +12,7 @@ pub mod enrolment;
 mod file_stream;
 pub mod handover;
 pub mod host;
+pub mod local_files;
 pub mod operation;
 pub mod port_forward;
 mod report;

@@ -93,7 +93,8 @@ impl Visit {
         activity.add(Task { id: id.clone(), owner, title, subject, began, steps: Vec::new(), end: None })?;
         let page = Redirect::to(&format!("/activity/{id}")).into_response();
         let reporter = Arc::new(Log { activity: activity.clone(), id: id.clone() });
-        let work = Box::pin(work(Target { timeout: self.console.timeout, reporter, ..self.target(namespace) }));
+        let (cluster, timeout) = (self.session.for_tasks.clone(), self.console.timeout);
+        let work = Box::pin(work(Target { cluster, namespace: namespace.into(), timeout, reporter }));
         tokio::spawn(async move {
             let outcome = work.await.map_err(|error| format!("{error:#}"));
             activity.update(&id, |task| task.end.replace((Timestamp::now(), outcome)).is_none());

@@ -22,6 +22,7 @@ mod visit;
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,6 +56,8 @@ struct Console {
     versions: Option<Vec<Version>>,
     /// For each wait of a task.
     timeout: Duration,
+    /// Where it was started, if on its user's computer.
+    directory: Option<PathBuf>,
 }
 
 /// The console on loopback, for the user of one kubeconfig.
@@ -90,6 +93,7 @@ impl Local {
             default_namespace: target.namespace.clone(),
             versions,
             timeout: target.timeout,
+            directory: Some(std::env::current_dir().context("cannot find the current directory")?),
         };
         Ok(Self { link, listener, _reserved: reserved.ok(), session, console })
     }
@@ -130,6 +134,7 @@ pub fn run(config: &ConsoleConfig) -> Result<()> {
         default_namespace: "default".into(),
         versions: None,
         timeout: TIMEOUT_IN_A_CLUSTER,
+        directory: None,
     };
     socket::raise_descriptor_limit();
     tokio::runtime::Runtime::new()?.block_on(async {

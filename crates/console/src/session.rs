@@ -11,6 +11,8 @@ use crate::mirror::Mirrors;
 
 pub struct Session {
     pub cluster: Cluster,
+    /// The same user's, for work that outlasts a request.
+    pub for_tasks: Cluster,
     pub user: String,
     pub mirrors: Mirrors,
     /// By namespace.
@@ -44,7 +46,7 @@ impl Session {
     pub async fn open(cluster: Cluster) -> Result<Self> {
         let user = berth_client::access::own_name(&cluster).await?;
         let (mirrors, choices, rights, identity) = Default::default();
-        Ok(Self { cluster, user, mirrors, choices, rights, identity })
+        Ok(Self { for_tasks: cluster.clone(), cluster, user, mirrors, choices, rights, identity })
     }
 
     /// Fails once the token has expired, although its watches still run.

@@ -17,7 +17,8 @@ pub fn objects(settings: &Settings) -> Vec<Object> {
     let Some(url) = settings.console_url.clone() else { return Vec::new() };
     let (images, config) = (ImageSource::new(settings), ConsoleConfig { url, ..ConsoleConfig::default() });
     let own = json!({
-        "resources": pod::requests("20m", "64Mi"),
+        // Users decide how much it holds, by what they look at.
+        "resources": merged(pod::requests("20m", "64Mi"), json!({ "limits": { "memory": "1Gi" } })),
         "securityContext": pod::confined(&[]),
         "ports": [{ "name": "http", "containerPort": port::CONSOLE, "protocol": "TCP" }],
         // No liveness probe: whoever can hold its connections could have it restarted, and all tasks lost.

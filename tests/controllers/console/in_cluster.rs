@@ -27,6 +27,7 @@ fn start(space: &Namespace, url: &str) -> Result<Background> {
     }
     let pod = &own[1]["spec"]["template"]["spec"];
     assert_eq!(pod["automountServiceAccountToken"], false);
+    assert_eq!(pod["containers"][0]["resources"]["limits"]["memory"], "1Gi");
 
     let (container, ca_file) = (&pod["containers"][0], space.kubectl.kubeconfig.with_file_name("ca.crt"));
     let config =
@@ -54,7 +55,10 @@ fn each_request_has_only_the_rights_of_its_own_token() -> Result<()> {
             kubectl.run(&format!("create serviceaccount {name}"))?;
             anyhow::Ok(format!("Bearer {}", kubectl.run(&format!("create token {name}"))?))
         };
-        let (editor, stranger) = (account("editor")?, account("stranger")?);
+        let (renewed, stranger) = (account("editor")?, account("stranger")?);
+        kubectl.run("create secret generic first")?;
+        let editor = kubectl.run("create token editor --bound-object-kind=Secret --bound-object-name=first")?;
+        let editor = format!("Bearer {editor}");
         kubectl.run("create rolebinding editor --clusterrole=berth-edit --serviceaccount=console-tokens:editor")?;
         let list = format!("{url}/?namespace={}", space.name());
         assert_eq!(http.get(&list, &[])?.status, 401);
@@ -82,6 +86,20 @@ fn each_request_has_only_the_rights_of_its_own_token() -> Result<()> {
             403
         );
         assert!(kubectl.get("tc demo")?["metadata"]["deletionTimestamp"].is_null());
+
+        let to_disk = "place=A+file+on+this+computer&file=%2Ftmp%2Fplanted&key-file=%2Ftmp%2Fplanted.key";
+        let as_editor = [("authorization", &*editor), ("origin", &url)];
+        let answer = http.post_form(&format!("{url}/tenants/console-tokens/demo/back-up"), &as_editor, to_disk)?;
+        assert!(answer.body.contains("has no files of yours"), "{}", answer.body);
+
+        // The task sees the tenant go, although the token that began it has ended.
+        browser.devtools("Network.setExtraHTTPHeaders", &json!({ "headers": { "Authorization": renewed } }))?;
+        browser.reload()?;
+        kubectl.run("delete secret first")?;
+        eventually(|| (http.get(&list, &as_editor)?.status == 401).then_some(()).context("the token still works"))?;
+        kubectl.run("delete tc demo --wait=false")?;
+        browser.wait_for("[role=alert]", "demo")?;
+        assert!(!browser.texts("[role=alert]")?.concat().to_lowercase().contains("unauthorized"));
 
         kubectl.run("delete serviceaccount editor")?;
         browser.wait_for("h1", "does not accept your credentials")?;

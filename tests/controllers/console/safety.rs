@@ -55,6 +55,10 @@ fn only_the_first_user_of_the_link_gets_in_and_only_from_the_consoles_own_pages(
             let form = http.get(&format!("{url}/tenants/console-door/demo/{path}"), &own)?;
             assert!(form.status == 200 && !form.body.contains("value=\"planted\""), "{path}");
         }
+        let kept = space.file("kept", "precious")?;
+        let form = format!("place=A+file+on+this+computer&file={0}&key-file={0}.key", kept.display());
+        let refused = http.post_form(&format!("{url}/tenants/console-door/demo/back-up"), &own, &form)?;
+        assert!(refused.body.contains("exists: choose a new name") && std::fs::read_to_string(kept)? == "precious");
         assert_eq!(http.get(&format!("{url}/tenants/console-door/demo/restore?backup=pruned"), &own)?.status, 404);
         Ok(())
     })

@@ -182,6 +182,9 @@ fn an_editor_upgrades_backs_up_restores_and_forks_and_a_viewer_is_offered_none_o
             assert_eq!(kubectl.get("tc demo")?["spec"]["version"], "v1.34.3");
 
             open("Back up")?;
+            browser.click("#place [value='']")?;
+            browser.press("Back up")?;
+            browser.wait_for("[role=alert]", "a bucket and its Secret")?;
             for (field, value) in [("url", "s3://backups/all"), ("secret", "s3"), ("recipient", "none")] {
                 browser.fill(field, value)?;
             }

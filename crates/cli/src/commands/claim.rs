@@ -28,7 +28,7 @@ impl Options {
     pub async fn run(self, global: &Global) -> Result<ExitCode> {
         let target = global.target().await?;
         // Before a tenant is used up.
-        let draft = self.save_kubeconfig.as_deref().map(output::draft_of).transpose()?;
+        let draft = self.save_kubeconfig.as_deref().map(berth_client::local_files::draft_of).transpose()?;
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let claim = Claim::create(&target, &self.pool, self.ttl).await?;
         let outcome = tokio::select! {

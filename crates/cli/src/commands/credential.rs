@@ -81,7 +81,7 @@ fn keep(access: &UserAccess, cache: &Path) -> Result<String> {
     let credential = json!({ "apiVersion": API_VERSION, "kind": "ExecCredential", "status": status }).to_string();
     let write = || {
         cache.parent().map(std::fs::create_dir_all).transpose()?;
-        let mut draft = output::draft_of(cache)?;
+        let mut draft = berth_client::local_files::draft_of(cache)?;
         draft.write_all(credential.as_bytes())?;
         anyhow::Ok(draft.persist(cache)?)
     };

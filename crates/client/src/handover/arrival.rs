@@ -222,6 +222,7 @@ impl<'a> Arrival<'a> {
         for key in pools.iter().map(Typed::key) {
             super::remove(target, &key, |found| is_from(source, found)).await?;
         }
+        // Read only now, since a pool may have been all that used a file.
         for key in unused_files(target, source).await? {
             super::remove(target, &key, |found| is_from(source, found)).await?;
         }

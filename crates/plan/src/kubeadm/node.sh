@@ -1,7 +1,7 @@
 #!/bin/sh
 # Run this as root on each machine that has joined, once the control plane runs. Its pods keep running.
 set -eu
-# Berth would erase one of its Hosts when the tenant is deleted.
+# Otherwise, deleting its Host in Berth would erase this machine.
 if systemctl cat berth-host >/dev/null 2>&1; then
   systemctl disable --now berth-host
   rm -rf /etc/systemd/system/berth-host.service /opt/berth/agents /var/lib/berth-host

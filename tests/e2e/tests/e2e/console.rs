@@ -71,12 +71,26 @@ fn soak_a_tenant_lives_its_whole_life_in_the_console() -> Result<()> {
 fn back_up_and_restore(space: &Space, browser: &Browser, open: &dyn Fn(&str, &str) -> Result<()>) -> Result<()> {
     let (bucket, tenant) = (Bucket::start(space)?, space.tenant("demo")?.kubectl);
     tenant.run("create configmap kept")?;
-    // Only to have a key.
-    space.berth("backup demo --to").arg(space.path("file")).arg("--key").arg(space.path("key")).run()?;
+    let with_files = |action: &str, button: &str| {
+        open("demo", action)?;
+        for (field, file) in [("file", "file"), ("key-file", "key")] {
+            browser.fill(field, &space.path(file).display().to_string())?;
+        }
+        if action == "Restore" {
+            browser.fill("confirmation", "demo")?;
+        }
+        submit(browser, button)
+    };
+    with_files("Back up", "Back up")?;
+    tenant.run("delete configmap kept")?;
+    with_files("Restore", "Replace its data")?;
+    eventually(|| tenant.get("configmap kept"))?;
+
     let key = std::fs::read_to_string(space.path("key"))?;
     let public = key.split_whitespace().find(|word| word.starts_with("age1")).context("it has no public key")?;
     space.kubectl.put_secret("key", &[("key".into(), key.clone())].into())?;
     open("demo", "Back up")?;
+    browser.click("#place [value='']")?;
     for (field, value) in [("url", "s3://backups"), ("secret", "s3"), ("recipient", public)] {
         browser.fill(field, value)?;
     }

@@ -11,7 +11,7 @@ use berth_client::{Target, port_forward, unique};
 use berth_plan::restore::{Asker, Request};
 use serde_json::json;
 
-use super::{PodLogin, StorageChoice, is_bucket, local_path, save, tell_of_cron_jobs};
+use super::{PodLogin, StorageChoice, is_bucket, local_path, tell_of_cron_jobs};
 use crate::output::{self, harmless};
 use crate::target::Global;
 
@@ -54,7 +54,8 @@ impl BackupAccess {
     }
 
     pub async fn read(&self, target: &Target, tenant: &str, from: &str) -> Result<CheckedFile> {
-        let (keys, through) = (self.key.as_deref().map(save::read_keys).transpose()?, self.login.target(from)?);
+        let (keys, through) =
+            (self.key.as_deref().map(berth_client::local_files::read_keys).transpose()?, self.login.target(from)?);
         let file = if is_bucket(from) {
             restore::fetch(target, tenant, from, through).await?
         } else {

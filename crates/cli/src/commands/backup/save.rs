@@ -1,16 +1,14 @@
 //! `berth backup`.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use berth_api::backup::BackupStatus;
 use berth_api::backup_file::{self, Maker};
 use berth_api::bucket_login::BucketLogin;
 use berth_backup::bucket::Place;
-use berth_backup::keys::Keys;
-use berth_client::backup::{self, download, write};
-use berth_client::unique;
+use berth_client::backup::{self, download};
+use berth_client::{local_files, unique};
 use berth_plan::backup::file_url;
 use jiff::Timestamp;
 use serde_json::json;
@@ -47,7 +45,8 @@ impl Save {
         let tenant = target.tenant(name).await?;
         let (uid, policy) = (tenant.metadata.uid.unwrap_or_default(), tenant.spec.backup);
         let (default_target, default_encryption) = policy.map(|it| (it.target, it.encryption)).unwrap_or_default();
-        let own = self.key.as_deref().map(key_file).transpose()?.map(|keys| keys.recipients());
+        let own = self.key.as_deref().map(|path| local_files::read_or_make_keys(path, &*target.reporter));
+        let own = own.transpose()?.map(|keys| keys.recipients());
         let encryption = match [own.unwrap_or_default(), self.recipient].concat() {
             _ if self.no_encrypt => json!({ "disabled": true }),
             recipients if !recipients.is_empty() => json!({ "recipients": recipients }),
@@ -68,17 +67,13 @@ impl Save {
                 backup_file::name(Timestamp::now(), &uid, Maker::User(&unique()?), encryption["recipients"].is_array());
             let url = file_url(to, &target.namespace, name, &file)?;
             let place = Place::open(&url, BucketLogin::Any)?;
-            (download(&target, name, spec, async |parts| place.write(parts).await).await?, url)
+            (download(&target, name, spec, |parts| Box::pin(async move { place.write(parts).await })).await?, url)
         } else {
             let mut path = local_path(to).to_owned();
             if path.is_dir() {
                 path.push(format!("{}-{}{ending}", name, Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
             }
-            let mut draft = output::draft_of(&path)?;
-            let made = download(&target, name, spec, async |parts| write(parts, &mut draft).await).await?;
-            draft.as_file().sync_all()?;
-            draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
-            (made, path.display().to_string())
+            (local_files::save_backup(&target, name, spec, &path).await?, path.display().to_string())
         };
         report(name, &made.status.unwrap_or_default());
         output::print(&place)
@@ -98,19 +93,4 @@ fn report(name: &str, status: &BackupStatus) {
     for line in backup::caveats(status) {
         eprintln!("{line}");
     }
-}
-
-fn key_file(path: &Path) -> Result<Keys> {
-    if !path.exists() {
-        let mut draft = output::draft_of(path)?;
-        draft.write_all(Keys::generate().to_file().as_bytes()).and_then(|()| draft.as_file().sync_all())?;
-        draft.persist_noclobber(path).with_context(|| format!("cannot write {}", path.display()))?;
-        eprintln!("A new key is in {}. Keep it apart from the backups: nothing else opens them.", path.display());
-    }
-    read_keys(path)
-}
-
-pub fn read_keys(path: &Path) -> Result<Keys> {
-    let read = || Keys::parse(&std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, 1 << 20))?);
-    read().with_context(|| format!("cannot use {}", path.display()))
 }

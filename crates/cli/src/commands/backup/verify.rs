@@ -10,7 +10,7 @@ use berth_api::volume::title;
 use berth_client::harmless;
 use berth_client::restore::{self, CheckedFile};
 
-use super::{PodLogin, is_bucket, local_path, save, size};
+use super::{PodLogin, is_bucket, local_path, size};
 use crate::output;
 use crate::target::Global;
 
@@ -27,7 +27,10 @@ pub struct Verify {
 
 impl Verify {
     pub async fn run(self, global: &Global) -> Result<()> {
-        let (keys, place) = (self.key.as_deref().map(save::read_keys).transpose()?.unwrap_or_default(), &self.file);
+        let (keys, place) = (
+            self.key.as_deref().map(berth_client::local_files::read_keys).transpose()?.unwrap_or_default(),
+            &self.file,
+        );
         let through = self.login.target(place)?;
         let file = if is_bucket(place) {
             ensure!(backup_file::is_backup(place), "{place} is no backup's URL: `berth backup list` shows those");

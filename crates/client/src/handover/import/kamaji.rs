@@ -1,4 +1,5 @@
-//! `berth import --from-kamaji`. All its state is in annotations of the TenantControlPlane.
+//! `berth import --from-kamaji`. Its state is in the TenantControlPlane's annotations, and in the admission policy that
+//! keeps Kamaji's pods from starting.
 //!
 //! Nothing changes on the workers, since Kamaji's Service goes on answering, and leads to the tenant.
 

@@ -2,6 +2,7 @@
 
 mod backup;
 mod delete;
+mod files;
 mod fork;
 mod kubeconfig;
 mod restore;

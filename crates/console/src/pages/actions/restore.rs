@@ -1,37 +1,44 @@
-//! A backup from a bucket, in place of a tenant's data or for a tenant that is gone.
+//! A backup, in place of a tenant's data or for a tenant that is gone.
 
 use axum::response::Response;
 use berth_api::restore::Source;
-use berth_client::restore;
+use berth_client::{Target, restore};
 use berth_plan::objects::Typed;
+use jiff::Timestamp;
 use maud::html;
 
-use super::Context;
+use super::{Context, files};
 use crate::activity::Outcome;
 use crate::html::form::Dialog;
 use crate::html::{Problem, Result, widgets};
 use crate::pages::tenant::backups;
 
-pub async fn form(Context { visit, fields, target, name }: &Context) -> Result<Dialog<'static>> {
+pub async fn form(context: &Context) -> Result<Dialog<'static>> {
+    let (Context { visit, fields, target, name }, has_files) = (context, context.visit.console.directory.is_some());
     let mut known = backups::newest_first(visit, &target.namespace, name).await?;
     known.retain(|backup| backups::file(backup).is_some());
-    if let Some(chosen) = fields.get("backup").filter(|chosen| known.iter().all(|it| it.name() != *chosen)) {
+    let chosen = fields.get("backup").filter(|chosen| *chosen != files::CHOICE);
+    if let Some(chosen) = chosen.filter(|chosen| known.iter().all(|it| it.name() != *chosen)) {
         return Err(Problem::missing(format!("there is no Backup {chosen} with a file in a bucket")));
     }
     let options = known.iter().map(|it| (it.name(), format!("{} ({})", widgets::date(it.created_at()), it.name())));
-    let options = options.chain([("", "Another file in a bucket".to_owned())]);
+    let options = options.chain(has_files.then(|| (files::CHOICE, files::CHOICE.into())));
+    let options = options.chain([("", "A file in a bucket".to_owned())]);
     let key = "It has the private key of age under `key`. Leave it empty for a backup that is not encrypted.";
     let url = "For a URL that backups were made to, it is the tenant's newest there.";
     let command = format!("berth restore {name} -n {} --from FILE", target.namespace);
     let controls = html! {
-        @if !known.is_empty() { (fields.control("backup", "Backup", "").select(options)) }
-        div.elsewhere {
-            (fields.control("url", "File in a bucket", url).optional("s3://BUCKET/PATH"))
-            (fields.control("secret", "Secret with the bucket's keys", "").optional(""))
+        @if has_files || !known.is_empty() { (fields.control("backup", "Backup", "").select(options)) }
+        (files::controls(context, "Leave it empty for a backup that is not encrypted."))
+        div.in-bucket {
+            div.elsewhere {
+                (fields.control("url", "File in a bucket", url).optional("s3://BUCKET/PATH"))
+                (fields.control("secret", "Secret with the bucket's keys", "").optional(""))
+            }
+            (fields.control("key-secret", "Secret with the backup's key", key).optional(""))
         }
-        (fields.control("key-secret", "Secret with the backup's key", key).optional(""))
         (fields.confirmation(name))
-        p.faint { "For a file on your computer, run " code { (command) } "." }
+        @if !has_files { p.faint { "For a file on your computer, run " code { (command) } "." } }
     };
     let about =
         "All that the tenant has now is replaced by what the backup holds. A tenant that is gone is made again.";
@@ -43,6 +50,7 @@ pub fn submit(context: &Context) -> Result<Response> {
     fields.require_confirmation(name)?;
     let mut source = Source { key_secret: fields.get("key-secret").map(Into::into), ..Source::default() };
     match (fields.get("backup"), fields.get("url").zip(fields.get("secret"))) {
+        (Some(files::CHOICE), _) => return files::restore(context),
         (Some(backup), _) => source.backup = Some(backup.into()),
         (None, Some((url, secret))) => (source.url, source.secret) = (Some(url.into()), Some(secret.into())),
         (None, None) => {
@@ -51,13 +59,17 @@ pub fn submit(context: &Context) -> Result<Response> {
     }
     context.start(format!("Restore {name}"), |target, name| async move {
         let status = restore::from_bucket(&target, &name, &source).await?;
-        if let Some(time) = status.data_of {
-            target.reporter.note(&format!("Tenant {name} is as it was at {}.", widgets::date(time)));
-        }
-        if status.fork == Some(true) {
-            target.reporter.note("It has keys and nodes of its own, since the original may still have the backup's.");
-        }
-        super::report(&target, &status.notes);
+        report(&target, &name, status.data_of, status.fork == Some(true), &status.notes);
         Ok(Outcome::default())
     })
+}
+
+pub fn report(target: &Target, name: &str, data_of: Option<Timestamp>, is_fork: bool, notes: &[String]) {
+    if let Some(time) = data_of {
+        target.reporter.note(&format!("Tenant {name} is as it was at {}.", widgets::date(time)));
+    }
+    if is_fork {
+        target.reporter.note("It has keys and nodes of its own, since the original may still have the backup's.");
+    }
+    super::report(target, notes);
 }
