@@ -35,6 +35,7 @@ const NOT_IN_SET: u32 = 1;
 const VERDICT_TYPE: u32 = 0xffff_ff00;
 const ESTABLISHED_OR_RELATED: u32 = 0b110;
 const BETWEEN_CONNTRACK_AND_NAT: i32 = -150;
+const AFTER_NAT: i32 = 150;
 const LOCAL_ADDRESS: u32 = 2;
 /// How the plugin ptp names the node's end of a pod's link.
 pub const POD_INTERFACES: &str = "veth";
@@ -136,6 +137,11 @@ impl Table {
     /// For packets that have just arrived. Their connection is known, and their destination is not translated yet.
     pub fn chain_before_nat(&mut self, name: &str) {
         self.chain_at(name, Some(InetHookNumber::PreRouting), BETWEEN_CONNTRACK_AND_NAT);
+    }
+
+    /// For packets that leave, with the source that NAT has given them.
+    pub fn chain_after_nat(&mut self, name: &str) {
+        self.chain_at(name, Some(InetHookNumber::PostRouting), AFTER_NAT);
     }
 
     fn chain_at(&mut self, name: &str, hook: Option<InetHookNumber>, priority: i32) {
@@ -260,6 +266,11 @@ pub fn to_ports(first: u16, last: u16) -> Step {
         .into_iter()
         .chain(bounds.map(|(test, port)| compare(test, &port.to_be_bytes())))
         .collect()
+}
+
+/// After [`of_protocol`].
+pub fn from_port(port: u16) -> Step {
+    vec![load(TRANSPORT_HEADER, 0, 2), compare(Operator::Equal, &port.to_be_bytes())]
 }
 
 /// After [`of_family`], like the next two.

@@ -5,7 +5,8 @@
 //!     chain senders-DIGEST {
 //!         hook input; udp dport PORT: drop what comes from a pod's link or from VXLAN, or from no Node's InternalIP
 //!     }
-//!     chain forwarded { hook forward; udp dport PORT: drop what begins a connection, unless it goes to a pod }
+//!     chain forwarded { hook forward; udp dport PORT: drop a pod's new connection, unless it goes to a pod }
+//!     chain leaving { hook postrouting; udp sport PORT: drop a new connection, unless it goes to a pod }
 //! }
 //! ```
 //!
@@ -25,6 +26,7 @@ use crate::node::nftables::{self as nft, Address, Family, Step, Table, Verdict};
 
 const TABLE: &str = "berth";
 const FORWARDED: &str = "forwarded";
+const LEAVING: &str = "leaving";
 
 /// Replaces the table in one step, unless it is current.
 pub fn allow_only(senders: &BTreeSet<IpAddr>, port: u16, pod_ranges: &[IpNet]) -> Result<()> {
@@ -34,25 +36,32 @@ pub fn allow_only(senders: &BTreeSet<IpAddr>, port: u16, pod_ranges: &[IpNet]) -
     }
     let (mut table, senders) = (Table::new(TABLE), Ranges::of_addresses(senders.iter().copied()));
     let pods: Ranges = pod_ranges.iter().map(|range| (range.network(), range.broadcast())).collect();
-    let drop_if = |tests: Vec<Step>| {
-        let to_port = [nft::of_protocol(nft::protocol_number(Some("UDP"))), nft::to_ports(port, port)];
-        to_port.into_iter().chain(tests).chain([Verdict::Drop.step()])
-    };
+    let udp = || nft::of_protocol(nft::protocol_number(Some("UDP")));
+    let (to_port, from_port) = ([udp(), nft::to_ports(port, port)].concat(), [udp(), nft::from_port(port)].concat());
+    let (links_of_pods, drop) = ([nft::POD_INTERFACES, vxlan::NAME].map(nft::from_interface), Verdict::Drop.step());
     table.chain(&chain, Some(InetHookNumber::LocalIn));
-    // A pod with NET_RAW can give itself a node's address.
-    for link in [nft::POD_INTERFACES, vxlan::NAME] {
-        table.rule(&chain, drop_if(vec![nft::from_interface(link)]));
-    }
-    // Whatever leaves the pods' ranges gets this node's address, and so would pass for its VXLAN.
     table.chain(FORWARDED, Some(InetHookNumber::Forward));
-    table.rule(FORWARDED, [nft::of_known_connection(), Verdict::Accept.step()]);
+    table.chain_after_nat(LEAVING);
+    for chain in [FORWARDED, LEAVING] {
+        table.rule(chain, [nft::of_known_connection(), Verdict::Accept.step()]);
+    }
+    table.rule(LEAVING, [to_port.clone(), Verdict::Accept.step()]);
+    for link in &links_of_pods {
+        // A pod with NET_RAW can give itself a node's address.
+        table.rule(&chain, [&to_port, link, &drop].map(Step::clone));
+    }
     for family in Family::ALL {
-        for (chain, address, allowed) in
-            [(&*chain, Address::Source, &senders), (FORWARDED, Address::Destination, &pods)]
-        {
-            let others = nft::not_among(family, address, &table.ranges(family, allowed.as_slice()));
-            table.rule(chain, drop_if(vec![nft::of_family(family), others]));
+        let mut outside = |address, ranges: &Ranges| {
+            [nft::of_family(family), nft::not_among(family, address, &table.ranges(family, ranges.as_slice()))].concat()
+        };
+        let (from_strangers, to_no_pod) = (outside(Address::Source, &senders), outside(Address::Destination, &pods));
+        table.rule(&chain, [&to_port, &from_strangers, &drop].map(Step::clone));
+        for link in &links_of_pods {
+            // NAT would give it this node's address, and it would pass for this node's VXLAN.
+            table.rule(FORWARDED, [&to_port, link, &to_no_pod, &drop].map(Step::clone));
         }
+        // NAT would take another node's VXLAN for the answer, and hand it to the pod.
+        table.rule(LEAVING, [&from_port, &to_no_pod, &drop].map(Step::clone));
     }
     table.commit().context("cannot close the VXLAN port to strangers; does the kernel have nftables?")
 }

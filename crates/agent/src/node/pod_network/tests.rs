@@ -181,6 +181,16 @@ fn a_pod_cannot_pass_its_packets_off_as_a_nodes() {
         to.recv(&mut first).unwrap();
         assert_eq!(first, [2], "a packet from {source} to {destination} was unwrapped");
     }
+
+    // Nor can it open a way back from another node's VXLAN.
+    a.apply(&members);
+    let (to, from) =
+        (b.bind([192, 0, 2, 2].into()), pod.run(|_| std::net::UdpSocket::bind("10.244.0.2:8473")).unwrap());
+    from.send_to(&[1], to.local_addr().unwrap()).unwrap();
+    a.run(|_| senders::remove()).unwrap();
+    from.send_to(&[2], to.local_addr().unwrap()).unwrap();
+    let mut first = [0];
+    assert_eq!((to.recv_from(&mut first).unwrap().1, first), ("192.0.2.1:8473".parse().unwrap(), [2]));
 }
 
 #[test]
