@@ -3,6 +3,7 @@
 use berth_api::names::{CONFINED_WORKERS_LABEL, SET_LABEL};
 use berth_plan::ingress::ROUTE_KINDS;
 use berth_plan::objects::{Kind, items, kind};
+use berth_plan::shared::quota;
 use serde_json::{Map, Value, json};
 
 /// Those whose warnings say why a workload does not run.
@@ -40,6 +41,9 @@ pub(super) fn trim(kind: &Kind, mut object: Value) -> Option<Value> {
             "spec": { "rules": rules, "hostnames": object["spec"]["hostnames"] },
         }));
     } else if *kind == kind::RESOURCE_QUOTA {
+        if quota::is_remainder(object["metadata"]["labels"][SET_LABEL].as_str()) {
+            return None;
+        }
         object["status"].take();
     } else if [kind::CLUSTER, kind::MACHINE].contains(kind) {
         object["metadata"] =

@@ -102,10 +102,7 @@ impl Workloads<'_> {
         ];
         // So that a pool is no way around the limits of its own namespace.
         objects.extend(
-            self.quotas
-                .iter()
-                .filter_map(quota::copy)
-                .map(|(name, body)| self.object(kind::RESOURCE_QUOTA, &name, body)),
+            self.quotas.iter().map(quota::copy).map(|(name, body)| self.object(kind::RESOURCE_QUOTA, &name, body)),
         );
         let copy = |it: &LimitRange| {
             self.object(kind::LIMIT_RANGE, &Name::new(it.name()).data("copy"), json!({ "spec": it.spec }))

@@ -58,10 +58,10 @@ fn of_two_pools_that_came_at_once_one_runs_and_stays_the_one() {
 }
 
 #[test]
-fn a_quota_holds_for_its_namespace_and_its_workload_namespaces_together() {
-    let hard = json!({ "pods": "10", "requests.memory": "2Gi", "services.loadbalancers": "1" });
+fn shared_workers_get_what_their_namespace_and_its_other_tenants_leave_of_a_quota() {
+    let hard = json!({ "pods": "10", "requests.memory": "2Gi", "services.loadbalancers": "1", "resourcequotas": "1" });
     let original = typed(&json!({ "metadata": { "name": "q", "namespace": "team" }, "spec": { "hard": hard } }));
-    let (_, copy) = quota::copy(&original).unwrap();
+    let (_, copy) = quota::copy(&original);
     let using = |body: &Value, namespace: &str, (pods, memory): (&str, &str)| {
         let used = json!({ "metadata": { "name": "q", "namespace": namespace }, "status": { "used": { "pods": pods, "requests.memory": memory } } });
         typed(&merged(body.clone(), used))
@@ -80,7 +80,6 @@ fn a_quota_holds_for_its_namespace_and_its_workload_namespaces_together() {
     let left: Vec<_> =
         remainders.iter().map(|it| (it.key.namespace.as_deref().unwrap(), it.body["spec"]["hard"].clone())).collect();
     let hard = |pods, memory| json!({ "pods": pods, "requests.memory": memory, "services.loadbalancers": "1" });
-    assert_eq!(left, [("berth-a", hard("5", "1Gi")), ("berth-b", hard("0", "768Mi")), ("team", hard("2", "1792Mi"))]);
-    assert_eq!(quota::copy(&typed(&quota::set().stamp(remainders[2].clone()).body)), None);
+    assert_eq!(left, [("berth-a", hard("5", "1Gi")), ("berth-b", hard("0", "768Mi"))]);
     assert!(quota::remainders(&[&quotas[0], &quotas[3]], namespace).is_empty());
 }

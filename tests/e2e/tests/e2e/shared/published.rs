@@ -1,6 +1,6 @@
 //! An app on shared workers, under the platform's ingress controller and quota.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use berth_e2e::{BUSYBOX, Run, Space, eventually, step};
 use serde_json::json;
 
@@ -37,12 +37,11 @@ fn publish(space: &Space) -> Result<()> {
         })?;
         // The control plane, etcd and the syncer count too.
         assert_eq!((space.kubectl.list("pods")?.len(), outside(&tenant)?.list("pods")?.len()), (3, 4));
-        let one_more = format!("run more --dry-run=server --image={BUSYBOX}");
-        let refusal = eventually(|| space.kubectl.run(&one_more).err().context("the namespace has room for a pod"))?;
-        ensure!(format!("{refusal:#}").contains("exceeded quota: team-remainder"), "{refusal:#}");
+        // The tenant's pods take no room from control planes.
+        space.kubectl.run(&format!("run more --dry-run=server --image={BUSYBOX}"))?;
         space.kubectl.patch("quota team", &json!({ "spec": { "hard": { "pods": "12" } } }))?;
         tenant.kubectl.run("rollout status deployment/web --timeout=3m")?;
-        space.berth("delete demo").run()?;
-        space.kubectl.wait_until_gone("quota team-remainder")
+        space.kubectl.run("delete quota team")?;
+        outside(&tenant)?.wait_until_gone("quota team-remainder")
     })
 }
