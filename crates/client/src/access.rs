@@ -22,6 +22,7 @@ use berth_plan::objects::{Object, PodExt, Typed, kind, name};
 use berth_plan::tenant::credentials::UserAccess;
 use berth_plan::tenant::{CONTROL_PLANE, Home, suspension};
 use jiff::SignedDuration;
+use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -72,9 +73,14 @@ impl Applicant {
 
 /// The name by which the management cluster knows its client's user.
 pub async fn own_name(cluster: &Cluster) -> Result<String> {
+    own_identity(cluster).await.map(|(name, _)| name)
+}
+
+/// The same with the user's groups.
+pub async fn own_identity(cluster: &Cluster) -> Result<(String, Vec<String>)> {
     let review = cluster.create(&Object::global(kind::OWN_IDENTITY_REVIEW, "", json!({}))).await?;
-    let user = review["status"]["userInfo"]["username"].as_str();
-    Ok(user.context("the management cluster does not say who you are")?.to_owned())
+    let user: UserInfo = serde_json::from_value(review["status"]["userInfo"].clone()).unwrap_or_default();
+    Ok((user.username.context("the management cluster does not say who you are")?, user.groups.unwrap_or_default()))
 }
 
 /// It does not wake the tenant.

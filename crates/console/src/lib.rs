@@ -9,6 +9,7 @@
 mod activity;
 mod guard;
 mod html;
+mod last_tokens;
 mod live;
 mod login;
 mod memo;

@@ -1,24 +1,23 @@
 //! Finds out whose request it is.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, COOKIE, SET_COOKIE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use berth_api::names::digest;
 use berth_kube::Cluster;
-use kube::client::ClientBuilder;
-use tower::util::MapRequestLayer;
 
 use crate::Console;
 use crate::html::layout::notice;
 use crate::html::{Problem, link, parameter};
+use crate::last_tokens::LastTokens;
 use crate::memo::lock;
 use crate::session::Session;
 use crate::visit::Visit;
@@ -121,29 +120,12 @@ pub struct Bearers {
     api: kube::Config,
     /// By the token's digest, with the time of its last use. Nothing that was read with one token is shown for another.
     sessions: Mutex<HashMap<String, (Arc<Session>, Instant)>>,
-    /// Each user's newest `Authorization` header, for as long as a session or a task uses it.
-    newest: Mutex<HashMap<String, Weak<Mutex<HeaderValue>>>>,
+    last_tokens: LastTokens,
 }
 
 impl Bearers {
     pub fn new(api: kube::Config) -> Self {
-        Self { api, sessions: Mutex::default(), newest: Mutex::default() }
-    }
-
-    /// A client that has `token` now, and then whichever the user brings next. A task may outlast a token.
-    fn renewing(&self, user: &str, token: &str) -> Result<Cluster> {
-        let mut header = HeaderValue::try_from(format!("Bearer {token}"))?;
-        header.set_sensitive(true);
-        let mut all = lock(&self.newest);
-        all.retain(|_, it| it.strong_count() > 0);
-        let newest = all.get(user).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Mutex::new(header.clone())));
-        *lock(&newest) = header;
-        all.insert(user.into(), Arc::downgrade(&newest));
-        let sign = MapRequestLayer::new(move |mut request: Request<kube::client::Body>| {
-            request.headers_mut().insert(AUTHORIZATION, lock(&newest).clone());
-            request
-        });
-        Ok(Cluster::new(ClientBuilder::try_from(self.api.clone())?.with_layer(&sign).build()))
+        Self { api, sessions: Mutex::default(), last_tokens: LastTokens::default() }
     }
 
     async fn session(&self, token: &str) -> Result<Arc<Session>> {
@@ -156,9 +138,10 @@ impl Bearers {
             let mut api = self.api.clone();
             api.auth_info.token = Some(token.into());
             let mut session = Session::open(Cluster::new(api.try_into()?)).await?;
-            session.for_tasks = self.renewing(&session.user, token)?;
+            session.for_tasks = self.last_tokens.client(&self.api, &session)?;
             Arc::new(session)
         };
+        self.last_tokens.note(&session, token)?;
         let mut sessions = lock(&self.sessions);
         sessions.insert(key, (session.clone(), Instant::now()));
         let own: Vec<_> = sessions.values().filter(|(it, _)| it.user == session.user).map(|(_, used)| *used).collect();

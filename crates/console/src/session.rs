@@ -14,6 +14,7 @@ pub struct Session {
     /// The same user's, for work that outlasts a request.
     pub for_tasks: Cluster,
     pub user: String,
+    pub groups: Vec<String>,
     pub mirrors: Mirrors,
     /// By namespace.
     pub choices: Memo<Choices>,
@@ -44,9 +45,9 @@ impl<'a> Right<'a> {
 impl Session {
     /// Fails unless the API knows the user.
     pub async fn open(cluster: Cluster) -> Result<Self> {
-        let user = berth_client::access::own_name(&cluster).await?;
+        let (user, groups) = berth_client::access::own_identity(&cluster).await?;
         let (mirrors, choices, rights, identity) = Default::default();
-        Ok(Self { for_tasks: cluster.clone(), cluster, user, mirrors, choices, rights, identity })
+        Ok(Self { for_tasks: cluster.clone(), cluster, user, groups, mirrors, choices, rights, identity })
     }
 
     /// Fails once the token has expired, although its watches still run.

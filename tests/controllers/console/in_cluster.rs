@@ -43,6 +43,13 @@ fn start(space: &Namespace, url: &str) -> Result<Background> {
     console.envs([("KUBERNETES_SERVICE_HOST", host), ("KUBERNETES_SERVICE_PORT", port)]).start()
 }
 
+/// kubectl's flags for the user of an `Authorization` header.
+fn by_token(space: &Namespace, header: &str) -> Result<String> {
+    let server = space.kubectl.run("config view --output=jsonpath={.clusters[0].cluster.server}")?;
+    let ca = space.kubectl.kubeconfig.with_file_name("ca.crt");
+    Ok(format!("--server={server} --certificate-authority={} --token={}", ca.display(), &header["Bearer ".len()..]))
+}
+
 #[test]
 fn each_request_has_only_the_rights_of_its_own_token() -> Result<()> {
     test("console-tokens", |space| {
@@ -96,7 +103,10 @@ fn each_request_has_only_the_rights_of_its_own_token() -> Result<()> {
         browser.devtools("Network.setExtraHTTPHeaders", &json!({ "headers": { "Authorization": renewed } }))?;
         browser.reload()?;
         kubectl.run("delete secret first")?;
-        eventually(|| (http.get(&list, &as_editor)?.status == 401).then_some(()).context("the token still works"))?;
+        let ask_the_api = || kubectl.run(&format!("auth whoami --kubeconfig=/dev/null {}", by_token(space, &editor)?));
+        eventually(|| {
+            ask_the_api().err().filter(|it| format!("{it:#}").contains("Unauthorized")).context("it still works")
+        })?;
         kubectl.run("delete tc demo --wait=false")?;
         browser.wait_for("[role=alert]", "demo")?;
         assert!(!browser.texts("[role=alert]")?.concat().to_lowercase().contains("unauthorized"));

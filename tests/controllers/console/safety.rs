@@ -55,6 +55,9 @@ fn only_the_first_user_of_the_link_gets_in_and_only_from_the_consoles_own_pages(
             let form = http.get(&format!("{url}/tenants/console-door/demo/{path}"), &own)?;
             assert!(form.status == 200 && !form.body.contains("value=\"planted\""), "{path}");
         }
+        let same = space.path("same");
+        let backup = berth(&space.kubectl, "backup demo --to").arg(&same).arg("--key").arg(&same).run();
+        refusal(backup, "is the key's file");
         let kept = space.file("kept", "precious")?;
         let form = format!("place=A+file+on+this+computer&file={0}&key-file={0}.key", kept.display());
         let refused = http.post_form(&format!("{url}/tenants/console-door/demo/back-up"), &own, &form)?;

@@ -1,8 +1,8 @@
 //! `berth backup`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berth_api::backup::BackupStatus;
 use berth_api::backup_file::{self, Maker};
 use berth_api::bucket_login::BucketLogin;
@@ -73,6 +73,9 @@ impl Save {
             if path.is_dir() {
                 path.push(format!("{}-{}{ending}", name, Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
             }
+            let real = |path: &Path| path.canonicalize().ok();
+            let is_the_key = self.key.as_deref().is_some_and(|key| real(key) == real(&path));
+            ensure!(!is_the_key, "{} is the key's file: choose another name for the backup", path.display());
             (local_files::save_backup(&target, name, spec, &path).await?, path.display().to_string())
         };
         report(name, &made.status.unwrap_or_default());

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, ensure};
 use axum::response::Response;
 use berth_client::restore::{self, CheckedFile};
 use berth_client::{backup, local_files, port_forward, unique};
@@ -45,7 +45,6 @@ fn paths(Context { visit, fields, .. }: &Context) -> Result<(PathBuf, Option<Pat
 
 pub fn back_up(context: &Context) -> Result<Response> {
     let (file, key) = paths(context)?;
-    let key = key.filter(|key| *key != file);
     let key =
         key.ok_or_else(|| Problem::bad_input("name a second file for the key that the backup is encrypted with"))?;
     if file.exists() {
@@ -54,6 +53,7 @@ pub fn back_up(context: &Context) -> Result<Response> {
     let without_volumes = context.fields.get("without-volumes").map(|_| true);
     context.start(format!("Back up {}", context.name), |target, name| async move {
         let recipients = local_files::read_or_make_keys(&key, &*target.reporter)?.recipients();
+        ensure!(!file.exists(), "{} is the key's file: choose another name for the backup", file.display());
         let spec = json!({ "encryption": { "recipients": recipients }, "withoutVolumes": without_volumes });
         let status = local_files::save_backup(&target, &name, spec, &file).await?.status.unwrap_or_default();
         target.reporter.note(&format!("The backup is in {}.", file.display()));
