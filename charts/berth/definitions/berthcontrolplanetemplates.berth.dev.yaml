@@ -4821,8 +4821,8 @@ spec:
                           rule: "!has(self.konnectivity) || self.provider == 'Konnectivity'"
                       upgradeMachines:
                         description: >-
-                          Upgrades the machines that joined by themselves, one at a time, once the
-                          control plane has a new version. The workers of pools follow it anyway.
+                          Upgrades the joined machines, one at a time, once the control plane has a new
+                          version. The workers of pools follow it anyway.
                         type: boolean
                     type: object
                     x-kubernetes-validations:

@@ -42,7 +42,7 @@ pub const APPLIED: &str = "Applied";
 pub const ETCD_UP_TO_DATE: &str = "EtcdUpToDate";
 /// False while a change to the addons waits for other tenants' rollouts, and otherwise absent.
 pub const ADDONS_UP_TO_DATE: &str = "AddonsUpToDate";
-/// The machines that joined by themselves run the control plane's version.
+/// The joined machines run the control plane's version.
 pub const MACHINES_UP_TO_DATE: &str = "MachinesUpToDate";
 /// A Restore's backup is whole, and fits its tenant.
 pub const CHECKED: &str = "Checked";

@@ -10,6 +10,7 @@ use berth_api::version::Version;
 pub use berth_client::time::parse_duration;
 use berth_kube::Cluster;
 use berth_sandbox::Sandbox;
+use kube::config::Kubeconfig;
 
 use crate::output::program_name;
 use crate::progress::Stderr;
@@ -39,13 +40,24 @@ pub struct Global {
 #[derive(Clone)]
 pub struct Target {
     client: berth_client::Target,
+    /// With `--sandbox`.
     pub sandbox: Option<berth_sandbox::Access>,
+    server: String,
 }
 
 impl Target {
+    /// Also without `--sandbox`, if the kubeconfig leads there.
+    pub fn sandbox_behind(&self) -> Option<berth_sandbox::Access> {
+        self.sandbox.clone().or_else(|| {
+            let sandbox = Sandbox::locate().ok()?;
+            let own = Kubeconfig::read_from(sandbox.kubeconfig().ok()?).ok()?.clusters.pop()?.cluster?.server?;
+            if own == self.server.trim_end_matches('/') { sandbox.access().ok()? } else { None }
+        })
+    }
+
     /// Of a real cluster's registry, nothing is known.
     pub fn require_images(&self, versions: impl IntoIterator<Item = Version>) -> Result<()> {
-        let Some(sandbox) = &self.sandbox else { return Ok(()) };
+        let Some(sandbox) = self.sandbox_behind() else { return Ok(()) };
         let missing = versions.into_iter().find(|version| sandbox.versions.iter().all(|it| it.0 != *version));
         missing.map_or(Ok(()), |version| {
             anyhow::bail!(
@@ -85,7 +97,7 @@ impl Global {
         if sandbox.is_some() {
             config.proxy_url = None;
         }
-        Ok(Target { client: self.aimed_by(config)?, sandbox })
+        Ok(Target { server: config.cluster_url.to_string(), client: self.aimed_by(config)?, sandbox })
     }
 
     /// Another cluster of the same kubeconfig.

@@ -14,7 +14,7 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use crate::wait::Check;
+use crate::wait::{Check, UNSEEN};
 use crate::{Target, file_stream, harmless, port_forward, unique};
 
 /// Creates a Backup. `spec` need not name the tenant.
@@ -33,7 +33,7 @@ async fn look(target: &Target, key: &Key) -> Result<(Backup, String)> {
         .map(|it| (it.reason == Reason::BackupFailed, harmless(&it.message)))
     {
         Some((true, why)) => bail!("the backup failed: {why}"),
-        ready => Ok((backup, ready.map_or("the operator has not looked at it yet; is it running?".into(), |it| it.1))),
+        ready => Ok((backup, ready.map_or(UNSEEN.into(), |it| it.1))),
     }
 }
 
@@ -67,7 +67,7 @@ pub async fn download(
         (_, why) => Ok(Check::NotYet(why)),
     };
     let outcome = async {
-        let mut line = target.wait_for("the backup", call).await?;
+        let mut line = target.wait_for("the backup to begin", call).await?;
         let taken = take(berth_backup::file_stream::receive(&mut line.stream).boxed()).await;
         drop(line);
         // If the backup job broke off, it knows better why.

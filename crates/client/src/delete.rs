@@ -41,7 +41,7 @@ pub async fn wait(target: &Target, tenant: &TenantCluster) -> Result<()> {
         let Some(left) = left else { return Ok(Check::Done(())) };
         let reason =
             condition::find(left.conditions(), READY).filter(|it| it.observed_generation == left.metadata.generation);
-        Ok(Check::NotYet(reason.map_or("the operator has not begun; is it running?", |it| &it.message).to_owned()))
+        Ok(Check::NotYet(reason.map_or(crate::wait::UNSEEN, |it| &it.message).to_owned()))
     };
     target.wait_for(&format!("the deletion of {name}"), gone).await?;
     target.reporter.note(&format!("Tenant {name} is deleted."));

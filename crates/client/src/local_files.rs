@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berth_api::Backup;
 use berth_backup::keys::Keys;
 use serde_json::Value;
@@ -17,6 +17,7 @@ const LONGEST_KEY_FILE: u64 = 1 << 20;
 /// A file that only its owner can read, beside `path`, to be renamed when it is whole.
 pub fn draft_of(path: &Path) -> Result<NamedTempFile> {
     let directory = std::path::absolute(path)?.with_file_name("");
+    ensure!(directory.is_dir(), "there is no directory {}", directory.display());
     NamedTempFile::new_in(&directory).with_context(|| format!("cannot write in {}", directory.display()))
 }
 

@@ -21,7 +21,7 @@ pub fn phase(operation: &Operation) -> Phase {
 }
 
 pub fn message(operation: &Operation) -> String {
-    let unseen = "the operator has not looked at it yet; is it running?";
+    let unseen = crate::wait::UNSEEN;
     condition::find(operation.conditions(), READY).map_or(unseen, |ready| &ready.message).to_owned()
 }
 

@@ -12,14 +12,14 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use crate::operation::Handle;
-use crate::wait::{Check, why_not};
+use crate::wait::{Check, UNSEEN, why_not};
 use crate::{Target, create, harmless, require_unmanaged};
 
 pub struct Upgrade {
     pub version: Version,
     /// The patches for minors on the way, in place of those that Berth knows.
     pub via: Vec<Version>,
-    /// Leaves alone the machines that joined by themselves.
+    /// Leaves alone the joined machines.
     pub skips_machines: bool,
 }
 
@@ -98,9 +98,7 @@ async fn wait_for_control_plane(target: &Target, name: &str, version: Version) -
             Some(fault) if fault.reason == Reason::UpgradeRefused || fault.type_ == ALLOWED => {
                 bail!("{}", fault.message)
             }
-            fault => {
-                Ok(Check::NotYet(fault.map_or("the operator has not looked at it yet", |it| &it.message).to_owned()))
-            }
+            fault => Ok(Check::NotYet(fault.map_or(UNSEEN, |it| &it.message).to_owned())),
         }
     };
     target.wait_for(&format!("{version} in the control plane"), check).await

@@ -14,6 +14,9 @@ use crate::{Target, harmless};
 
 /// Ends the goal of a wait for work that the operator does.
 pub const GOES_ON: &str = ", which goes on without this command";
+/// A wait adds a question to this reason, once that is odd.
+pub(crate) const UNSEEN: &str = "the operator has not looked at it yet";
+const ODD_AFTER: Duration = Duration::from_secs(10);
 const QUICKEST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
 
@@ -53,7 +56,7 @@ impl FinalFault {
 
 /// The message of a condition that is not true.
 pub(crate) fn why_not(resource: &impl Conditioned, kind: &str) -> String {
-    resource.current(kind).map_or("the operator has not looked at it yet; is it running?", |it| &it.message).to_owned()
+    resource.current(kind).map_or(UNSEEN, |it| &it.message).to_owned()
 }
 
 /// For a tenant that was asked to take data.
@@ -79,6 +82,9 @@ impl Target {
         loop {
             let reason = match check().await {
                 Ok(Check::Done(result)) => return Ok(result),
+                Ok(Check::NotYet(reason)) if reason == UNSEEN && began.elapsed() >= ODD_AFTER.min(self.timeout) => {
+                    format!("{UNSEEN}; is it running?")
+                }
                 Ok(Check::NotYet(reason)) => harmless(&reason),
                 Err(error) if matches!(error.downcast_ref(), Some(berth_kube::Error::Unanswered { .. })) => {
                     error.to_string()

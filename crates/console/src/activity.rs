@@ -133,6 +133,7 @@ impl Log {
     fn add(&self, text: String, reason: Option<String>) -> usize {
         let mut place = 0;
         self.activity.update(&self.id, |task| {
+            task.steps.pop_if(|last| last.text == text && last.reason.is_none());
             place = task.steps.len();
             task.steps.extend((place < MOST_STEPS).then_some(Step { text, reason }));
             true

@@ -69,7 +69,7 @@ impl<'a> Evidence<'a> {
             (None, Some(class)) => format!("storage class {class:?} has not made a volume for it"),
             (None, None) => "the cluster has no default storage class; add one, or set storageClassName".to_owned(),
         };
-        Some(Cause::new(Reason::ClaimPending, format!("claim {} is pending: {why}", claim.name())))
+        Some(Cause::new(Reason::ClaimPending, format!("PVC {} is pending: {why}", claim.name())))
     }
 
     fn refusal(&self) -> Option<Cause> {

@@ -136,7 +136,7 @@ fn run(space: &Namespace, browser: &Browser, page: &str) -> Result<()> {
     browser.press("Download")?;
     assert_eq!(identity(&browser.downloaded("shop.kubeconfig")?)?, "management:ada berth:editors 1h");
 
-    browser.press("Back")?;
+    browser.press("Cancel")?;
     browser.press("Scale")?;
     browser.fill("workers:shop", "3")?;
     browser.fill("replicas", "2")?;

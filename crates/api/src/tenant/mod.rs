@@ -97,7 +97,7 @@ pub struct TenantClusterSpec {
     /// The Kubernetes version, such as v1.37.2. While it is unset, a new tenant gets Berth's default and then keeps
     /// the version that it has.
     pub version: Option<VersionText>,
-    /// Upgrades the machines that joined by themselves, one at a time, once the control plane has a new version.
+    /// Upgrades the joined machines, one at a time, once the control plane has a new version.
     /// The workers of pools follow it anyway.
     pub upgrade_machines: bool,
     /// How many control-plane pods run.

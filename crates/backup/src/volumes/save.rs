@@ -156,7 +156,7 @@ impl Capture<'_> {
             (None, _) if volume.csi_driver.is_empty() => Err("Berth does not provide it".into()),
             (None, _) => Err(format!("it is of the CSI driver {:.63}", volume.csi_driver)),
             (Some(_), None) => Err("the backup was made without volumes".into()),
-            _ if opted_out.contains(&volume.claim) => Err(format!("its claim has {BACKUP_ANNOTATION}: \"false\"")),
+            _ if opted_out.contains(&volume.claim) => Err(format!("its PVC has {BACKUP_ANNOTATION}: \"false\"")),
             (Some(place), Some(known)) if known.all.contains_key(&place.worker) => Ok(place.clone()),
             (Some(place), _) => Err(format!("its worker {} does not exist", place.worker)),
         };

@@ -24,7 +24,7 @@ impl Options {
     pub async fn run(self, global: &Global) -> Result<()> {
         let target = global.target().await?;
         target.require_berth().await?;
-        let versions = target.sandbox.as_ref().map(|sandbox| sandbox.versions.iter().map(|it| it.0).collect());
+        let versions = target.sandbox_behind().map(|sandbox| sandbox.versions.iter().map(|it| it.0).collect());
         let mut console = Local::listen(&target, self.port.unwrap_or_default(), versions).await?;
         if global.namespace.as_ref().is_some_and(|it| !it.is_empty()) {
             console.link.query_pairs_mut().append_pair("namespace", &target.namespace);

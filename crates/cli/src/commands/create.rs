@@ -81,7 +81,8 @@ impl Options {
         let status = target.tenant(name).await?.status.unwrap_or_default();
         let (version, endpoint) = (status.version.unwrap_or_default(), status.endpoint.unwrap_or_default());
         eprintln!("Tenant {name} is ready: Kubernetes {version} at {endpoint}\n");
-        let image = if target.sandbox.is_some() { "sandbox.local/busybox" } else { "busybox" };
+        let sandbox = target.sandbox_behind();
+        let image = if sandbox.is_some() { "sandbox.local/busybox" } else { "busybox" };
         if self.workers > 0 {
             eprintln!("  Run a pod:      {berth} connect {name} -- kubectl run shell -it --rm --image={image}");
         } else {
@@ -89,7 +90,7 @@ impl Options {
         }
         eprintln!("  Open a shell:   {berth} connect {name}");
         eprintln!("  Get a config:   {berth} kubeconfig {name}");
-        if target.sandbox.as_ref().is_some_and(|sandbox| !sandbox.uplink) {
+        if sandbox.is_some_and(|sandbox| !sandbox.uplink) {
             let berth = crate::output::program_name();
             eprintln!(
                 "\nThe sandbox has no way out. To pull public images, run `{berth} sandbox up --uplink`; tenants are kept."

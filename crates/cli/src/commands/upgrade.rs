@@ -15,7 +15,7 @@ pub struct Options {
     /// The patch to use for a minor on the way; can be repeated [default: the one that `berth image push` builds]
     #[arg(long, value_name = "VERSION")]
     via: Vec<Version>,
-    /// Leave alone the machines that joined by themselves, and are in no pool
+    /// Leave alone joined machines, which are in no pool
     #[arg(long)]
     skip_machines: bool,
 }

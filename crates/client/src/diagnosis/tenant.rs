@@ -43,7 +43,15 @@ fn other_faults(tenant: &TenantCluster) -> Vec<Finding> {
     // The last is among the checks of the management cluster.
     let is_covered = |kind| [READY, UP_TO_DATE, TUNNEL_READY, ISOLATED].contains(&kind) || READY_PARTS.contains(&kind);
     let faults = tenant.conditions().iter().filter(|it| it.status == "False" && !is_covered(&it.type_));
-    faults.map(|it| Finding::warning("tenant", format!("{}: {}", it.type_, it.message), mend(tenant, it))).collect()
+    faults
+        .map(|it| {
+            Finding::warning(
+                "tenant",
+                format!("{} is {}: {}", it.type_, it.status.to_lowercase(), it.message),
+                mend(tenant, it),
+            )
+        })
+        .collect()
 }
 
 pub fn mend(tenant: &TenantCluster, fault: &Condition) -> String {

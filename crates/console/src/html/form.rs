@@ -101,6 +101,11 @@ impl Control<'_> {
         self.text(self.fields.text(self.name), example, false)
     }
 
+    /// With a default, which may be removed.
+    pub fn filled(self, default: &str) -> Markup {
+        self.text(if self.fields.is_submitted { self.fields.text(self.name) } else { default }, "", false)
+    }
+
     pub fn required(self, default: &str) -> Markup {
         self.text(self.fields.get(self.name).unwrap_or(default), "", true)
     }
@@ -197,7 +202,7 @@ impl<'a> Dialog<'a> {
                     @if let Some(label) = self.submit {
                         button.(if self.destroys_data { "danger" } else { "primary" }) { (label) }
                     }
-                    a.button href=(back.1) { "Back" }
+                    a.button href=(back.1) { "Cancel" }
                 }
             }
         };

@@ -122,7 +122,7 @@ fn controls(fields: &Fields, choices: &Choices) -> Markup {
     html! {
         div #sizes .pair {
             (fields.control("version", "Kubernetes version", "").select(versions))
-            (fields.control("replicas", "Control-plane pods", "").number(1, REPLICAS))
+            (fields.control("replicas", "Control-plane pods", "With two or more, the API stays up when one fails.").number(1, REPLICAS))
         }
         div #pool .pair {
             (fields.control("kind", "Workers", about_workers).select(kinds))

@@ -53,7 +53,7 @@ async fn tenant_pools(list: &List<'_, TenantPool>) -> Result<Markup> {
         "Apply a `TenantPool`, so that a job or a person gets a tenant without waiting for one to start.",
     );
     Ok(html! {
-        (list.filters(&html! {})) (list.table(["Pool", "State", "Spares ready", "Claimed", ""], row, &nothing))
+        (list.filters(&html! {})) (list.table(["Tenant pool", "State", "Spares ready", "Claimed", ""], row, &nothing))
     })
 }
 
@@ -71,7 +71,7 @@ fn claims(list: &List<TenantClaim>, keep_tab: &Markup) -> Markup {
     };
     let nothing = widgets::nothing("No claims", "A claim takes one tenant of a tenant pool, for a while.");
     html! {
-        (list.filters(keep_tab)) (list.table(["Claim", "State", "Pool", "Tenant", "Holder", "Expires"], row, &nothing))
+        (list.filters(keep_tab)) (list.table(["Claim", "State", "Tenant pool", "Tenant", "Holder", "Expires"], row, &nothing))
     }
 }
 

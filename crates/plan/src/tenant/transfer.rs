@@ -251,7 +251,10 @@ pub fn verdict(record: &Record, is_elsewhere: bool, note: &str) -> Verdict {
         None if record.awaits_data => {
             let why =
                 failure(&record.last_restore).map(|why| format!(" The last try failed: {why}")).unwrap_or_default();
-            Err(Cause::new(Reason::AwaitingData, format!("it starts once `berth restore` has brought its data.{why}")))
+            Err(Cause::new(
+                Reason::AwaitingData,
+                format!("it starts once a restore, a fork or a move has brought its data.{why}"),
+            ))
         }
         None => failure(&record.last_move).filter(|_| is_elsewhere).map_or(Ok(()), |why| {
             let message = format!("the tenant stays on its old storage, and Berth tries again later: {why}");

@@ -88,6 +88,8 @@ fn soak_confined_workers_are_forked_rotated_and_made_from_privileged_ones() -> R
         step("its root cannot lift the limit on processes", || {
             space.kubectl.patch("workerpool demo", &json!({ "spec": { "virtual": { "maxProcesses": 512 } } }))?;
             space.kubectl.wait_until("workerpool demo", &["Ready", "UpToDate"])?;
+            // With a kubeconfig of the new CA.
+            let tenant = space.tenant("demo")?;
             enter(&tenant, WORKER)?;
             let count: u32 = eventually(|| tenant.kubectl.shell("admin", &ways_out::count_processes(1500)))?.parse()?;
             ensure!((513..1024).contains(&count), "it has started {count} processes");

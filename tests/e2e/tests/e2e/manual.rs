@@ -44,6 +44,8 @@ fn soak_the_manuals_tutorial_works_as_written() -> Result<()> {
 fn soak_the_manuals_tasks_for_a_tenant_work_as_written() -> Result<()> {
     Space::test("manual-tenant", |space| {
         space.berth("create demo").run()?;
+        let lacking = space.shell(&space.kubectl, "berth create other --version 1.38.0");
+        berth_e2e::refusal(lacking, "run `berth sandbox prepare --kubernetes v1.38.0` first");
         ["connect", "back-up", "troubleshoot", "gitops", "upgrade"]
             .iter()
             .try_for_each(|page| follow(space, &format!("tasks/{page}.md"), ""))

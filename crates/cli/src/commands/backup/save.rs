@@ -20,7 +20,7 @@ use crate::target::Global;
 #[derive(clap::Args)]
 pub struct Save {
     /// A file, a directory, or s3://, gs:// or az:// with a bucket and a path [default: the tenant's backup.target, or
-    /// this directory]
+    /// this directory]. A file that exists is replaced
     #[arg(long, value_name = "URL")]
     to: Option<String>,
     #[command(flatten)]

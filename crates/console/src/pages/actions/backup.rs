@@ -21,7 +21,7 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let url = fields.control("url", "Bucket", "`s3://`, `gs://` or `az://`, with a bucket and a path.");
     let secret = fields.control("secret", "Secret with the bucket's keys", "It must be in the tenant's namespace.");
     let hint = "A backup holds the tenant's keys, so it is encrypted. `age-keygen` makes a pair of keys.";
-    let recipient = fields.control("recipient", "Public key of age", hint);
+    let recipient = fields.control("recipient", "age public key", hint);
     let command = format!("berth backup {name} -n {} --key FILE", tenant.namespace_name());
     let has_files = context.visit.console.directory.is_some();
     let mut places = [("", "A bucket"), (files::CHOICE, files::CHOICE)];
@@ -59,7 +59,7 @@ pub async fn submit(context: &Context) -> Result<Response> {
     let own = tenant.spec.backup.clone().unwrap_or_default();
     for (field, what, has_own) in [
         ("url", "a bucket and its Secret", own.target.is_some()),
-        ("recipient", "a public key of age", own.encryption.is_some()),
+        ("recipient", "an age public key", own.encryption.is_some()),
     ] {
         if fields.get(field).is_none() && !has_own && !is_by_policy(&tenant) {
             return Err(Problem::bad_input(format!("give {what}, since the tenant has none in spec.backup")));

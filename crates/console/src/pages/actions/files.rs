@@ -24,8 +24,8 @@ pub fn controls(Context { visit, fields, name, .. }: &Context, key_hint: &str) -
         @if let Some(directory) = &visit.console.directory {
             div.on-computer {
                 @let hint = format!("A relative path starts in `{}`.", directory.display());
-                (fields.control("file", "File", &hint).optional(&format!("{name}.berth.age")))
-                (fields.control("key-file", "File with the key", key_hint).optional("backup.key"))
+                (fields.control("file", "File", &hint).filled(&format!("{name}.berth.age")))
+                (fields.control("key-file", "File with the key", key_hint).filled("backup.key"))
             }
         }
     }
@@ -48,12 +48,12 @@ pub fn back_up(context: &Context) -> Result<Response> {
     let key =
         key.ok_or_else(|| Problem::bad_input("name a second file for the key that the backup is encrypted with"))?;
     if file.exists() {
-        return Err(Problem::bad_input(format!("{} exists: choose a new name for the file", file.display())));
+        return Err(Problem::bad_input(format!("the file {} exists: choose a new name", file.display())));
     }
     let without_volumes = context.fields.get("without-volumes").map(|_| true);
     context.start(format!("Back up {}", context.name), |target, name| async move {
         let recipients = local_files::read_or_make_keys(&key, &*target.reporter)?.recipients();
-        ensure!(!file.exists(), "{} is the key's file: choose another name for the backup", file.display());
+        ensure!(!file.exists(), "the key is in {}: choose another name for the backup", file.display());
         let spec = json!({ "encryption": { "recipients": recipients }, "withoutVolumes": without_volumes });
         let status = local_files::save_backup(&target, &name, spec, &file).await?.status.unwrap_or_default();
         target.reporter.note(&format!("The backup is in {}.", file.display()));

@@ -30,7 +30,7 @@ pub async fn form(Context { visit, fields, target, name }: &Context) -> Result<D
     let roles = roles.iter().map(|role| (role.to_string(), format!("{role} ({})", role.cluster_role())));
     let lifetimes = [("1h", "1 hour"), ("8h", "8 hours"), ("24h", "24 hours")];
     let controls = html! {
-        (fields.control("role", "Role", "In brackets is its ClusterRole in the tenant.").select(roles))
+        (fields.control("role", "Role", "The brackets show which ClusterRole it gives you in the tenant.").select(roles))
         (fields.control("ttl", "Works for", "It cannot be revoked. The namespace's policy may shorten it.")
             .select(lifetimes))
     };

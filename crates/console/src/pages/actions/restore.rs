@@ -29,7 +29,7 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let command = format!("berth restore {name} -n {} --from FILE", target.namespace);
     let controls = html! {
         @if has_files || !known.is_empty() { (fields.control("backup", "Backup", "").select(options)) }
-        (files::controls(context, "Leave it empty for a backup that is not encrypted."))
+        (files::controls(context, "Empty this field if the backup is not encrypted."))
         div.in-bucket {
             div.elsewhere {
                 (fields.control("url", "File in a bucket", url).optional("s3://BUCKET/PATH"))

@@ -33,10 +33,10 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     Ok(dialog(html! {
         (fields.control("version", "Version", &format!("It runs {now} now.")).select(newer))
         @if may_choose {
-            @let label = "Also upgrade machines that joined by themselves";
+            @let label = "Also upgrade joined machines";
             (fields.control("machines", label, "The workers of pools follow in any case.").checkbox(true))
         } @else if !tenant.spec.upgrade_machines {
-            p.faint { "Machines that joined by themselves stay as they are, since you may not create Operations." }
+            p.faint { "Joined machines stay as they are, since you may not create Operations." }
         }
     }))
 }

@@ -29,8 +29,8 @@ pub async fn page(visit: Visit, Path((namespace, name)): Path<(String, String)>)
     let content = match newest_first(&visit, &namespace, &name).await {
         Err(problem) => problem.panel(),
         Ok(backups) if backups.is_empty() => widgets::nothing(
-            "No backups",
-            "Backups to a bucket appear here. Set `spec.backup.schedule` to have them made regularly.",
+            "No backups in a bucket",
+            "Backups to a file are not listed. Set `spec.backup.schedule` to back up to a bucket regularly.",
         ),
         Ok(backups) => {
             let rows = backups.iter().map(|backup| (widgets::id(backup), row(backup, restore.as_deref())));

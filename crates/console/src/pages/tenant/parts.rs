@@ -61,7 +61,7 @@ fn storage(tenant: &TenantCluster) -> String {
     match record.map_or(tenant.spec.storage.backend(), |it| it.backend) {
         Backend::DataStore => format!("DataStore {}", place.unwrap_or_default()),
         Backend::ConnectionSecret => "A database of its own".into(),
-        Backend::Claim => "Its own etcd, on a claim".into(),
+        Backend::Claim => "Its own etcd, on a PVC".into(),
         Backend::HostPath => "Its own etcd, on a node's directory".into(),
         Backend::EmptyDir => "Its own etcd, on an emptyDir".into(),
     }

@@ -1,4 +1,4 @@
-//! Takes the machines that joined by themselves to the control plane's version, through an Operation.
+//! Takes the joined machines to the control plane's version, through an Operation.
 
 use berth_api::TenantCluster;
 use berth_api::condition::MACHINES_UP_TO_DATE;

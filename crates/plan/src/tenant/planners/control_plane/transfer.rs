@@ -94,7 +94,7 @@ pub fn advance(
             .unwrap_or_else(|error| Progress::Pending(error.to_string())),
     };
     let progress = if own.is_empty() { stages::unless_overdue(&tenant.record, progress, plan.now) } else { progress };
-    let note = if let Progress::Pending(note) = &progress { note.clone() } else { "a stage has ended".into() };
+    let note = if let Progress::Pending(note) = &progress { note.clone() } else { "the next step is beginning".into() };
     let Some(record) = &mut plan.status.record else { return Ok(Ok(())) };
     if let (Some(transfer), Progress::Done(result)) = (&mut record.transfer, &progress)
         && transfer.stage == TransferStage::Filling
