@@ -218,7 +218,10 @@ fn an_editor_upgrades_backs_up_restores_and_forks_and_a_viewer_is_offered_none_o
             browser.wait_for(".steps .working", "Wait for the fork")?;
             let fork = only(space, "restores")?["spec"].take();
             assert_eq!((text(&fork["cluster"]), text(&fork["from"]["cluster"])), ("copy", "demo"));
-            Ok(())
+
+            browser.open(&format!("{url}/tenants/console-data/gone"))?;
+            browser.press("Restore it from a backup")?;
+            browser.wait_for("main", "The tenant does not exist, so it is created")
         })?;
         visit(&with_role(space, "bo", "berth-view")?, |browser, url| {
             browser.wait_for("td[data-label='Last backup'] time", "")?;

@@ -119,7 +119,8 @@ mod tests {
             fault("ManifestsApplied", "BadDocument"),
         ];
         let found = other_faults(&tenant(&json!({ "conditions": conditions })));
-        assert_eq!(found.iter().map(|it| &it.message).collect::<Vec<_>>(), ["BackedUp: why", "ManifestsApplied: why"]);
+        let messages: Vec<_> = found.iter().map(|it| &it.message).collect();
+        assert_eq!(messages, ["BackedUp is false: why", "ManifestsApplied is false: why"]);
         assert_ne!(found[0].mend, found[1].mend);
     }
 }

@@ -3,7 +3,7 @@
 use axum::response::Response;
 use berth_api::restore::Source;
 use berth_client::{Target, restore};
-use berth_plan::objects::Typed;
+use berth_plan::objects::{Typed, kind};
 use jiff::Timestamp;
 use maud::html;
 
@@ -40,9 +40,11 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
         (fields.confirmation(name))
         @if !has_files { p.faint { "For a file on your computer, run " code { (command) } "." } }
     };
-    let about =
-        "All that the tenant has now is replaced by what the backup holds. A tenant that is gone is made again.";
-    Ok(Dialog { destroys_data: true, ..Dialog::new(format!("Restore {name}"), about, "Replace its data", controls) })
+    let (about, button) = match target.cluster.get(&target.key(kind::TENANT_CLUSTER, name)).await? {
+        Some(_) => ("All that the tenant has now is replaced by what the backup holds.", "Replace its data"),
+        None => ("The tenant does not exist, so it is created from the backup.", "Restore it"),
+    };
+    Ok(Dialog { destroys_data: true, ..Dialog::new(format!("Restore {name}"), about, button, controls) })
 }
 
 pub fn submit(context: &Context) -> Result<Response> {
