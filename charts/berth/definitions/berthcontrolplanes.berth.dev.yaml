@@ -326,8 +326,8 @@ spec:
                         type: boolean
                       uniqueHosts:
                         description: >-
-                          Adds the tenant's name to the first label of each host, so that copies of an
-                          app do not clash. A fork has it.
+                          Adds the tenant's name and a digest to the first label of each hostname, so
+                          that copies of an app do not clash. A fork has it.
                         type: boolean
                     type: object
                   kubeProxy:
@@ -502,7 +502,7 @@ spec:
                         type: boolean
                     type: object
                   manifests:
-                    description: "YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a CRD, a claim, a volume or a snapshot only if it has the annotation berth.dev/prune: \"true\"."
+                    description: "YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a CRD, a PVC, a volume or a snapshot only if it has the annotation berth.dev/prune: \"true\"."
                     items:
                       properties:
                         configMap:
@@ -3021,8 +3021,8 @@ spec:
                 type: integer
               sleep:
                 description: >-
-                  When the tenant and its virtual workers stop. A connection through the gateway
-                  wakes them.
+                  When the tenant and its virtual or shared workers stop. A connection through
+                  the gateway wakes them.
                 properties:
                   afterIdle:
                     description: >-
@@ -4039,7 +4039,7 @@ spec:
                                 - message: must be a size such as 2Gi
                                   rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
                               spec:
-                                description: Any other field of the claims' spec. It cannot be changed.
+                                description: Any other field of the PVCs' spec. It cannot be changed.
                                 properties:
                                   accessModes:
                                     description: "accessModes contains the desired access modes the volume should have. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#access-modes-1"
@@ -4169,7 +4169,7 @@ spec:
                               storageClassName:
                                 description: >-
                                   The storage class, if not the cluster's default. It cannot be changed once the
-                                  claim is bound.
+                                  PVC is bound.
                                 maxLength: 253
                                 type: string
                                 x-kubernetes-validations:

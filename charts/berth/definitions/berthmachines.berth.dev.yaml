@@ -109,7 +109,7 @@ spec:
                   rule: self.matches('^berth://[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?$')
               selector:
                 description: >-
-                  Which Hosts it may claim. A Machine's failureDomain must also be the Host's
+                  Which Hosts it may take. A Machine's failureDomain must also be the Host's
                   label topology.kubernetes.io/zone.
                 properties:
                   matchExpressions:

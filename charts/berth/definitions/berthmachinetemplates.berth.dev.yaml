@@ -106,7 +106,7 @@ spec:
                         type: object
                       selector:
                         description: >-
-                          Which Hosts it may claim. A Machine's failureDomain must also be the Host's
+                          Which Hosts it may take. A Machine's failureDomain must also be the Host's
                           label topology.kubernetes.io/zone.
                         properties:
                           matchExpressions:

@@ -43,7 +43,7 @@ spec:
             description: Who the machine is, who may have it, and who has.
             properties:
               approved:
-                description: Only an approved host can be claimed. Taking the approval back releases it.
+                description: Pools take only approved hosts. Withdrawing the approval releases the host.
                 type: boolean
               binding:
                 description: Who has it. Berth writes this.
@@ -52,7 +52,7 @@ spec:
                     description: The pool's TenantCluster.
                     type: string
                   id:
-                    description: Tells this claim from every other.
+                    description: Tells this binding from every other.
                     maxLength: 64
                     type: string
                   namespace:
@@ -80,7 +80,7 @@ spec:
                 - state
                 type: object
               grantedTo:
-                description: The namespaces whose pools may claim it. Removing that of its pool releases it.
+                description: The namespaces whose pools may take it. Removing that of its pool releases it.
                 items:
                   description: The name of an object.
                   maxLength: 253
@@ -97,7 +97,7 @@ spec:
               usedBy:
                 description: >-
                   The namespace whose tenant was root on it. Berth writes this at a release, and
-                  no other namespace can claim the host until it is removed, which `berth host
+                  no other namespace can take the host until it is removed, which `berth host
                   approve` does.
                 maxLength: 253
                 type: string
@@ -122,7 +122,7 @@ spec:
                 items:
                   properties:
                     name:
-                      description: Size, Swap, Clock, Runtime, Hostname or Vacant.
+                      description: Size, Swap, Clock, Runtime, Hostname, Firewall or Vacant.
                       type: string
                     passed:
                       description: Whether it passes.

@@ -385,8 +385,8 @@ spec:
                 properties:
                   allowEgress:
                     description: >-
-                      What workers, control planes and their etcd may also reach, such as a registry
-                      at a private address.
+                      What all of a tenant's pods may also reach, such as a registry at a private
+                      address.
                     items:
                       description: >-
                         NetworkPolicyEgressRule describes a particular set of traffic that is allowed
@@ -507,8 +507,8 @@ spec:
                     type: array
                   allowIngress:
                     description: >-
-                      What may also reach virtual workers, such as the machines of a tenant that has
-                      both.
+                      What may also reach virtual workers and pods on shared workers, such as the
+                      same tenant's machines.
                     items:
                       description: >-
                         NetworkPolicyIngressRule describes a particular set of traffic that is allowed

@@ -345,8 +345,8 @@ spec:
                                 type: boolean
                               uniqueHosts:
                                 description: >-
-                                  Adds the tenant's name to the first label of each host, so that copies of an
-                                  app do not clash. A fork has it.
+                                  Adds the tenant's name and a digest to the first label of each hostname, so
+                                  that copies of an app do not clash. A fork has it.
                                 type: boolean
                             type: object
                           kubeProxy:
@@ -521,7 +521,7 @@ spec:
                                 type: boolean
                             type: object
                           manifests:
-                            description: "YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a CRD, a claim, a volume or a snapshot only if it has the annotation berth.dev/prune: \"true\"."
+                            description: "YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a CRD, a PVC, a volume or a snapshot only if it has the annotation berth.dev/prune: \"true\"."
                             items:
                               properties:
                                 configMap:
@@ -3024,8 +3024,8 @@ spec:
                         type: integer
                       sleep:
                         description: >-
-                          When the tenant and its virtual workers stop. A connection through the gateway
-                          wakes them.
+                          When the tenant and its virtual or shared workers stop. A connection through
+                          the gateway wakes them.
                         properties:
                           afterIdle:
                             description: >-
@@ -4042,7 +4042,7 @@ spec:
                                         - message: must be a size such as 2Gi
                                           rule: isQuantity(self) && quantity(self).isGreaterThan(quantity('0'))
                                       spec:
-                                        description: Any other field of the claims' spec. It cannot be changed.
+                                        description: Any other field of the PVCs' spec. It cannot be changed.
                                         properties:
                                           accessModes:
                                             description: "accessModes contains the desired access modes the volume should have. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#access-modes-1"
@@ -4170,7 +4170,7 @@ spec:
                                       storageClassName:
                                         description: >-
                                           The storage class, if not the cluster's default. It cannot be changed once the
-                                          claim is bound.
+                                          PVC is bound.
                                         maxLength: 253
                                         type: string
                                         x-kubernetes-validations:
@@ -5136,7 +5136,7 @@ spec:
                                 && !self.endsWith('/')
                           imageClaim:
                             description: >-
-                              Gives each worker a claim on which pulled images outlast its pod. It cannot be
+                              Gives each worker a PVC on which pulled images outlast its pod. It cannot be
                               added or removed later.
                             properties:
                               size:
@@ -5149,7 +5149,7 @@ spec:
                               storageClassName:
                                 description: >-
                                   The storage class, if not the cluster's default. It cannot be changed once the
-                                  claim is bound.
+                                  PVC is bound.
                                 maxLength: 253
                                 type: string
                                 x-kubernetes-validations:
@@ -6242,17 +6242,17 @@ spec:
                                 type: object
                             type: object
                           volumes:
-                            description: Each worker's claim for the tenant's PersistentVolumes.
+                            description: Each worker's PVC for the tenant's PersistentVolumes.
                             properties:
                               enabled:
                                 default: true
-                                description: False gives the workers no such claim. It cannot be changed.
+                                description: False gives the workers no such PVC. It cannot be changed.
                                 type: boolean
                               onRemoval:
                                 default: Keep
                                 description: >-
                                   For a worker that is to go while it holds volumes. Keep moves them to another
-                                  worker. If none has room, it leaves the worker running, or leaves its claim if the
+                                  worker. If none has room, it leaves the worker running, or leaves its PVC if the
                                   pool is deleted. Delete destroys the volumes.
                                 enum:
                                 - Keep
@@ -6260,7 +6260,7 @@ spec:
                                 type: string
                               size:
                                 description: >-
-                                  The size of each worker's claim, which its volumes share, if not 10Gi. It can
+                                  The size of each worker's PVC, which its volumes share, if not 10Gi. It can
                                   grow if the storage class allows that.
                                 maxLength: 32
                                 type: string
@@ -6270,7 +6270,7 @@ spec:
                               storageClassName:
                                 description: >-
                                   The storage class in the management cluster, if not its default. It cannot be
-                                  changed once a claim is bound.
+                                  changed once a PVC is bound.
                                 maxLength: 253
                                 type: string
                                 x-kubernetes-validations:

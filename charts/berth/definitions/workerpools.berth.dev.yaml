@@ -93,7 +93,7 @@ spec:
                         type: integer
                     type: object
                   selector:
-                    description: Which Hosts the pool may claim. One that stops matching stays.
+                    description: Which Hosts the pool may take. One that stops matching stays.
                     properties:
                       matchExpressions:
                         description: >-
@@ -725,7 +725,7 @@ spec:
                         && !self.endsWith('/')
                   imageClaim:
                     description: >-
-                      Gives each worker a claim on which pulled images outlast its pod. It cannot be
+                      Gives each worker a PVC on which pulled images outlast its pod. It cannot be
                       added or removed later.
                     properties:
                       size:
@@ -738,7 +738,7 @@ spec:
                       storageClassName:
                         description: >-
                           The storage class, if not the cluster's default. It cannot be changed once the
-                          claim is bound.
+                          PVC is bound.
                         maxLength: 253
                         type: string
                         x-kubernetes-validations:
@@ -1831,17 +1831,17 @@ spec:
                         type: object
                     type: object
                   volumes:
-                    description: Each worker's claim for the tenant's PersistentVolumes.
+                    description: Each worker's PVC for the tenant's PersistentVolumes.
                     properties:
                       enabled:
                         default: true
-                        description: False gives the workers no such claim. It cannot be changed.
+                        description: False gives the workers no such PVC. It cannot be changed.
                         type: boolean
                       onRemoval:
                         default: Keep
                         description: >-
                           For a worker that is to go while it holds volumes. Keep moves them to another
-                          worker. If none has room, it leaves the worker running, or leaves its claim if the
+                          worker. If none has room, it leaves the worker running, or leaves its PVC if the
                           pool is deleted. Delete destroys the volumes.
                         enum:
                         - Keep
@@ -1849,7 +1849,7 @@ spec:
                         type: string
                       size:
                         description: >-
-                          The size of each worker's claim, which its volumes share, if not 10Gi. It can
+                          The size of each worker's PVC, which its volumes share, if not 10Gi. It can
                           grow if the storage class allows that.
                         maxLength: 32
                         type: string
@@ -1859,7 +1859,7 @@ spec:
                       storageClassName:
                         description: >-
                           The storage class in the management cluster, if not its default. It cannot be
-                          changed once a claim is bound.
+                          changed once a PVC is bound.
                         maxLength: 253
                         type: string
                         x-kubernetes-validations:
@@ -1972,7 +1972,7 @@ spec:
                 minimum: 0
                 type: integer
               imageClaimClass:
-                description: The same for their claims for images.
+                description: The same for their PVCs for images.
                 maxLength: 253
                 type: string
               observedGeneration:
@@ -2009,7 +2009,7 @@ spec:
                   to date.
                 type: string
               volumeClaimClass:
-                description: The storage class of the workers' claims for volumes, once one is bound.
+                description: The storage class of the workers' PVCs for volumes, once one is bound.
                 maxLength: 253
                 type: string
               volumes:

@@ -132,7 +132,7 @@ pub struct Claim {
     /// The size to ask for, if not 2Gi. It can grow if the storage class allows that.
     #[schemars(extend("default" = null))]
     pub size: Size,
-    /// The storage class, if not the cluster's default. It cannot be changed once the claim is bound.
+    /// The storage class, if not the cluster's default. It cannot be changed once the PVC is bound.
     pub storage_class_name: Option<ObjectName>,
 }
 

@@ -220,9 +220,9 @@ pub enum PodSecurity {
 pub struct Isolation {
     /// False removes the NetworkPolicies.
     pub enabled: Enabled,
-    /// What workers, control planes and their etcd may also reach, such as a registry at a private address.
+    /// What all of a tenant's pods may also reach, such as a registry at a private address.
     pub allow_egress: Vec<NetworkPolicyEgressRule>,
-    /// What may also reach virtual workers, such as the machines of a tenant that has both.
+    /// What may also reach virtual workers and pods on shared workers, such as the same tenant's machines.
     pub allow_ingress: Vec<NetworkPolicyIngressRule>,
 }
 

@@ -105,7 +105,7 @@ pub enum Confinement {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct HostWorkers {
-    /// Which Hosts the pool may claim. One that stops matching stays.
+    /// Which Hosts the pool may take. One that stops matching stays.
     pub selector: LabelSelector,
     /// A label of Hosts, such as a rack's or a zone's, over whose values the pool is spread.
     pub spread_over: Option<LabelKey>,
@@ -258,10 +258,10 @@ pub struct WorkerPoolStatus {
     pub volumes_moved_at: Option<Time>,
     /// How often the move of a worker's volumes has failed.
     pub failed_volume_moves: Option<u8>,
-    /// The storage class of the workers' claims for volumes, once one is bound.
+    /// The storage class of the workers' PVCs for volumes, once one is bound.
     #[schemars(length(max = 253))]
     pub volume_claim_class: Option<String>,
-    /// The same for their claims for images.
+    /// The same for their PVCs for images.
     #[schemars(length(max = 253))]
     pub image_claim_class: Option<String>,
     /// What the namespace's policy does to the pool.

@@ -346,8 +346,8 @@ pub enum Reason {
     /// A step of the Operation failed on a node. Mend the cause and run `berth operation retry`, or go on with `berth
     /// operation skip`.
     StepFailed,
-    /// The Operation that upgrades the pool's hosts failed, was refused, or left machines behind. Look at the one that
-    /// the message names. If it has ended, delete it to go on.
+    /// The Operation that upgrades a pool's hosts or a tenant's joined machines failed, was refused, or left machines
+    /// behind. Look at the Operation that the message names. If it has ended, delete it to go on.
     UpgradeFailed,
     /// The change of version is not allowed, for example since it skips a minor version or leaves kubelets too far
     /// behind. Ask for one that the message allows.

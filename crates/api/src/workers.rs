@@ -36,9 +36,9 @@ pub struct VirtualWorkers {
     pub kubelet: Kubelet,
     /// How each worker pulls the tenant's images.
     pub containerd: Containerd,
-    /// Gives each worker a claim on which pulled images outlast its pod. It cannot be added or removed later.
+    /// Gives each worker a PVC on which pulled images outlast its pod. It cannot be added or removed later.
     pub image_claim: Option<Claim>,
-    /// Each worker's claim for the tenant's PersistentVolumes.
+    /// Each worker's PVC for the tenant's PersistentVolumes.
     pub volumes: Volumes,
 }
 
@@ -110,16 +110,16 @@ pub struct Proxy {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Volumes {
-    /// False gives the workers no such claim. It cannot be changed.
+    /// False gives the workers no such PVC. It cannot be changed.
     pub enabled: Enabled,
-    /// The size of each worker's claim, which its volumes share, if not 10Gi. It can grow if the storage class allows
+    /// The size of each worker's PVC, which its volumes share, if not 10Gi. It can grow if the storage class allows
     /// that.
     #[schemars(extend("default" = null))]
     pub size: Size,
-    /// The storage class in the management cluster, if not its default. It cannot be changed once a claim is bound.
+    /// The storage class in the management cluster, if not its default. It cannot be changed once a PVC is bound.
     pub storage_class_name: Option<ObjectName>,
     /// For a worker that is to go while it holds volumes. Keep moves them to another worker. If none has room, it
-    /// leaves the worker running, or leaves its claim if the pool is deleted. Delete destroys the volumes.
+    /// leaves the worker running, or leaves its PVC if the pool is deleted. Delete destroys the volumes.
     pub on_removal: OnRemoval,
 }
 

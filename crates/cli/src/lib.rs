@@ -78,13 +78,13 @@ enum ClusterCommand {
     Restore(backup::Restore),
     /// Make a new tenant with another's objects, and an identity of its own
     Fork(backup::Fork),
-    /// Turn a running kubeadm cluster into a tenant, with no pod restarted
+    /// Turn a running kubeadm cluster or Kamaji control plane into a tenant, with no workload restarted
     Import(handover::Import),
     /// Take a tenant to another management cluster, while it serves
     Move(handover::Move),
     /// Stop a tenant for good, and write what kubeadm needs to run it on a machine
     Export(handover::Export),
-    /// Stop a tenant and its virtual workers until somebody connects
+    /// Stop a tenant and its virtual or shared workers until somebody connects
     Sleep(sleep::Options),
     /// Start a tenant that sleeps
     Wake(sleep::Options),

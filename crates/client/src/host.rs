@@ -21,7 +21,7 @@ pub async fn approve(target: &Target, name: &str) -> Result<()> {
             binding.namespace
         ));
     } else if let Some(namespace) = before.used_by {
-        note(format!("Other namespaces may now claim it, although a tenant of {} was root on it.", &*namespace));
+        note(format!("Other namespaces may now take it, although a tenant of {} was root on it.", &*namespace));
     }
     Ok(())
 }

@@ -40,7 +40,7 @@ pub struct BerthMachineSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct MachineWishes {
-    /// Which Hosts it may claim. A Machine's failureDomain must also be the Host's label topology.kubernetes.io/zone.
+    /// Which Hosts it may take. A Machine's failureDomain must also be the Host's label topology.kubernetes.io/zone.
     pub selector: LabelSelector,
     /// Kept on its Node.
     pub node: NodeSettings,

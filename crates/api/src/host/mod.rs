@@ -46,14 +46,14 @@ pub struct HostSpec {
     /// The hash of the public key that the machine made for itself.
     #[schemars(length(max = 80))]
     pub key: String,
-    /// Only an approved host can be claimed. Taking the approval back releases it.
+    /// Pools take only approved hosts. Withdrawing the approval releases the host.
     #[serde(default)]
     pub approved: bool,
-    /// The namespaces whose pools may claim it. Removing that of its pool releases it.
+    /// The namespaces whose pools may take it. Removing that of its pool releases it.
     #[serde(default)]
     #[schemars(length(max = 256))]
     pub granted_to: Vec<ObjectName>,
-    /// The namespace whose tenant was root on it. Berth writes this at a release, and no other namespace can claim the
+    /// The namespace whose tenant was root on it. Berth writes this at a release, and no other namespace can take the
     /// host until it is removed, which `berth host approve` does.
     pub used_by: Option<ObjectName>,
     /// Who has it. Berth writes this.
@@ -62,7 +62,7 @@ pub struct HostSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Binding {
-    /// Tells this claim from every other.
+    /// Tells this binding from every other.
     #[schemars(length(max = 64))]
     pub id: String,
     /// The namespace of the pool.
@@ -189,7 +189,7 @@ pub struct Interface {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
-    /// Size, Swap, Clock, Runtime, Hostname or Vacant.
+    /// Size, Swap, Clock, Runtime, Hostname, Firewall or Vacant.
     pub name: String,
     /// Whether it passes.
     pub passed: bool,

@@ -34,7 +34,7 @@ pub struct Addons {
     /// Gives the tenant's LoadBalancer Services an address, while it has virtual or shared workers.
     pub load_balancers: LoadBalancers,
     /// YAML that Berth keeps applied in the tenant. An object that is dropped from it is deleted, but a Namespace, a
-    /// CRD, a claim, a volume or a snapshot only if it has the annotation berth.dev/prune: "true".
+    /// CRD, a PVC, a volume or a snapshot only if it has the annotation berth.dev/prune: "true".
     #[schemars(length(max = 64))]
     pub manifests: Vec<ManifestSource>,
 }
@@ -111,7 +111,8 @@ pub struct Ingress {
     /// More ingress classes and Gateway names that Berth serves, beside berth and Ingresses with no class.
     #[schemars(length(max = 8))]
     pub classes: Vec<ObjectName>,
-    /// Adds the tenant's name to the first label of each host, so that copies of an app do not clash. A fork has it.
+    /// Adds the tenant's name and a digest to the first label of each hostname, so that copies of an app do not clash.
+    /// A fork has it.
     pub unique_hosts: bool,
 }
 

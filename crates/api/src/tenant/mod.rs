@@ -129,7 +129,7 @@ pub struct TenantClusterSpec {
     pub monitoring: Monitoring,
     /// Scheduled backups, and the defaults of others.
     pub backup: Option<BackupPolicy>,
-    /// When the tenant and its virtual workers stop. A connection through the gateway wakes them.
+    /// When the tenant and its virtual or shared workers stop. A connection through the gateway wakes them.
     pub sleep: Sleep,
     /// The kubelets of machines and hosts that join.
     pub kubelet: Kubelet,

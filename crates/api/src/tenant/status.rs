@@ -10,7 +10,7 @@ use crate::policy::PolicyEffect;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TenantClusterStatus {
-    /// The generation of the spec that this status is about.
+    /// The last generation of the spec that the operator has seen. A condition can lag behind it, and has its own.
     pub observed_generation: Option<i64>,
     /// Ready is true when CredentialsReady, EndpointReady, StorageReady, ControlPlaneReady and AddonsApplied are, and
     /// otherwise gives the first cause. The other conditions stand apart.

@@ -122,7 +122,7 @@ pub struct EtcdClaim {
     pub basics: Claim,
     #[serde(flatten)]
     pub metadata: Metadata,
-    /// Any other field of the claims' spec. It cannot be changed.
+    /// Any other field of the PVCs' spec. It cannot be changed.
     #[schemars(extend("x-kubernetes-validations" = rules![
         "!has(self.resources) && !has(self.storageClassName)" => "set size and storageClassName beside spec, not in it";
         "!has(self.volumeMode) || self.volumeMode == 'Filesystem'" => "etcd needs a file system", at ".volumeMode";
@@ -182,7 +182,7 @@ pub struct StorageStatus {
     pub account: Option<String>,
     /// The members of the tenant's own etcd.
     pub members: Vec<EtcdMember>,
-    /// The storage class of their claims, once one is bound.
+    /// The storage class of their PVCs, once one is bound.
     #[schemars(length(max = 253))]
     pub claim_class: Option<String>,
 }

@@ -19,7 +19,7 @@ pub struct Options {
     /// After how long the tenant is deleted
     #[arg(long, default_value = "1h", value_parser = parse_duration, value_name = "DURATION")]
     ttl: Duration,
-    /// Write a kubeconfig for it to this file. It takes no right on tenants or Secrets
+    /// Write a kubeconfig for it to this file. You need no rights on tenants or Secrets for this
     #[arg(long, value_name = "FILE")]
     save_kubeconfig: Option<PathBuf>,
 }

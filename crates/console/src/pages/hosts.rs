@@ -44,7 +44,7 @@ pub async fn page(visit: Visit, fields: Fields) -> Result<Page> {
     };
     let nothing = widgets::nothing("No hosts", "`berth host enroll-command` prints the line that enrols a machine.");
     let body = html! {
-        (widgets::heading("Hosts", "Machines that worker pools can claim.", &html! {}))
+        (widgets::heading("Hosts", "Machines that worker pools can take.", &html! {}))
         (list.filters(&html! {}))
         (list.table(["Host", "State", "Phase", "Tenant", "Machine", "Granted to", ""], row, &nothing))
     };
@@ -89,11 +89,11 @@ pub async fn approve(visit: Visit, Path(name): Path<String>, fields: Fields) -> 
         ]))
         @if let Some(namespace) = &host.spec.used_by {
             @let warning = html! {
-                p { "A tenant of " (namespace.0) " was root on it. Other namespaces will be able to claim it." }
+                p { "A tenant of " (namespace.0) " was root on it. Other namespaces will be able to take it." }
             };
             (widgets::callout(Tone::Working, "It has been used", &warning))
         }
     };
-    let about = "Pools of the namespaces that it is granted to can then claim it. Their tenants are root on it.";
+    let about = "Pools of the namespaces that it is granted to can then take it. Their tenants are root on it.";
     Ok(Dialog::new(title, about, "Approve", controls).page(("Hosts", "/hosts"), None).into_response())
 }

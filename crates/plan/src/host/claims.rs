@@ -226,7 +226,7 @@ pub fn readiness(wanted: usize, members: &[Member], offer: &Offer, repair: Optio
         Some(Member { name, .. }) => {
             Err(Cause::new(Reason::HostNotReady, format!("the Node of host {name} is not ready")))
         }
-        None if staying.len() < wanted => Err(Cause::new(Reason::Joining, "hosts are being claimed")),
+        None if staying.len() < wanted => Err(Cause::new(Reason::Joining, "hosts are being taken")),
         None if members.len() > wanted => {
             Err(Cause::new(Reason::Draining, "hosts that are to go wait for their pods to move"))
         }

@@ -31,7 +31,7 @@ pub struct Options {
     /// Approve the machines as they enrol
     #[arg(long)]
     approve: bool,
-    /// A namespace whose pools may claim them; can be repeated, or empty for none [default: the current one]
+    /// A namespace whose pools may take them; can be repeated, or empty for none [default: the current one]
     #[arg(long, value_name = "NAMESPACE")]
     grant: Option<Vec<String>>,
     /// A label for their Hosts; can be repeated

@@ -32,15 +32,15 @@ pub enum Command {
         #[arg(short, long)]
         output: Option<Listing>,
     },
-    /// Let pools claim these hosts, also those of another namespace than the last that used them
+    /// Let pools take these hosts, even a pool in another namespace than the one that last used them
     Approve {
         #[arg(required = true)]
         names: Vec<String>,
     },
-    /// Drain and clean a host, and wait until it is back in the inventory. Its pool then claims one anew
+    /// Drain and clean a host, and wait until it is back in the inventory. Its pool then takes a host again
     Release {
         name: String,
-        /// Also take back its approval, so that no pool claims it until it is approved again
+        /// Also take back its approval, so that no pool takes it until it is approved again
         #[arg(long)]
         withdraw: bool,
         /// Return once the release has begun
