@@ -47,9 +47,10 @@ fn turn_off(tenant: &Tenant) -> Result<()> {
     let (kubectl, system) = (&tenant.kubectl, tenant.kubectl.within("kube-system"));
     let off = json!({ "enabled": false });
     tenant.change(&json!({ "addons": { "coreDNS": off, "kubeProxy": off, "podNetwork": off } }))?;
-    system.wait_until_gone(
-        "deployment/coredns service/kube-dns configmap/coredns daemonset/kube-proxy clusterrole/berth:agent",
-    )?;
+    system.wait_until_gone("deployment/coredns service/kube-dns configmap/coredns daemonset/kube-proxy")?;
+    // The agent keeps only the rights that it needs to close Berth's node ports.
+    let readable = kubectl.run("get clusterrole/berth:agent --output=jsonpath={.rules[*].resources[*]}")?;
+    assert_eq!(readable, "nodes services");
     eventually(|| {
         let left = kubectl.shell("node", "ls /cni; ip -o link | grep -o berth.vxlan || true")?;
         ensure!(left.is_empty(), "the node still has {left}");
