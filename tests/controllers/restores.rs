@@ -5,7 +5,7 @@ use berth_plan::objects::{merged, name};
 use berth_testkit::{Kubectl, Run, eventually, refusal};
 use serde_json::{Value, json};
 
-use crate::test;
+use crate::{berth, test};
 
 const URL: &str = "s3://backups/all";
 
@@ -90,5 +90,22 @@ fn a_restore_begins_again_if_its_pod_is_killed_but_not_if_the_file_is_refused() 
         let status = kubectl.get("restore demo")?["status"].take();
         assert!(status["retries"] == 1 && status["finishedAt"].is_string(), "{status}");
         kubectl.wait_until_gone("tc,pods,networkpolicies,secrets --field-selector=metadata.name!=s3")
+    })
+}
+
+#[test]
+fn the_pod_of_a_killed_listing_is_deleted_by_the_next_once_it_has_ended() -> Result<()> {
+    test("killed-listing", |space| {
+        let kubectl = &space.kubectl;
+        let list = |flag: &str| berth(kubectl, &format!("backup list demo --from {URL} --secret s3 {flag}"));
+        let mut killed = list("").start()?;
+        let left = eventually(|| kubectl.list("pods")?.pop().context("there is no pod yet"))?;
+        killed.kill();
+        refusal(list("--timeout=1s").run(), "gave up waiting for the bucket");
+        assert_eq!(kubectl.run("get pods --output=name")?, format!("pod/{}", name(&left)));
+        kubectl.patch_status(&format!("pod {}", name(&left)), &json!({ "phase": "Failed" }))?;
+        refusal(list("--timeout=1s").run(), "gave up waiting for the bucket");
+        assert_eq!(kubectl.run("get pods --output=name")?, "");
+        Ok(())
     })
 }

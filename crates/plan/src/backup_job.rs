@@ -327,6 +327,22 @@ pub fn progress(pod: &Pod, events: &[Event]) -> Progress {
         Some((1, message, _)) => Progress::Failed(message),
         Some((code, _, reason)) => Progress::Failed(format!("the backup job was stopped, with code {code} ({reason})")),
         None if pod.phase() == "Failed" => Progress::Failed(evidence.cause().message),
-        None => Progress::Pending(evidence.fault().map_or("the backup job is at work".into(), |cause| cause.message)),
+        None => {
+            let state = if pod.phase() == "Running" { "is at work" } else { "is starting" };
+            Progress::Pending(evidence.fault().map_or(format!("the backup job {state}"), |cause| cause.message))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_at_work_only_once_its_pod_runs() {
+        for (phase, message) in [("Pending", "the backup job is starting"), ("Running", "the backup job is at work")] {
+            let pod = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
+            assert!(matches!(progress(&pod, &[]), Progress::Pending(said) if said == message), "{phase}");
+        }
     }
 }

@@ -7,14 +7,18 @@ use berth_api::TenantCluster;
 use berth_api::backup::BackupTarget;
 use berth_api::backup_job::{JobSpec, StoredFile, WantedBackup};
 use berth_api::bucket_login::BucketLogin;
+use berth_api::names::COMPONENT_LABEL;
 use berth_api::pod::PodSettings;
 use berth_backup::bucket::Place;
+use berth_kube::Query;
 use berth_plan::backup_job::BackupJob;
-use berth_plan::objects::{Object, kind};
+use berth_plan::objects::{Object, kind, name};
 use berth_plan::render::images::ImageSource;
 
 use crate::backup::write;
 use crate::{Target, file_stream, unique};
+
+const COMPONENT: &str = "berth-fetch";
 
 /// The file at `url`, or the newest of `tenant` there, as encrypted as it is. With `through`, a pod reaches the bucket
 /// with that login; without, this process does, with its own variables.
@@ -53,8 +57,11 @@ async fn ask_pod(
 ) -> Result<()> {
     let (settings, mut job) = (target.settings().await?.context("Berth's settings are gone")?, BackupJob::default());
     job.bucket = Some(bucket);
-    let body = job.body(job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(&settings), None);
-    let pod = Object::new(kind::POD, &target.namespace, format!("berth-fetch-{}", unique()?), body);
+    let mut body = job.body(job_spec, &settings.image, &PodSettings::default(), &ImageSource::new(&settings), None);
+    body["metadata"]["labels"][COMPONENT_LABEL] = COMPONENT.into();
+    let pod = Object::new(kind::POD, &target.namespace, format!("{COMPONENT}-{}", unique()?), body);
+    // This needs the right to list pods, which the rest does not.
+    let _ = delete_ended_pods(target).await;
     let made = target.cluster.create(&pod).await?;
     let fetch = async {
         let mut line = target.wait_for("the bucket", async || file_stream::call(target, &pod.key.name).await).await?;
@@ -63,4 +70,14 @@ async fn ask_pod(
     let fetched = fetch.await;
     target.cluster.delete(&pod.key, &made).await?;
     fetched
+}
+
+/// A command that is killed leaves its pod, which ends at its deadline if not before.
+async fn delete_ended_pods(target: &Target) -> Result<()> {
+    let label = format!("{COMPONENT_LABEL}={COMPONENT}");
+    let ended = Query::within(&target.namespace).labels(&label).fields("status.phase!=Pending,status.phase!=Running");
+    for pod in target.cluster.list(&kind::POD, ended).await? {
+        target.cluster.delete(&target.key(kind::POD, name(&pod)), &pod).await?;
+    }
+    Ok(())
 }

@@ -170,7 +170,7 @@ impl Stage<'_> {
         }
         let job = backup_job::for_transfer(tenant, other, transfer, &self.orders(other, plan.now)?);
         plan.actions.run_all(job.map(|job| Api::Management.create(backup_job::owned_by(basics.resource, job))))?;
-        Ok(Progress::Pending("the backup job is at work".into()))
+        Ok(Progress::Pending("the backup job is starting".into()))
     }
 
     fn of_job(&self, pod: &Pod, plan: &mut Plan) -> Result<Progress> {
