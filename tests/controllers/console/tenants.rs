@@ -148,6 +148,7 @@ fn run(space: &Namespace, browser: &Browser, page: &str) -> Result<()> {
 fn delete(space: &Namespace, browser: &Browser, page: &str) -> Result<()> {
     let page = page.replace("/shop", "/wiki");
     browser.open(&page)?;
+    browser.wait_for("#Sleep", "Sleep")?;
     browser.press("Delete")?;
     browser.wait_for(".heading", "All its data is lost.")?;
     browser.fill("confirmation", "blog")?;
@@ -159,7 +160,16 @@ fn delete(space: &Namespace, browser: &Browser, page: &str) -> Result<()> {
     browser.wait_for(".steps", "Tenant wiki is deleted.")?;
     assert_eq!(space.kubectl.run("get tc wiki --ignore-not-found")?, "");
     browser.open(&page)?;
-    browser.wait_for(".empty", "No such tenant")
+    browser.wait_for(".empty", "No such tenant")?;
+
+    // Sleep would lose this one's data.
+    let storage = json!({ "etcd": { "volume": { "emptyDir": {} } } });
+    let spec = json!({ "version": "v1.34.3", "endpoint": { "type": "ClusterIP" }, "storage": storage });
+    space.apply("TenantCluster", "wiki", &spec)?;
+    browser.open(&page)?;
+    browser.wait_for(".actions", "Delete")?;
+    assert_eq!(browser.texts("#Sleep")?.len(), 0);
+    Ok(())
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod parts;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use berth_api::tenant::Backend;
 use berth_api::{Backup, TenantCluster, WorkerPool};
 use berth_plan::objects::Typed;
 use maud::{Markup, html};
@@ -78,6 +79,7 @@ async fn frame(visit: &Visit, tenant: &TenantCluster, tab: &str, content: &Marku
         }
     }
     let may_patch = visit.session.may(Right::to("patch", &TenantCluster::KIND, namespace).named(name)).await?;
+    let keeps_data_asleep = tenant.spec.storage.backend() != Backend::EmptyDir;
     let (switch, switch_path) =
         if tenant.is_asleep() { ("Wake", "/tenants/wake") } else { ("Sleep", "/tenants/sleep") };
     let body = html! {
@@ -85,7 +87,7 @@ async fn frame(visit: &Visit, tenant: &TenantCluster, tab: &str, content: &Marku
         header.heading {
             div.title { h1 { (name) } (widgets::badge(State::of_tenant(tenant))) }
             div.actions {
-                @if may_patch && is_in_service(tenant) && !tenant.spec.paused {
+                @if may_patch && is_in_service(tenant) && !tenant.spec.paused && keeps_data_asleep {
                     form id=(switch) method="post" action=(switch_path) {
                         button name="tenant" value=(widgets::id(tenant)) { (switch) }
                     }
