@@ -106,10 +106,13 @@ pub mod workloads {
     /// On a pod that runs in the management cluster for shared workers: its namespace in the tenant. You may select by
     /// it.
     pub const NAMESPACE_LABEL: &str = "berth.dev/namespace";
-    /// A ConfigMap that owns all the syncer's objects but pods and claims. It goes with the pool.
+    /// A ConfigMap that owns the syncer's objects but claims and those of the next two. It goes with the pool.
     pub const OBJECTS_OWNER: &str = "berth-objects";
     /// A ConfigMap that owns the tenant's pods. It is there only while they should run.
     pub const PODS_OWNER: &str = "berth-pods";
+    /// A ConfigMap that owns the pods that serve volumes, and their Secrets. It is there only while the syncer should
+    /// run, since one that is stopped may not get to delete them.
+    pub const VOLUME_SERVERS_OWNER: &str = "berth-volume-servers";
     /// The NetworkPolicy with all that the platform lets the pods reach and be reached by.
     pub const OPEN_POLICY: &str = "berth-open";
     /// On a pod that runs in the management cluster for shared workers: `true` if none of the tenant's NetworkPolicies

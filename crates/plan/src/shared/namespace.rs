@@ -3,7 +3,9 @@
 use berth_api::TenantPolicy;
 use berth_api::names::{COMPONENT_LABEL, Name, SET_LABEL};
 use berth_api::roles::port;
-use berth_api::shared::workloads::{COMPONENT, OBJECTS_OWNER, OPEN_LABELS, PODS_OWNER, open_policies};
+use berth_api::shared::workloads::{
+    COMPONENT, OBJECTS_OWNER, OPEN_LABELS, PODS_OWNER, VOLUME_SERVERS_OWNER, open_policies,
+};
 use berth_api::shared::{Level, SharedWorkers};
 use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
 use serde_json::{Value, json};
@@ -66,6 +68,7 @@ pub struct Workloads<'a> {
     pub limit_ranges: &'a [LimitRange],
     pub management: &'a Management,
     pub runs_pods: bool,
+    pub runs_syncer: bool,
     /// Whether a backup reads the volumes or a restore fills them, which takes a pod for each that runs as root.
     pub carries_volumes: bool,
 }
@@ -116,6 +119,7 @@ impl Workloads<'_> {
         let role = json!({ "apiGroup": kind::ROLE.group(), "kind": "ClusterRole", "name": SYNCER_ROLE });
         let account = rbac::service_account(&self.pool.namespace, &syncer::key(self.pool).name);
         let owners = [OBJECTS_OWNER].into_iter().chain(self.runs_pods.then_some(PODS_OWNER));
+        let owners = owners.chain(self.runs_syncer.then_some(VOLUME_SERVERS_OWNER));
         let owners = owners.map(|name| self.object(kind::CONFIG_MAP, name, json!({})));
         let binding = self.object(kind::ROLE_BINDING, SYNCER_ROLE, json!({ "roleRef": role, "subjects": [account] }));
         owners.chain([binding]).collect()

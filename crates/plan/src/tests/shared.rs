@@ -32,11 +32,17 @@ fn the_namespace_and_a_node_of_two_workers_with_a_gpu() {
         limit_ranges,
         management,
         runs_pods: true,
+        runs_syncer: true,
         carries_volumes: false,
     };
     let objects =
         [vec![workloads.namespace()], workloads.limits(), workloads.permissions(), vec![node(pool, workers, 0)]];
     insta::assert_snapshot!(manifests(&objects.concat()));
+
+    // Kubernetes then deletes whatever pods a stopped syncer has left.
+    let stopped = Workloads { runs_pods: false, runs_syncer: false, ..workloads }.permissions();
+    let owners: Vec<_> = stopped.iter().filter(|it| it.key.kind == kind::CONFIG_MAP).map(|it| &it.key.name).collect();
+    assert_eq!(owners, ["berth-objects"]);
 }
 
 #[test]

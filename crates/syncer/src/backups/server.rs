@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use berth_api::names::{COMPONENT_LABEL, digest};
 use berth_api::roles::{WORKER_STATE_DIRECTORY, port};
-use berth_api::shared::workloads::OBJECTS_OWNER;
+use berth_api::shared::workloads::VOLUME_SERVERS_OWNER;
 use berth_api::snapshot::VolumeServerConfig;
 use berth_api::volume::{KUBELET_CLIENT_USER, SERVER_NAME, Shape, WORKER_VOLUME_DIRECTORY};
 use berth_net::socket;
@@ -106,8 +106,8 @@ impl Server {
             users.find_map(|pod| pod["spec"]["nodeName"].as_str().map(Into::into))
         });
 
-        let metadata =
-            json!({ "labels": { COMPONENT_LABEL: COMPONENT }, "ownerReferences": syncer.owned_by(OBJECTS_OWNER)? });
+        let owner = retry(TIME_TO_BE_ADMITTED, || syncer.owned_by(VOLUME_SERVERS_OWNER))?;
+        let metadata = json!({ "labels": { COMPONENT_LABEL: COMPONENT }, "ownerReferences": owner });
         let files = secret::data([("ca.crt", ca), ("tls.crt", &served.public), ("tls.key", &served.private)]);
         let objects = Made(syncer.clone(), name.clone());
         create(syncer, kind::SECRET, &name, json!({ "metadata": metadata, "data": files }))?;

@@ -144,10 +144,21 @@ fn apply(
     let tenant = &Tenant::new(&effective, observed.settings, record.clone(), PodIds::of(&observed.namespace))?;
     let is_read = volume_servers::are_being_read(resource, &found.backups, &found.restores);
     let (home, runs_pods) = (&tenant.home, !is_stopped(resource));
+    let runs_syncer = runs_pods || (is_read && resource.is_asleep());
     let carries_volumes = is_read || volume_servers::are_being_filled(record) || (record.is_departing() && runs_pods);
     let (quotas, limit_ranges) = (&found.quotas, &found.limit_ranges);
-    let workloads =
-        Workloads { pool, workers, home, policy, quotas, limit_ranges, management, runs_pods, carries_volumes };
+    let workloads = Workloads {
+        pool,
+        workers,
+        home,
+        policy,
+        quotas,
+        limit_ranges,
+        management,
+        runs_pods,
+        runs_syncer,
+        carries_volumes,
+    };
     let mut members = Members::new(Api::Management, namespace::set(home), &found.workloads);
     for stage in [vec![workloads.namespace()], workloads.limits(), workloads.permissions()] {
         members.apply(&mut plan.actions, stage)?;
@@ -168,7 +179,7 @@ fn apply(
         is_serving: pool.resource.current(READY).is_some() && plan.status.ready_replicas > Some(0),
         is_ready: pool.resource.is(READY),
     };
-    let objects = syncer.objects(runs_pods || (is_read && resource.is_asleep()), plan.now)?;
+    let objects = syncer.objects(runs_syncer, plan.now)?;
     let verdict = match rollout.apply(&mut plan.actions, &mut own, objects.into()) {
         Err(error @ Error::Queued) => Err(error.cause()),
         applied => Ok(applied?),
