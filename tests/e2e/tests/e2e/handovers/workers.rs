@@ -81,7 +81,8 @@ fn soak_shared_workers_are_moved_and_a_lost_tenant_is_taken_over() -> Result<()>
             second.berth(&format!("move demo --to-context second {gateway}")).run()?;
             writer.finish("moved")?;
             assert_eq!(outside.run("get pods --selector=berth.dev/namespace --output=name")?, "");
-            outside.wait_until_gone("pods,secrets --selector=app.kubernetes.io/component=volume-server")?;
+            outside.wait_until_gone("pods")?;
+            outside.wait_until_gone("secrets --selector=app.kubernetes.io/component=volume-server")?;
             let claim = outside.run("get pvc --output=jsonpath={.items[0].metadata.name}")?;
             counts_on(&tenant, &sum, (&outside, &claim))?;
             eventually(|| tenant.kubectl.shell("counter", "wget -q -T 3 -O - web"))?;
