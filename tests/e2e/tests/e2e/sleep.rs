@@ -111,10 +111,16 @@ fn soak_two_replicas_and_a_worker_come_back_from_a_long_light_sleep() -> Result<
             sleep(Duration::from_secs(20));
             let all = || Processes::of(&tenant.pods("control-plane")?);
             let sidecars = all()?.only("cmdline", |words| words.contains("\0sidecar\0"))?;
-            let api_servers = all()?.only("comm", |name| name.starts_with("kube-apiserver"))?;
-            let ids = sidecars.0.iter().chain(&api_servers.0).filter_map(|it| it.file_name());
+            let api_servers = || all()?.only("comm", |name| name.starts_with("kube-apiserver"));
+            let killed = api_servers()?.0;
+            let ids = sidecars.0.iter().chain(&killed).filter_map(|it| it.file_name());
             Command::new("kill").arg("-KILL").args(ids).run()?;
-            eventually(|| all()?.only("comm", |name| name.starts_with("kube-apiserver")))?;
+            // A killed process is still listed while it ends.
+            eventually(|| {
+                let started = api_servers()?.0.iter().filter(|it| !killed.contains(it)).count();
+                ensure!(started == killed.len(), "{started} API servers have started again");
+                Ok(())
+            })?;
             tenant.wait_until_suspended()?;
             space.berth("wake demo").run()?;
             assert_eq!(leaders(&tenant)?, first_leaders);
