@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use berth_api::condition::{self, Conditioned, READY};
 use berth_api::names::{COMPONENT_LABEL, Name, TENANT_LABEL};
-use berth_api::tenant::{Backend, SLEEP_ANNOTATION, WAKE_ANNOTATION};
+use berth_api::tenant::{SLEEP_ANNOTATION, WAKE_ANNOTATION};
 use berth_api::{Reason, TenantCluster};
 use berth_kube::Query;
 use berth_plan::objects::{PodExt, Typed, kind};
@@ -45,8 +45,9 @@ impl Faults {
 
 /// Returns the request, for [`wait_until_asleep`].
 pub async fn ask_to_sleep(target: &Target, name: &str) -> Result<String> {
-    let spec = target.tenant(name).await?.spec;
-    ensure!(spec.storage.backend() != Backend::EmptyDir, "its data is on an emptyDir, and would be lost");
+    if let Some(obstacle) = target.tenant(name).await?.spec.storage.backend().obstacle_to_sleep() {
+        bail!(obstacle);
+    }
     ask(target, name, SLEEP_ANNOTATION).await
 }
 

@@ -51,6 +51,10 @@ impl Backend {
     pub fn is_managed_etcd(self) -> bool {
         matches!(self, Self::Claim | Self::HostPath | Self::EmptyDir)
     }
+
+    pub fn obstacle_to_sleep(self) -> Option<&'static str> {
+        (self == Self::EmptyDir).then_some("its data is on an emptyDir, and would be lost")
+    }
 }
 
 impl Storage {

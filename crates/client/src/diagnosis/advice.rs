@@ -69,7 +69,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::AddressPending => {
             "give the management cluster a load balancer, free the port that it needs, or choose another endpoint.type".into()
         }
-        Reason::OutOfSupport => format!("run `berth upgrade {tenant} --version {DEFAULT_VERSION}`, or name a newer version"),
+        Reason::OutOfSupport => format!("run `berth upgrade {tenant} --version {DEFAULT_VERSION}`, once the platform offers it"),
         Reason::LowLimit => "set that sysctl on every management node that runs workers".into(),
         Reason::GatewayMissing => "run `berth install` again".into(),
         Reason::DataStoreMissing
@@ -94,8 +94,8 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         }
         Reason::DrainBlocked => "loosen that disruption budget in the tenant, or wait for drainTimeout".into(),
         Reason::VolumesBound => {
-"add a worker with room, delete those claims in the tenant, or set virtual.volumes.onRemoval to Delete".into()
-}
+            "add a worker with room, delete those claims in the tenant, or set virtual.volumes.onRemoval to Delete".into()
+        }
         Reason::WaitingForTenant => "mend the tenant first".into(),
         Reason::AwaitingData => {
             format!("bring its data with `berth restore {tenant} --from URL`, unless a restore or a fork is under way")

@@ -4,9 +4,7 @@ use berth_api::TenantCluster;
 use berth_api::gateway::Presence;
 use berth_api::span::Span;
 use berth_api::tenant::Record;
-use berth_api::tenant::{
-    Backend, RESTORE_ANNOTATION, SLEEP_ANNOTATION, SleepDepth, SleepState, SleepStatus, WAKE_ANNOTATION,
-};
+use berth_api::tenant::{RESTORE_ANNOTATION, SLEEP_ANNOTATION, SleepDepth, SleepState, SleepStatus, WAKE_ANNOTATION};
 use berth_api::tenant_pool::SPARE_LABEL;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -84,11 +82,10 @@ pub fn read(resource: &TenantCluster, before: &SleepStatus, visits: Visits, now:
 pub fn obstacle(resource: &TenantCluster, transition: Transition) -> Option<&'static str> {
     let status = resource.status.as_ref();
     let record = status.and_then(|status| status.record.as_ref());
+    if let Some(obstacle) = record.and_then(|it| it.storage.backend.obstacle_to_sleep()) {
+        return Some(obstacle);
+    }
     let hindrances = [
-        (
-            record.is_some_and(|it| it.storage.backend == Backend::EmptyDir),
-            "its data is on an emptyDir, and would be lost",
-        ),
         (
             transition == Transition::SleepIfIdle && status.is_none_or(|status| status.version.is_none()),
             "it has not started yet",

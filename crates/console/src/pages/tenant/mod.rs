@@ -9,7 +9,6 @@ mod parts;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use berth_api::tenant::Backend;
 use berth_api::{Backup, TenantCluster, WorkerPool};
 use berth_plan::objects::Typed;
 use maud::{Markup, html};
@@ -79,7 +78,7 @@ async fn frame(visit: &Visit, tenant: &TenantCluster, tab: &str, content: &Marku
         }
     }
     let may_patch = visit.session.may(Right::to("patch", &TenantCluster::KIND, namespace).named(name)).await?;
-    let keeps_data_asleep = tenant.spec.storage.backend() != Backend::EmptyDir;
+    let keeps_data_asleep = tenant.spec.storage.backend().obstacle_to_sleep().is_none();
     let (switch, switch_path) =
         if tenant.is_asleep() { ("Wake", "/tenants/wake") } else { ("Sleep", "/tenants/sleep") };
     let body = html! {
