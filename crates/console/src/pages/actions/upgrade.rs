@@ -5,12 +5,21 @@ use axum::response::Response;
 use berth_api::version::Version;
 use berth_client::upgrade::{Upgrade, reached};
 use berth_plan::objects::kind;
+use berth_plan::tenant::upgrade;
 use maud::html;
 
 use super::Context;
 use crate::activity::Outcome;
 use crate::html::form::Dialog;
 use crate::html::{Problem, Result};
+
+const NOT_OFFERED: &str = "has no images here, or the namespace's policy does not allow it";
+
+/// The newer versions with an available patch of each minor on the way, the oldest first.
+fn reachable(now: Version, available: &[Version]) -> Vec<Version> {
+    let has_way = |wanted| upgrade::path(now, wanted, available).iter().all(|it| available.contains(it));
+    available.iter().rev().copied().filter(|it| *it > now && has_way(*it)).collect()
+}
 
 pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let (Context { visit, fields, target, name }, tenant) = (context, context.tenant().await?);
@@ -22,11 +31,9 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
         return Ok(Dialog { submit: None, ..dialog(why) });
     };
     let versions = visit.choices(&target.namespace).await?.versions;
-    let newer: Vec<_> =
-        versions.iter().rev().filter(|it| **it > now).map(|it| (it.to_string(), it.to_string())).collect();
+    let newer: Vec<_> = reachable(now, &versions).into_iter().map(|it| (it.to_string(), it.to_string())).collect();
     if newer.is_empty() {
-        let why =
-            html! { p { "The tenant runs " (now.to_string()) ", and nothing newer is available in its namespace." } };
+        let why = html! { p { "The tenant runs " (now.to_string()) ". The next minor version " (NOT_OFFERED) "." } };
         return Ok(Dialog { submit: None, ..dialog(why) });
     }
     let may_choose = !tenant.spec.upgrade_machines && visit.may("create", &kind::OPERATION, &target.namespace).await?;
@@ -48,10 +55,22 @@ pub async fn submit(context: &Context) -> Result<Response> {
     let available = visit.choices(&target.namespace).await?.versions;
     let upgrade = Upgrade { version, via: available.clone(), skips_machines };
     let check = move |path: &[Version]| match path.iter().find(|it| !available.contains(it)) {
-        Some(missing) => bail!("the way leads through {missing}, which is not available in this namespace"),
+        Some(missing) => bail!("the upgrade needs {missing}, which {NOT_OFFERED}"),
         None => Ok(()),
     };
     context.start(format!("Upgrade {name} to {version}"), |target, name| async move {
         Box::pin(upgrade.run(&target, &name, check)).await.map(|()| Outcome::default())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_version_is_offered_beyond_a_missing_minor() {
+        let [old, now, next, far] = [(33, 4), (34, 3), (35, 1), (37, 2)].map(|(minor, patch)| Version { minor, patch });
+        assert_eq!(reachable(old, &[far, next, now, old]), [now, next]);
+        assert_eq!(reachable(now, &[far, now, old]), []);
+    }
 }
