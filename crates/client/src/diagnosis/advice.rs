@@ -15,9 +15,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::ImageNotPulled => {
             format!("push the image, or correct its name, the version or the pull secrets with {edit}")
         }
-        Reason::ContainerFailed | Reason::ContainerRefused => {
-            format!("correct that flag, variable or limit with {edit}")
-        }
+        Reason::ContainerFailed | Reason::ContainerRefused => format!("correct that flag, variable or limit with {edit}"),
         Reason::Restarting => {
             format!("read `kubectl logs --previous` of that container, and mend its flags or limits with {edit}")
         }
@@ -70,6 +68,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
             "give the management cluster a load balancer, free the port that it needs, or choose another endpoint.type".into()
         }
         Reason::OutOfSupport => format!("run `berth upgrade {tenant} --version {DEFAULT_VERSION}`, once the platform offers it"),
+        Reason::PoliciesNotEnforced => "give the management cluster a network plugin that enforces them".into(),
         Reason::LowLimit => "set that sysctl on every management node that runs workers".into(),
         Reason::GatewayMissing => "run `berth install` again".into(),
         Reason::DataStoreMissing

@@ -1,9 +1,9 @@
 //! The checks of a tenant's own status.
 
-use berth_api::TenantCluster;
 use berth_api::condition::{
     self, CREDENTIALS_READY, Condition, Conditioned, ISOLATED, READY, TUNNEL_READY, UP_TO_DATE,
 };
+use berth_api::{Reason, TenantCluster};
 use berth_plan::objects::Typed;
 use berth_plan::tenant::health::READY_PARTS;
 use jiff::{SignedDuration, Timestamp};
@@ -14,9 +14,16 @@ use super::advice::next_step;
 const CA_NOTICE: SignedDuration = SignedDuration::from_hours(180 * 24);
 /// Renewal is due at once, and takes seconds.
 const RENEWAL_GRACE: SignedDuration = SignedDuration::from_mins(10);
+/// `berth doctor` has checks of its own for these, inside the tenant and in the management cluster.
+const CHECKED_ELSEWHERE: [&str; 2] = [TUNNEL_READY, ISOLATED];
 
 pub fn check(tenant: &TenantCluster) -> Vec<Finding> {
     [state(tenant), certificates(tenant, Timestamp::now())].into_iter().chain(other_faults(tenant)).collect()
+}
+
+/// The faults that [`check`] leaves out, for a caller that reads nothing but the status. Having no nodes is a choice.
+pub fn tunnel_and_isolation(tenant: &TenantCluster) -> Vec<Finding> {
+    warnings(tenant, |it| CHECKED_ELSEWHERE.contains(&&*it.type_) && it.reason != Reason::NoNodes)
 }
 
 fn state(tenant: &TenantCluster) -> Finding {
@@ -40,9 +47,12 @@ fn state(tenant: &TenantCluster) -> Finding {
 
 /// What is wrong although the tenant serves, such as its backups or its manifests.
 fn other_faults(tenant: &TenantCluster) -> Vec<Finding> {
-    // The last is among the checks of the management cluster.
-    let is_covered = |kind| [READY, UP_TO_DATE, TUNNEL_READY, ISOLATED].contains(&kind) || READY_PARTS.contains(&kind);
-    let faults = tenant.conditions().iter().filter(|it| it.status == "False" && !is_covered(&it.type_));
+    let covered = [&[READY, UP_TO_DATE][..], &CHECKED_ELSEWHERE, &READY_PARTS].concat();
+    warnings(tenant, |it| !covered.contains(&&*it.type_))
+}
+
+fn warnings(tenant: &TenantCluster, is_chosen: impl Fn(&Condition) -> bool) -> Vec<Finding> {
+    let faults = tenant.conditions().iter().filter(|it| it.status == "False" && is_chosen(it));
     faults
         .map(|it| {
             Finding::warning(
@@ -110,9 +120,23 @@ mod tests {
         assert!(levels == [Level::Ok, Level::Warning, Level::Warning, Level::Failure]);
     }
 
+    fn fault(kind: &str, reason: &str) -> Value {
+        json!({ "type": kind, "status": "False", "reason": reason, "message": "why", "lastTransitionTime": Timestamp::UNIX_EPOCH })
+    }
+
+    #[test]
+    fn the_status_alone_shows_a_broken_tunnel_and_missing_isolation() {
+        let found = |tunnel| {
+            let conditions = [fault("TunnelReady", tunnel), fault("Isolated", "PoliciesNotEnforced")];
+            let found = tunnel_and_isolation(&tenant(&json!({ "conditions": conditions })));
+            found.into_iter().map(|it| it.message).collect::<Vec<_>>()
+        };
+        assert_eq!(found("AgentsNotReady"), ["TunnelReady is false: why", "Isolated is false: why"]);
+        assert_eq!(found("NoNodes"), ["Isolated is false: why"]);
+    }
+
     #[test]
     fn each_fault_is_found_once_and_has_its_own_next_step() {
-        let fault = |kind, reason| json!({ "type": kind, "status": "False", "reason": reason, "message": "why", "lastTransitionTime": Timestamp::UNIX_EPOCH });
         let conditions = [
             fault("StorageReady", "NoSpace"),
             fault("BackedUp", "BadSchedule"),

@@ -34,7 +34,12 @@ pub async fn page(visit: Visit, Path((namespace, name)): Path<(String, String)>)
 fn findings(tenant: &TenantCluster, own: &Own) -> Markup {
     let of_pools = own.pools.iter().map(|pool| diagnosis::pool::state(pool, tenant));
     let mut found: Vec<Finding> = Vec::new();
-    for finding in diagnosis::tenant::check(tenant).into_iter().chain(of_pools).filter(|it| it.level != Level::Ok) {
+    let of_tenant = diagnosis::tenant::check(tenant).into_iter();
+    for finding in of_tenant
+        .chain(of_pools)
+        .chain(diagnosis::tenant::tunnel_and_isolation(tenant))
+        .filter(|it| it.level != Level::Ok)
+    {
         // One cause shows in many conditions, which quote it.
         if !found.iter().any(|cause| finding.message.ends_with(&cause.message)) {
             found.push(finding);
