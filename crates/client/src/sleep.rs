@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
-use crate::wait::Check;
+use crate::wait::{Check, REQUESTED};
 use crate::{Target, harmless};
 
 /// The reasons of a pool that somebody has to mend.
@@ -58,7 +58,7 @@ pub async fn wait_until_asleep(target: &Target, name: &str, request: &str) -> Re
         let is_asleep = tenant.is_asleep();
         let status = tenant.status.and_then(|status| status.sleep).unwrap_or_default();
         if status.heard_sleep.as_deref() != Some(request) {
-            return Ok(Check::NotYet(status.kept_awake.unwrap_or("it is asked for".into())));
+            return Ok(Check::NotYet(status.kept_awake.unwrap_or(REQUESTED.into())));
         } else if !is_asleep {
             bail!(
                 "{name} was woken at once: by a client that watches it, such as a dashboard, or by unfinished work on its nodes"
@@ -116,7 +116,7 @@ async fn ask(target: &Target, tenant: &str, annotation: &str) -> Result<String> 
 async fn control_plane_back(target: &Target, name: &str, request: &str) -> Result<TenantCluster> {
     let check = async || {
         let seen = target.tenant(name).await?.status.and_then(|status| status.sleep?.heard_wake);
-        Ok(if seen.as_deref() == Some(request) { Check::Done(()) } else { Check::NotYet("it is asked for".into()) })
+        Ok(if seen.as_deref() == Some(request) { Check::Done(()) } else { Check::NotYet(REQUESTED.into()) })
     };
     target.wait_for(&format!("{name} to wake"), check).await?;
     target.wait_until(&target.key(kind::TENANT_CLUSTER, name), &[READY]).await

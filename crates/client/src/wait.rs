@@ -16,6 +16,8 @@ use crate::{Target, harmless};
 pub const GOES_ON: &str = ", which goes on without this command";
 /// A wait adds a question to this reason, once that is odd.
 pub(crate) const UNSEEN: &str = "the operator has not looked at it yet";
+/// The reason of a wait while the status tells nothing more.
+pub const REQUESTED: &str = "the request is with the operator";
 const ODD_AFTER: Duration = Duration::from_secs(10);
 const QUICKEST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
@@ -62,7 +64,7 @@ pub(crate) fn why_not(resource: &impl Conditioned, kind: &str) -> String {
 /// For a tenant that was asked to take data.
 pub(crate) fn what_it_waits_for(tenant: &impl Conditioned) -> String {
     let mut conditions = [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
-    conditions.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned()
+    conditions.find(|it| it.status != "True").map_or(REQUESTED, |it| &it.message).to_owned()
 }
 
 pub enum Check<T> {

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
 use berth_api::tenant::Rotatable;
 use berth_api::{Reason, TenantCluster};
-use berth_client::wait::Check;
+use berth_client::wait::{Check, REQUESTED};
 use berth_plan::objects::kind;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
@@ -68,9 +68,7 @@ impl Options {
             let mut telling = [READY, CREDENTIALS_CURRENT, UP_TO_DATE]
                 .into_iter()
                 .filter_map(|it| condition::find(tenant.conditions(), it));
-            Ok(Check::NotYet(
-                telling.find(|it| it.status != "True").map_or("it is asked for", |it| &it.message).to_owned(),
-            ))
+            Ok(Check::NotYet(telling.find(|it| it.status != "True").map_or(REQUESTED, |it| &it.message).to_owned()))
         };
         target.wait_for("the rotation, which goes on without this command", check).await?;
         eprintln!("Tenant {name} has its new {}.", what.name().replace('-', " "));

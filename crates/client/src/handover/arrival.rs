@@ -14,7 +14,7 @@ use berth_kube::Query;
 use berth_plan::diagnosis::Evidence;
 use berth_plan::objects::{Key, Object, Typed, annotation, kind, merge, merged, name};
 use berth_plan::pool::claims::volume_set;
-use berth_plan::restore::{Asker, NewTenant, Request, Way};
+use berth_plan::restore::{NewTenant, Request, Way};
 use berth_plan::spec_path::config_maps_named_by;
 use berth_plan::tenant::{CONTROL_PLANE, Home, record, standby};
 use berth_plan::{backup_job, secret_access};
@@ -133,7 +133,6 @@ impl Blueprint {
             replaces_another_tenant: false,
             volumes: None,
             is_fork: false,
-            asker: Asker::Command,
         };
         let mut around = Box::pin(restore::surroundings(&target.cluster, &request)).await?;
         // That of an earlier try is deleted before this one is made.

@@ -12,7 +12,7 @@ use berth_api::tenant::{
     ARRIVAL_MARK, HANDED_OVER_ANNOTATION, RESTORE_ANNOTATION, TAKEN_FROM_ANNOTATION, TransferStage,
 };
 use berth_plan::objects::{Typed, kind, merge};
-use berth_plan::restore::{Asker, Request, Way, key_secrets};
+use berth_plan::restore::{Request, Way, key_secrets};
 use serde_json::json;
 
 use super::arrival::{Arrival, awaits_data, has_taken_over, is_forced};
@@ -105,7 +105,6 @@ async fn restore_from(relocation: &Relocation<'_>, backup: &CheckedFile) -> Resu
         replaces_another_tenant: false,
         volumes: None,
         is_fork: false,
-        asker: Asker::Command,
     };
     let around = Box::pin(restore::surroundings(&to.cluster, &request)).await?;
     let mut decision = request.decide(&around).map_err(|why| anyhow!(harmless(&why)))?;

@@ -7,7 +7,7 @@ use berth_api::restore::{RestoreStatus, RestoreStorage};
 use berth_api::volume::VolumeChoice;
 use berth_kube::Query;
 use berth_plan::objects::Typed;
-use berth_plan::restore::{Asker, Request};
+use berth_plan::restore::Request;
 use serde_json::json;
 
 use super::{resource, surroundings};
@@ -52,7 +52,6 @@ async fn check_name(target: &Target, manifest: Manifest, new: &str, storage: Opt
         replaces_another_tenant: false,
         volumes: None,
         is_fork: true,
-        asker: Asker::Command,
     };
     let around = Box::pin(surroundings(&target.cluster, &request)).await?;
     request.decide(&around).map(drop).map_err(|why| anyhow!(harmless(&why)))

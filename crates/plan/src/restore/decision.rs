@@ -43,14 +43,6 @@ pub struct Request<'a> {
     pub volumes: Option<VolumeChoice>,
     /// Whether it must make a new tenant, with an identity of its own.
     pub is_fork: bool,
-    pub asker: Asker,
-}
-
-/// So that a refusal names a flag or a field.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Asker {
-    Command,
-    Resource,
 }
 
 /// What is there already.
@@ -253,10 +245,7 @@ impl Request<'_> {
         let is_own = is_shared && (&*manifest.namespace, &*manifest.name) == (self.namespace, name);
         let whose = format!("{}/{}, created at {}", manifest.namespace, manifest.name, manifest.tenant_created_at);
         if !is_own && !self.replaces_another_tenant {
-            let consent = match self.asker {
-                Asker::Command => "add --replace-with-another-tenant",
-                Asker::Resource => "set spec.replaceWithAnotherTenant",
-            };
+            let consent = "run `berth restore` with --replace-with-another-tenant, or set a Restore's spec.replaceWithAnotherTenant";
             return Err(format!("the backup is of another tenant, {whose}. To replace {data} with it, {consent}"));
         }
         self.check_fit(record, around)?;

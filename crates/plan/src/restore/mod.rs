@@ -16,9 +16,7 @@ use berth_api::names::{Name, digest};
 use berth_api::tenant::FORK_MARK;
 use serde_json::{Value, json};
 
-pub use self::decision::{
-    Asker, Decision, NewTenant, Request, Surroundings, Way, key_secrets, original_key, shares_keys,
-};
+pub use self::decision::{Decision, NewTenant, Request, Surroundings, Way, key_secrets, original_key, shares_keys};
 pub use self::pod::{pod_key, secret_key, set};
 use crate::objects::Key;
 

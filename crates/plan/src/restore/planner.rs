@@ -16,7 +16,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde_json::json;
 
-use super::{Asker, NewTenant, Request, Surroundings, Way, has_asked_for, pod};
+use super::{NewTenant, Request, Surroundings, Way, has_asked_for, pod};
 use crate::backup::planner::Original;
 use crate::backup::snapshots;
 use crate::backup_job::{self, BACKUP_JOB};
@@ -87,7 +87,6 @@ impl<'a> Observed<'a> {
             replaces_another_tenant: spec.replace_with_another_tenant,
             volumes: spec.volumes,
             is_fork: spec.from.cluster.is_some() || spec.drill,
-            asker: Asker::Resource,
         }
     }
 

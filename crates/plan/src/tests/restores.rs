@@ -13,7 +13,7 @@ use super::fixture::Fixture;
 use crate::objects::{Inventory, Key, Typed, kind, merge};
 use crate::reconcile::{Pass, status};
 use crate::restore::planner::{self, Observed};
-use crate::restore::{self, Asker, Decision, Request, Surroundings, Way};
+use crate::restore::{self, Decision, Request, Surroundings, Way};
 use crate::tenant::{Home, record};
 
 const NOW: Timestamp = Timestamp::constant(1_900_000_000, 0);
@@ -53,7 +53,6 @@ fn request(summary: &Summary) -> Request<'_> {
         replaces_another_tenant: false,
         volumes: None,
         is_fork: false,
-        asker: Asker::Resource,
     }
 }
 
@@ -81,7 +80,7 @@ fn only_a_tenants_own_backup_replaces_its_data_without_consent() {
     assert!(Request { is_fork: true, ..request(&summary) }.decide(&around).is_err());
 
     summary.manifest.tenant_uid = Some("another".into());
-    assert!(request(&summary).decide(&around).err().unwrap().ends_with("set spec.replaceWithAnotherTenant"));
+    assert!(request(&summary).decide(&around).err().unwrap().ends_with("spec.replaceWithAnotherTenant"));
     assert!(Request { replaces_another_tenant: true, ..request(&summary) }.decide(&around).unwrap().is_fork);
 }
 

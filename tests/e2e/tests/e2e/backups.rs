@@ -51,7 +51,7 @@ fn a_tenant_is_restored_in_place_and_forked() -> Result<()> {
             let mut asking = space.berth("restore demo --from");
             refusal(asking.arg(&file).arg("--key").arg(&key).run(), "add --yes");
             let (foreign, its_key) = (fixture("format-1.berth.age"), fixture("format-1.key"));
-            refusal(restore(space, "demo", &foreign, Some(&its_key)), "add --replace-with-another-tenant");
+            refusal(restore(space, "demo", &foreign, Some(&its_key)), "with --replace-with-another-tenant");
             refusal(answering(&asking, "n"), "nothing was changed");
             assert!(space.kubectl.get("tc demo")?["metadata"]["annotations"]["berth.dev/restore"].is_null());
             kubectl.get("deployment late")?;

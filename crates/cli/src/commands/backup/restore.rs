@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::volume::VolumeChoice;
 use berth_client::restore::{self, CheckedFile};
 use berth_client::{Target, port_forward, unique};
-use berth_plan::restore::{Asker, Request};
+use berth_plan::restore::Request;
 use serde_json::json;
 
 use super::{PodLogin, StorageChoice, is_bucket, local_path, tell_of_cron_jobs};
@@ -92,7 +92,6 @@ impl Restore {
             volumes: (self.volumes.objects_only.then_some(VolumeChoice::Skip))
                 .or(self.volumes.replace_volumes.then_some(VolumeChoice::Replace)),
             is_fork: false,
-            asker: Asker::Command,
         };
         let around = Box::pin(restore::surroundings(&target.cluster, &request)).await?;
         let decision = request.decide(&around).map_err(|why| anyhow!(harmless(&why)))?;

@@ -7,7 +7,7 @@ use berth_api::Host;
 use berth_api::condition::{self, Conditioned, READY};
 use berth_api::host::BindingState;
 use berth_client::host::{approve, find};
-use berth_client::wait::Check;
+use berth_client::wait::{Check, REQUESTED};
 use berth_kube::Query;
 use berth_plan::host as plan;
 use berth_plan::objects::kind;
@@ -84,7 +84,7 @@ async fn release(target: &Target, name: &str, withdraw: bool, no_wait: bool) -> 
                 .await
             {
                 Err(error) if !error.has_code(409) => return Err(error.into()),
-                _ => return Ok(Check::NotYet("it is asked for".into())),
+                _ => return Ok(Check::NotYet(REQUESTED.into())),
             }
         }
         let why = condition::find(host.conditions(), READY).map(|it| it.message.clone()).unwrap_or_default();

@@ -7,7 +7,7 @@ use anyhow::{Context as _, anyhow, ensure};
 use axum::response::Response;
 use berth_client::restore::{self, CheckedFile};
 use berth_client::{backup, local_files, port_forward, unique};
-use berth_plan::restore::{Asker, Request};
+use berth_plan::restore::Request;
 use maud::{Markup, html};
 use serde_json::json;
 
@@ -79,7 +79,6 @@ pub fn restore(context: &Context) -> Result<Response> {
             replaces_another_tenant: false,
             volumes: None,
             is_fork: false,
-            asker: Asker::Command,
         };
         let around = Box::pin(restore::surroundings(&target.cluster, &request)).await?;
         let decision = request.decide(&around).map_err(|why| anyhow!(why))?;

@@ -18,7 +18,7 @@ impl Reconciled for TenantCluster {
         let mut parts = Conditions::new(&status.conditions, self.metadata.generation, now);
         if self.is_asleep() {
             for kind in [STORAGE_READY, CONTROL_PLANE_READY] {
-                parts.set(kind, Err(Cause::new(Reason::Asleep, "it sleeps until somebody connects, or `berth wake`")));
+                parts.set(kind, Err(Cause::new(Reason::Asleep, "it is asleep, and wakes when somebody connects")));
             }
             parts.remove(TUNNEL_READY);
             status.tunnel = None;
