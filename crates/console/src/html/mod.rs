@@ -73,7 +73,7 @@ impl Problem {
         let advice = match self.status {
             StatusCode::UNAUTHORIZED => "Sign in again.",
             StatusCode::FORBIDDEN => "Ask the platform's admin for a role, such as `berth-view`, in your namespace.",
-            status if status.is_server_error() => "This page comes back by itself when it does.",
+            status if status.is_server_error() => "This page reloads by itself when the cluster answers again.",
             _ => "",
         };
         widgets::empty(

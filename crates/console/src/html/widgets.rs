@@ -154,7 +154,10 @@ pub fn conditions(conditions: &[Condition]) -> Markup {
         (condition.type_.clone(), cells)
     };
     if conditions.is_empty() {
-        return nothing("No conditions yet", "The operator has not looked at it. `berth doctor` checks that it runs.");
+        return nothing(
+            "No conditions yet",
+            "The operator has not looked at this resource. `berth doctor` checks that the operator runs.",
+        );
     }
     table(["Condition", "Status", "Reason", "Changed", "Message"], conditions.iter().map(row))
 }

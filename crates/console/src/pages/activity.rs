@@ -51,6 +51,7 @@ pub async fn page(visit: Visit, Path(id): Path<String>) -> Result<Page> {
                 a.button.primary[outcome.is_some()] href=(subject) { (destination(subject)) }
                 @if outcome.is_some_and(|it| it.kubeconfig.is_some()) {
                     (widgets::button("Download its kubeconfig", &format!("/activity/{id}/kubeconfig")))
+                    span.faint { "You can download it only once." }
                 }
             }
         }

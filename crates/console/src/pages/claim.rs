@@ -18,7 +18,7 @@ pub async fn page(visit: Visit, Path((namespace, pool)): Path<(String, String)>,
         outcome => outcome.and_then(Result::err),
     };
     let ttl = fields
-        .control("ttl", "Keep it for", "In h, m and s, such as `30m` or `8h`. Then it is deleted.")
+        .control("ttl", "Keep it for", "A time such as `30m` or `8h`. Berth deletes the tenant when that time is up.")
         .required("1h");
     let about = "You get a ready tenant, and a kubeconfig as its admin.";
     Ok(Dialog::new(format!("Claim a tenant of {pool}"), about, "Claim", ttl)

@@ -56,7 +56,7 @@ pub async fn page(visit: Visit, fields: Fields) -> Result<Response> {
             }
             section.card {
                 h2 { "YAML" }
-                p.faint { "To keep the tenant in git, commit this instead." }
+                p.faint { "To keep the tenant in git, commit this YAML instead of creating it here." }
                 pre #yaml tabindex="0" { (documents.collect::<Vec<_>>().join("---\n")) }
             }
         }
@@ -115,9 +115,9 @@ fn controls(fields: &Fields, choices: &Choices) -> Markup {
     let exposures = choices.exposures.iter().map(|it| twice(format!("{it:?}")));
     let kind = choices.workers.iter().find(|kind| format!("{kind:?}") == fields.text("kind"));
     let about_workers = match kind {
-        None => "With none, no pod can run until you add some.",
-        Some(WorkerKind::Shared) => "Its pods run as pods of the management cluster.",
-        Some(_) => "Each is a pod with its own kubelet.",
+        None => "No pod can run in the tenant until you add workers.",
+        Some(WorkerKind::Shared) => "The tenant's pods run as pods of the management cluster.",
+        Some(_) => "Each worker is a pod with its own kubelet.",
     };
     html! {
         div #sizes .pair {
@@ -129,7 +129,7 @@ fn controls(fields: &Fields, choices: &Choices) -> Markup {
             @if kind.is_some() { (fields.control("workers", "How many", "").number(1, WORKERS)) }
         }
         div #places .pair {
-            (fields.control("endpoint", "Endpoint", "How its API is reached.").select(exposures))
+            (fields.control("endpoint", "Endpoint", "How clients reach the tenant's API.").select(exposures))
             @match &choices.data_stores {
                 Some(stores) => {
                     @let own = first("An etcd of its own").filter(|_| choices.allows_own_etcd);
@@ -137,7 +137,7 @@ fn controls(fields: &Fields, choices: &Choices) -> Markup {
                     (fields.control("datastore", "Storage", "").select(own.chain(shared)))
                 }
                 None if choices.allows_own_etcd => {
-                    (fields.control("datastore", "DataStore", "With none, it gets an etcd of its own.").optional(""))
+                    (fields.control("datastore", "DataStore", "If you name none, the tenant gets an etcd of its own.").optional(""))
                 }
                 None => (fields.control("datastore", "DataStore", "The platform's admin knows its name.").required("")),
             }

@@ -94,6 +94,6 @@ pub async fn approve(visit: Visit, Path(name): Path<String>, fields: Fields) -> 
             (widgets::callout(Tone::Working, "It has been used", &warning))
         }
     };
-    let about = "Pools of the namespaces that it is granted to can then take it. Their tenants are root on it.";
+    let about = "Once approved, the host can be taken by a worker pool in any namespace that it is granted to. The tenant of that pool is then root on the host.";
     Ok(Dialog::new(title, about, "Approve", controls).page(("Hosts", "/hosts"), None).into_response())
 }

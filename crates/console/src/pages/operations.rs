@@ -74,7 +74,7 @@ pub async fn page(visit: Visit, Path((namespace, name)): Path<(String, String)>)
         }
         h2 { "Nodes" }
         @if status.tasks.is_empty() {
-            (widgets::nothing("No node has begun", "Each appears here when its turn comes."))
+            (widgets::nothing("No node has begun", "Each node appears here when its turn comes."))
         } @else {
             @let rows = status.tasks.iter().map(|it| task(it, &status.groups));
             (widgets::table(["Node", "Phase", "Step", "Begun", "Message"], rows))

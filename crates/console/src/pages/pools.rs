@@ -89,7 +89,7 @@ fn worker_pools(list: &List<WorkerPool>, keep_tab: &Markup) -> Markup {
             widgets::or_dash(status.version),
         ]
     };
-    let nothing = widgets::nothing("No worker pools", "Scale a tenant to give it one.");
+    let nothing = widgets::nothing("No worker pools", "Scale a tenant to give it a worker pool.");
     html! {
         (list.filters(keep_tab)) (list.table(["Pool", "State", "Tenant", "Kind", "Workers", "Version"], row, &nothing))
     }

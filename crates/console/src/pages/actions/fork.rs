@@ -14,8 +14,8 @@ use crate::pages::tenant_path;
 pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let (Context { fields, name, .. }, _) = (context, context.tenant().await?);
     let controls = html! {
-        (fields.control("name", "Name of the new tenant", "It is made in the same namespace.").required(""))
-        (fields.control("volumes", "Copy the contents of its volumes", "Without this, they start empty.")
+        (fields.control("name", "Name of the new tenant", "The new tenant is in the same namespace.").required(""))
+        (fields.control("volumes", "Copy the contents of its volumes", "Without this, the new tenant's volumes start empty.")
             .checkbox(true))
     };
     let about = "The new tenant gets the same objects, with keys and nodes of its own. Its CronJobs start suspended.";

@@ -30,8 +30,8 @@ pub async fn form(Context { visit, fields, target, name }: &Context) -> Result<D
     let roles = roles.iter().map(|role| (role.to_string(), format!("{role} ({})", role.cluster_role())));
     let lifetimes = [("1h", "1 hour"), ("8h", "8 hours"), ("24h", "24 hours")];
     let controls = html! {
-        (fields.control("role", "Role", "The brackets show which ClusterRole it gives you in the tenant.").select(roles))
-        (fields.control("ttl", "Works for", "It cannot be revoked. The namespace's policy may shorten it.")
+        (fields.control("role", "Role", "The brackets show which ClusterRole you get in the tenant.").select(roles))
+        (fields.control("ttl", "Works for", "The kubeconfig cannot be revoked. The namespace's policy may shorten this time.")
             .select(lifetimes))
     };
     let about = "The file holds a certificate in your name. Getting it does not wake the tenant.";

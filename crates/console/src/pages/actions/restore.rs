@@ -24,8 +24,9 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let options = known.iter().map(|it| (it.name(), format!("{} ({})", widgets::date(it.created_at()), it.name())));
     let options = options.chain(has_files.then(|| (files::CHOICE, files::CHOICE.into())));
     let options = options.chain([("", "A file in a bucket".to_owned())]);
-    let key = "It has the private key of age under `key`. Leave it empty for a backup that is not encrypted.";
-    let url = "For a URL that backups were made to, it is the tenant's newest there.";
+    let key =
+        "The Secret must have the private age key under `key`. Leave this field empty if the backup is not encrypted.";
+    let url = "You can also give the URL that you backed up to. Berth then takes the tenant's newest backup there.";
     let command = format!("berth restore {name} -n {} --from FILE", target.namespace);
     let controls = html! {
         @if has_files || !known.is_empty() { (fields.control("backup", "Backup", "").select(options)) }
@@ -40,8 +41,9 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
         (fields.confirmation(name))
         @if !has_files { p.faint { "For a file on your computer, run " code { (command) } "." } }
     };
+    let loss = "The tenant goes back to the time of the backup, so expect to lose all later changes. A volume that the backup left out keeps its contents.";
     let (about, button) = match target.cluster.get(&target.key(kind::TENANT_CLUSTER, name)).await? {
-        Some(_) => ("All that the tenant has now is replaced by what the backup holds.", "Replace its data"),
+        Some(_) => (loss, "Replace its data"),
         None => ("The tenant does not exist, so it is created from the backup.", "Restore it"),
     };
     Ok(Dialog { destroys_data: true, ..Dialog::new(format!("Restore {name}"), about, button, controls) })
@@ -71,7 +73,9 @@ pub fn report(target: &Target, name: &str, data_of: Option<Timestamp>, is_fork: 
         target.reporter.note(&format!("Tenant {name} is as it was at {}.", widgets::date(time)));
     }
     if is_fork {
-        target.reporter.note("It has keys and nodes of its own, since the original may still have the backup's.");
+        target
+            .reporter
+            .note("The tenant has new keys and nodes, since the original tenant may still use those in the backup.");
     }
     super::report(target, notes);
 }

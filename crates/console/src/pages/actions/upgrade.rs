@@ -23,8 +23,7 @@ fn reachable(now: Version, available: &[Version]) -> Vec<Version> {
 
 pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let (Context { visit, fields, target, name }, tenant) = (context, context.tenant().await?);
-    let about =
-        "The control plane goes first and its workers follow, one minor at a time. A minor cannot be taken back.";
+    let about = "Berth upgrades the control plane and then the workers, one minor version at a time. You cannot return to an older minor version.";
     let dialog = |controls| Dialog::new(format!("Upgrade {name}"), about, "Upgrade", controls);
     let Some(now) = reached(&tenant) else {
         let why = html! { p { "The tenant has never run. Change its " code { "spec.version" } " instead." } };
@@ -41,7 +40,7 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
         (fields.control("version", "Version", &format!("It runs {now} now.")).select(newer))
         @if may_choose {
             @let label = "Also upgrade joined machines";
-            (fields.control("machines", label, "The workers of pools follow in any case.").checkbox(true))
+            (fields.control("machines", label, "Workers in a worker pool are always upgraded.").checkbox(true))
         } @else if !tenant.spec.upgrade_machines {
             p.faint { "Joined machines stay as they are, since you may not create Operations." }
         }
