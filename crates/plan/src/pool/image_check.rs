@@ -55,8 +55,9 @@ pub fn verdict(wanted: &Object, found: Option<&Pod>) -> Verdict {
         return Ok(());
     }
     let (image, name) = (text(&wanted.body["spec"]["containers"][0]["image"]), &wanted.key.name);
-    let waiting = || Cause::new(Reason::RollingOut, format!("pod {name} has not pulled image {image} yet"));
-    Err(held(Evidence::of_pod("the check of their next image", found, &[]).fault().unwrap_or_else(waiting)))
+    let waiting =
+        || Cause::new(Reason::RollingOut, format!("pod {name} is to pull image {image} before the workers get it"));
+    Err(Evidence::of_pod("the check of their next image", found, &[]).fault().map_or_else(waiting, held))
 }
 
 pub fn held(Cause { reason, message }: Cause) -> Cause {

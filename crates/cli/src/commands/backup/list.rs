@@ -28,7 +28,7 @@ impl List {
             (url.clone(), self.login.target(&url)?)
         } else {
             let own = target.tenant(name).await?.spec.backup.and_then(|policy| policy.target);
-            let own = own.with_context(|| format!("tenant {name} has no backup.target of its own: name a bucket with --from, or run `kubectl get backups`"))?;
+            let own = own.with_context(|| format!("tenant {name} has no backup.target of its own: name a bucket with --from. Backups to a local file are not listed"))?;
             (own.url.0.clone(), self.login.target(&own.url)?.or(Some(own)))
         };
         let files = restore::list(&target, name, &url, through).await?;

@@ -54,7 +54,7 @@ fn describe(Summary { manifest, objects, persistent_volumes, .. }: &Summary) -> 
     let is_silent = manifest.volumes.is_none() && manifest.left_out.is_empty() && *persistent_volumes > 0;
     let parts = [
         Some(head),
-        output::section(&["VOLUME", "SIZE", "FILES"], saved.collect()),
+        output::section(&["VOLUME", "SIZE", "FILES AND DIRECTORIES"], saved.collect()),
         output::section(&["LEFT OUT", "WHY"], left_out.collect()),
         is_silent.then(|| format!("It does not have the data of its {persistent_volumes} volumes.")),
     ];
