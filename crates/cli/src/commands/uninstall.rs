@@ -56,7 +56,12 @@ pub async fn run(global: &Global) -> Result<()> {
             .0
             .into_keys()
             .find(|it| !is_spared(it));
-        Ok(left.map_or(Check::Done(()), |key| Check::NotYet(format!("{key} is still there"))))
+        Ok(match left {
+            Some(key) => Check::NotYet(format!("{key} is still there")),
+            // Discovery follows the CRDs with a delay, and the next command would believe it.
+            None if target.has_berth().await? => Check::NotYet("the API server still lists its kinds".into()),
+            None => Check::Done(()),
+        })
     };
     target.wait_for("the removal of Berth", remove).await?;
     eprintln!("Berth is removed. Its namespace, and data that tenants retained, are kept.");
