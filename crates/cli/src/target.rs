@@ -51,7 +51,7 @@ impl Target {
         self.sandbox.clone().or_else(|| {
             let sandbox = Sandbox::locate().ok()?;
             let own = Kubeconfig::read_from(sandbox.kubeconfig().ok()?).ok()?.clusters.pop()?.cluster?.server?;
-            if own == self.server.trim_end_matches('/') { sandbox.access().ok()? } else { None }
+            if own == self.server.trim_end_matches('/') { sandbox.last_access().ok()? } else { None }
         })
     }
 

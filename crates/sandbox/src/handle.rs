@@ -132,9 +132,21 @@ impl Sandbox {
     /// `None` unless the sandbox is up, open to this user, and has this executable's images.
     pub fn access(&self) -> Result<Option<Access>> {
         let Some(state) = State::load(&self.paths)? else { return Ok(None) };
-        let Some(tag) = state.tag_of(&self.executable)? else { return Ok(None) };
+        Ok(state.tag_of(&self.executable)?.and_then(|tag| self.access_to(&state, tag, paths::cached_versions())))
+    }
+
+    /// The same for the executable whose images were pushed last, which may be an earlier build than this one.
+    pub fn last_access(&self) -> Result<Option<Access>> {
+        let Some(state) = State::load(&self.paths)? else { return Ok(None) };
+        Ok(state.builds.last().and_then(|build| {
+            let versions = if build.versions.is_empty() { paths::cached_versions() } else { build.versions.clone() };
+            self.access_to(&state, &build.tag, versions)
+        }))
+    }
+
+    fn access_to(&self, state: &State, tag: &str, versions: Vec<Version>) -> Option<Access> {
         let usable = self.is_running() && std::fs::File::open(self.paths.kubeconfig()).is_ok();
-        Ok(usable.then(|| Access {
+        usable.then(|| Access {
             kubeconfig: self.paths.kubeconfig(),
             kubectl_directory: self.paths.tools(),
             gateway: loopback(state.ports.gateway),
@@ -146,12 +158,12 @@ impl Sandbox {
             releases: format!("http://{DOMAIN}:{}", crate::addresses::RELEASES_PORT),
             berth_image: format!("{DOMAIN}/{}", images::berth_name(tag)),
             berth_tag: tag.into(),
-            versions: paths::cached_versions(),
+            versions,
             default_version: Version::default(),
             etcd_tag: ETCD_TAG.into(),
             coredns_tag: COREDNS_TAG.into(),
             uplink: state.uplink,
-        }))
+        })
     }
 
     fn is_running(&self) -> bool {

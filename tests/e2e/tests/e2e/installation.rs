@@ -1,7 +1,9 @@
 //! Berth itself: killed, installed again with other settings, and removed.
 
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
-use berth_e2e::{Run, Space, eventually, refusal};
+use berth_e2e::{Run, Space, berth_executable, eventually, refusal};
 use berth_plan::objects::{is_terminating, name, text};
 use serde_json::json;
 
@@ -22,6 +24,18 @@ fn killing_the_operator_only_delays_a_create_and_a_delete() -> Result<()> {
         space.kubectl.run("get tc demo")?;
         space.kubectl.wait_until_gone("tc demo")?;
         assert_eq!(space.kubectl.run("get all,secrets,pvc,configmaps --output=name")?, "configmap/kube-root-ca.crt");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_new_build_of_the_command_still_knows_the_sandbox_by_its_kubeconfig() -> Result<()> {
+    Space::test("rebuilt", |space| {
+        std::fs::copy(berth_executable()?, space.path("berth"))?;
+        let mut create = Command::new(space.path("berth"));
+        create.env("KUBECONFIG", &space.kubectl.kubeconfig).env("NO_PROXY", "*");
+        create.args(["create", "demo", "--namespace", space.name(), "--version=1.33.0", "--timeout=5s"]);
+        refusal(create.run(), "the sandbox has no images of v1.33.0");
         Ok(())
     })
 }
