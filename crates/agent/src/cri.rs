@@ -46,7 +46,8 @@ impl Runtime {
         let answer = self.0.call_in::<Outcome>("runtime.v1", "RuntimeService/ExecSync", &request);
         let outcome = timeout(DEADLINE + Duration::from_secs(seconds.into()), answer).await??;
         let words = String::from_utf8_lossy(&outcome.errors[outcome.errors.len().saturating_sub(300)..]);
-        ensure!(outcome.code == 0, "it ended with code {}: {}", outcome.code, words.trim());
+        let colon = if words.trim().is_empty() { "" } else { ": " };
+        ensure!(outcome.code == 0, "it ended with code {}{colon}{}", outcome.code, words.trim());
         Ok(())
     }
 

@@ -326,7 +326,7 @@ fn ask(observed: &Observed, summary: &Summary, around: &Surroundings, plan: &mut
         asked => asked?,
     }
     plan.conditions.set(CHECKED, Ok(()));
-    Ok(Err(Cause::new(Reason::Restoring, "the tenant is about to load it")))
+    Ok(Err(Cause::new(Reason::Restoring, "the tenant is about to load the data")))
 }
 
 /// The operator writes the new specs, so the API server cannot check them against the rights of the Restore's writer.
@@ -374,7 +374,7 @@ fn follow(observed: &Observed, plan: &mut Plan) -> Result<Verdict, Failure> {
             }
             None => {
                 let waiting = fault(&[UP_TO_DATE, READY])
-                    .and(Err(Cause::new(Reason::Restoring, "the tenant is about to load it")));
+                    .and(Err(Cause::new(Reason::Restoring, "the tenant is about to load the data")));
                 plan.conditions.set(LOADED, waiting.clone());
                 return Ok(waiting);
             }
