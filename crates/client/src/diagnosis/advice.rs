@@ -67,7 +67,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::AddressPending => {
             "give the management cluster a load balancer, free the port that it needs, or choose another endpoint.type".into()
         }
-        Reason::OutOfSupport => format!("run `berth upgrade {tenant} --version {DEFAULT_VERSION}`, once the platform offers it"),
+        Reason::OutOfSupport => format!("make sure that your registry has the images of {DEFAULT_VERSION}, and run `berth upgrade {tenant} --version {DEFAULT_VERSION}`"),
         Reason::PoliciesNotEnforced => "give the management cluster a network plugin that enforces them".into(),
         Reason::LowLimit => "set that sysctl on every management node that runs workers".into(),
         Reason::GatewayMissing => "run `berth install` again".into(),

@@ -90,7 +90,7 @@ fn report(name: &str, status: &BackupStatus) {
         0 => String::new(),
         count => format!(", with {count} volume{} ({})", if count == 1 { "" } else { "s" }, super::size(bytes)),
     };
-    let pause = if pause == 0 { String::new() } else { format!(" The pods that use them were frozen for {pause} ms.") };
+    let pause = if pause == 0 { String::new() } else { format!(" Pods with volumes were frozen for {pause} ms.") };
     let source = if status.snapshots.is_some() { ", from CSI snapshots" } else { "" };
     eprintln!("Tenant {name} is backed up{volumes}{source}.{pause}");
     for line in backup::caveats(status) {
