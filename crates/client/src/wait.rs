@@ -63,7 +63,12 @@ pub(crate) fn why_not(resource: &impl Conditioned, kind: &str) -> String {
 
 /// For a tenant that was asked to take data.
 pub(crate) fn what_it_waits_for(tenant: &impl Conditioned) -> String {
-    let mut conditions = [UP_TO_DATE, READY].into_iter().filter_map(|kind| condition::find(tenant.conditions(), kind));
+    first_unmet(tenant, &[UP_TO_DATE, READY])
+}
+
+/// The message of the first of these conditions that is not true.
+pub fn first_unmet(resource: &impl Conditioned, kinds: &[&str]) -> String {
+    let mut conditions = kinds.iter().filter_map(|kind| condition::find(resource.conditions(), kind));
     conditions.find(|it| it.status != "True").map_or(REQUESTED, |it| &it.message).to_owned()
 }
 

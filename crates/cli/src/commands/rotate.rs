@@ -1,10 +1,10 @@
 //! `berth rotate`.
 
 use anyhow::{Result, bail, ensure};
-use berth_api::condition::{self, CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
+use berth_api::condition::{CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
 use berth_api::tenant::Rotatable;
 use berth_api::{Reason, TenantCluster};
-use berth_client::wait::{Check, REQUESTED};
+use berth_client::wait::{Check, first_unmet};
 use berth_plan::objects::kind;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
@@ -65,10 +65,7 @@ impl Options {
             {
                 bail!("{}", refusal.message);
             }
-            let mut telling = [READY, CREDENTIALS_CURRENT, UP_TO_DATE]
-                .into_iter()
-                .filter_map(|it| condition::find(tenant.conditions(), it));
-            Ok(Check::NotYet(telling.find(|it| it.status != "True").map_or(REQUESTED, |it| &it.message).to_owned()))
+            Ok(Check::NotYet(first_unmet(&tenant, &[READY, CREDENTIALS_CURRENT, UP_TO_DATE])))
         };
         target.wait_for("the rotation, which goes on without this command", check).await?;
         eprintln!("Tenant {name} has its new {}.", what.name().replace('-', " "));
