@@ -80,7 +80,9 @@ fn only_a_tenants_own_backup_replaces_its_data_without_consent() {
     assert!(Request { is_fork: true, ..request(&summary) }.decide(&around).is_err());
 
     summary.manifest.tenant_uid = Some("another".into());
-    assert!(request(&summary).decide(&around).err().unwrap().ends_with("spec.replaceWithAnotherTenant"));
+    assert!(
+        request(&summary).decide(&around).err().unwrap().ends_with("set a Restore's spec.replaceWithAnotherTenant")
+    );
     assert!(Request { replaces_another_tenant: true, ..request(&summary) }.decide(&around).unwrap().is_fork);
 }
 
