@@ -64,7 +64,7 @@ fn a_restore_from_a_file_can_be_repeated() -> Result<()> {
         refusal(restore("Bad_Name"), "Bad_Name");
         assert_eq!(kubectl.run("get tc,workerpools,secrets --output=name")?, "");
         for _ in 0..2 {
-            refusal(restore("demo"), "gave up waiting for the tenant's storage");
+            refusal(restore("demo"), "gave up waiting for the restore to begin");
         }
         kubectl.get("secret demo-ca")?;
         refusal(restore("demo --datastore other"), "waits for its data in other storage");

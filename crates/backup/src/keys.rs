@@ -71,13 +71,13 @@ impl Keys {
         if !file.fill_buf()?.starts_with(MAGIC) {
             ensure!(
                 self.0.is_empty(),
-                "the file is not encrypted with age: if you expect that, name no key in --key, from.keySecret or the console"
+                "the file is not encrypted with age: if you expect that, try again without a key"
             );
             return Ok(Box::new(file));
         }
         ensure!(
             !self.0.is_empty(),
-            "the backup is encrypted: name its private key in --key, from.keySecret or the console"
+            "the backup is encrypted: give its private key with --key (in a Restore, with from.keySecret)"
         );
         match Decryptor::new_buffered(file).and_then(|it| it.decrypt(self.0.iter().map(|key| &*key.identity as _))) {
             Ok(reader) => Ok(Box::new(reader)),

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
+use berth_client::wait::GOES_ON;
 use berth_client::{Progress, Reporter};
 use indicatif::ProgressBar;
 
@@ -18,6 +19,10 @@ impl Reporter for Stderr {
     }
 
     fn begin_wait(&self, goal: &str) -> Box<dyn Progress> {
+        let goal = goal.strip_suffix(GOES_ON).map_or(goal, |work| {
+            eprintln!("If you stop this command, {work} continues in the cluster.");
+            work
+        });
         let spinner = std::io::stderr().is_terminal().then(ProgressBar::new_spinner);
         let spinner = spinner.inspect(|spinner| spinner.enable_steady_tick(TICK));
         Box::new(Wait { goal: goal.to_owned(), spinner, reason: String::new(), unsaid_since: None })

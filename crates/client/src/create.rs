@@ -60,7 +60,9 @@ impl TenantRequest {
         target.wait_until::<TenantCluster>(&key, &[READY]).await?;
         if self.workers > 0 {
             target.wait_until::<WorkerPool>(&target.key(kind::WORKER_POOL, &self.name), &[READY]).await?;
-            target.wait_until::<TenantCluster>(&key, &[READY, TUNNEL_READY]).await?;
+            target
+                .wait_for_conditions::<TenantCluster>("the tunnel to the workers", &key, &[READY, TUNNEL_READY])
+                .await?;
         }
         Ok(())
     }

@@ -53,5 +53,5 @@ pub async fn call(target: &Target, name: &str) -> Result<Check<Line>> {
     let Some(stream) = forwarder.take_stream(port::BACKUP_JOB) else { bail!("the port-forward has no stream") };
     let mut line = Line { stream: Box::new(stream), end: Box::new(move || forwarder.abort()) };
     let is_answered = berth_backup::file_stream::is_answered(&mut line.stream).await;
-    Ok(if is_answered { Check::Done(line) } else { Check::NotYet("the backup job is starting".into()) })
+    Ok(if is_answered { Check::Done(line) } else { Check::NotYet(berth_plan::backup_job::STARTING.into()) })
 }

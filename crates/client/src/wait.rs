@@ -17,7 +17,7 @@ pub const GOES_ON: &str = ", which goes on without this command";
 /// A wait adds a question to this reason, once that is odd.
 pub(crate) const UNSEEN: &str = "the operator has not looked at it yet";
 /// The reason of a wait while the status tells nothing more.
-pub const REQUESTED: &str = "the request is with the operator";
+pub const REQUESTED: &str = "the operator has been asked";
 const ODD_AFTER: Duration = Duration::from_secs(10);
 const QUICKEST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
@@ -108,6 +108,16 @@ impl Target {
 
     /// Waits until all `conditions` are true of the resource's present spec.
     pub async fn wait_until<K: Conditioned + DeserializeOwned>(&self, key: &Key, conditions: &[&str]) -> Result<K> {
+        self.wait_for_conditions(&format!("{} {}", key.kind.name, key.name), key, conditions).await
+    }
+
+    /// As [`Self::wait_until`], under the name of another goal.
+    pub(crate) async fn wait_for_conditions<K: Conditioned + DeserializeOwned>(
+        &self,
+        goal: &str,
+        key: &Key,
+        conditions: &[&str],
+    ) -> Result<K> {
         let fault = FinalFault::default();
         let check = async || {
             let Some(resource) = self.cluster.get_as::<K>(key).await? else { bail!("{key} was deleted") };
@@ -117,6 +127,6 @@ impl Target {
                 None => Check::Done(resource),
             })
         };
-        self.wait_for(&format!("{} {}", key.kind.name, key.name), check).await
+        self.wait_for(goal, check).await
     }
 }

@@ -65,8 +65,16 @@ impl<'a> State<'a> {
         }
     }
 
-    pub fn of_tenant(tenant: &'a TenantCluster) -> Self {
-        if tenant.spec.paused { Self::plain(Tone::Idle, "Paused") } else { Self::of(tenant) }
+    /// One that is well itself shows the state of its worst pool.
+    pub fn of_tenant(tenant: &'a TenantCluster, pools: &[&'a WorkerPool]) -> Self {
+        let pool_that_is = |tone| pools.iter().map(|pool| Self::of(*pool)).find(|it| it.tone == tone);
+        match Self::of(tenant) {
+            _ if tenant.spec.paused => Self::plain(Tone::Idle, "Paused"),
+            own @ Self { tone: Tone::Ready, .. } => {
+                pool_that_is(Tone::Failing).or_else(|| pool_that_is(Tone::Working)).unwrap_or(own)
+            }
+            own => own,
+        }
     }
 }
 
@@ -163,6 +171,26 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn resource<K: Typed>(reason: &str) -> K {
+        let (status, time) = (if reason == READY { "True" } else { "False" }, Timestamp::UNIX_EPOCH);
+        let ready =
+            json!({ "type": READY, "status": status, "reason": reason, "message": "", "lastTransitionTime": time });
+        K::from_json(&json!({ "metadata": {}, "spec": { "cluster": "demo" }, "status": { "conditions": [ready] } }))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_tenant_is_ready_only_with_its_pools() {
+        let label = |tenant, pools: [&str; 2]| {
+            let pools: [WorkerPool; 2] = pools.map(resource);
+            State::of_tenant(&resource(tenant), &pools.each_ref()).label.to_owned()
+        };
+        assert_eq!(label("Ready", ["Ready", "Ready"]), "Ready");
+        assert_eq!(label("Ready", ["Ready", "Joining"]), "Joining");
+        assert_eq!(label("Ready", ["Joining", "ImageNotPulled"]), "ImageNotPulled");
+        assert_eq!(label("Asleep", ["Joining", "Ready"]), "Asleep");
+    }
 
     #[test]
     fn a_pod_requests_what_its_lasting_containers_do_unless_it_says_so_itself() {

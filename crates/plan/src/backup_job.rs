@@ -33,6 +33,9 @@ use crate::tenant::transfer::Progress;
 use crate::tenant::{Home, Tenant, etcd};
 
 pub const BACKUP_JOB: &str = "courier";
+/// Messages of a job that has no fault. They avoid the word "backup", since restores and moves show them too.
+pub const STARTING: &str = "the pod that copies the data is starting";
+pub const RUNNING: &str = "the data is being copied";
 const ENDS: [Kine; 2] = [
     Kine { name: "first-kine", volume: "first", port: 2381 },
     Kine { name: "second-kine", volume: "second", port: 2382 },
@@ -328,8 +331,8 @@ pub fn progress(pod: &Pod, events: &[Event]) -> Progress {
         Some((code, _, reason)) => Progress::Failed(format!("the backup job was stopped, with code {code} ({reason})")),
         None if pod.phase() == "Failed" => Progress::Failed(evidence.cause().message),
         None => {
-            let state = if pod.phase() == "Running" { "is at work" } else { "is starting" };
-            Progress::Pending(evidence.fault().map_or(format!("the backup job {state}"), |cause| cause.message))
+            let state = if pod.phase() == "Running" { RUNNING } else { STARTING };
+            Progress::Pending(evidence.fault().map_or(state.into(), |cause| cause.message))
         }
     }
 }
@@ -339,8 +342,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_job_is_at_work_only_once_its_pod_runs() {
-        for (phase, message) in [("Pending", "the backup job is starting"), ("Running", "the backup job is at work")] {
+    fn a_job_is_running_only_once_its_pod_runs() {
+        for (phase, message) in [("Pending", STARTING), ("Running", RUNNING)] {
             let pod = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
             assert!(matches!(progress(&pod, &[]), Progress::Pending(said) if said == message), "{phase}");
         }

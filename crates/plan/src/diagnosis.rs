@@ -10,6 +10,8 @@ use crate::verdict::Cause;
 
 /// Fewer are usual while a datastore is away or a node is busy.
 const MANY_RESTARTS: i32 = 3;
+/// A busy kubelet gives up on a mount once or twice, while it waits for its own cache.
+const MANY_CACHE_TIMEOUTS: i32 = 3;
 /// The kubelet, too, forgets the restarts of a container that has run this long.
 const LONG_RUN: SignedDuration = SignedDuration::from_mins(10);
 const MARGIN: SignedDuration = SignedDuration::from_secs(10);
@@ -86,10 +88,15 @@ impl<'a> Evidence<'a> {
 
     fn warning(&self, uid: Option<&String>) -> Option<&Event> {
         let about = self.events.iter().filter(|event| event.involved_object.uid.as_ref() == uid);
-        // A controller that lost a race tries again at once.
-        let lasting = about.filter(|event| !said(event.message.as_ref()).contains("the object has been modified"));
-        lasting.max_by_key(|event| event.last_timestamp.as_ref().map(|time| time.0))
+        about.filter(|event| !is_passing(event)).max_by_key(|event| event.last_timestamp.as_ref().map(|time| time.0))
     }
+}
+
+/// Whether the next try usually succeeds, with nobody's help.
+fn is_passing(warning: &Event) -> bool {
+    let says = |words| said(warning.message.as_ref()).contains(words);
+    let is_slow_cache = says("failed to sync secret cache") || says("failed to sync configmap cache");
+    says("the object has been modified") || (is_slow_cache && warning.count < Some(MANY_CACHE_TIMEOUTS))
 }
 
 fn said(words: Option<&String>) -> &str {
@@ -176,7 +183,21 @@ fn complaint(log: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+
+    #[test]
+    fn a_slow_cache_of_the_kubelet_is_a_fault_only_if_it_lasts() {
+        let pod = Pod::from_json(&json!({ "metadata": { "name": "etcd", "uid": "1" } })).unwrap();
+        let reason = |message, count| {
+            let event = json!({ "metadata": {}, "involvedObject": { "uid": "1" }, "reason": "FailedMount", "message": message, "count": count });
+            Evidence::of_pod("etcd", Some(&pod), &[serde_json::from_value(event).unwrap()]).cause().reason
+        };
+        let slow = "MountVolume.SetUp failed: failed to sync secret cache: timed out waiting for the condition";
+        assert_eq!([reason(slow, 1), reason(slow, 3)], [Reason::Starting, Reason::PodBlocked]);
+        assert_eq!(reason("MountVolume.SetUp failed: secret \"keys\" not found", 1), Reason::PodBlocked);
+    }
 
     #[test]
     fn finds_the_complaint_among_other_lines() {

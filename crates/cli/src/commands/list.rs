@@ -138,9 +138,12 @@ impl Options {
 fn cells(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<String> {
     let status = tenant.status.clone().unwrap_or_default();
     let ready = condition::find(tenant.conditions(), READY);
-    let behind = condition::find(tenant.conditions(), UP_TO_DATE);
     let own =
         pools.iter().filter(|pool| pool.namespace() == tenant.namespace() && *pool.spec.cluster == tenant.name_any());
+    // The workers of a tenant that is not ready wait for it, which says nothing new.
+    let of_pools = own.clone().filter(|_| tenant.is(READY)).filter_map(|pool| pool.current(UP_TO_DATE));
+    let up_to_date = condition::find(tenant.conditions(), UP_TO_DATE);
+    let behind = up_to_date.into_iter().chain(of_pools).find(|it| it.status != "True").or(up_to_date);
     let ready_workers: i32 = own.clone().filter_map(|pool| pool.status.as_ref()?.ready_replicas).sum();
     vec![
         tenant.namespace().unwrap_or_default(),
@@ -154,4 +157,31 @@ fn cells(tenant: &TenantCluster, pools: &[WorkerPool]) -> Vec<String> {
         status.endpoint.unwrap_or_else(|| "-".into()),
         ready.into_iter().chain(behind).find(|it| it.status != "True").map(|it| it.message.clone()).unwrap_or_default(),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn with_conditions<K: Typed>(spec: &Value, up_to_date: &str) -> K {
+        let conditions = [(READY, READY), (UP_TO_DATE, up_to_date)].map(|(kind, reason)| {
+            let (status, time) = (if kind == reason { "True" } else { "False" }, jiff::Timestamp::UNIX_EPOCH);
+            json!({ "type": kind, "status": status, "reason": reason, "message": "", "lastTransitionTime": time })
+        });
+        K::from_json(&json!({ "metadata": { "name": "demo" }, "spec": spec, "status": { "conditions": conditions } }))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_tenant_is_up_to_date_only_once_its_own_pools_are() {
+        let shown = |tenant, owner, pool| {
+            let pool = with_conditions(&json!({ "cluster": owner }), pool);
+            cells(&with_conditions(&json!({}), tenant), &[pool]).swap_remove(3)
+        };
+        assert_eq!(shown("UpToDate", "demo", "RollingOut"), "RollingOut");
+        assert_eq!(shown("UpToDate", "other", "RollingOut"), "UpToDate");
+        assert_eq!(shown("Moving", "demo", "RollingOut"), "Moving");
+    }
 }

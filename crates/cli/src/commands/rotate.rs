@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use berth_api::condition::{CREDENTIALS_CURRENT, Conditioned, READY, UP_TO_DATE};
 use berth_api::tenant::Rotatable;
 use berth_api::{Reason, TenantCluster};
-use berth_client::wait::{Check, first_unmet};
+use berth_client::wait::{Check, GOES_ON, first_unmet};
 use berth_plan::objects::kind;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
@@ -67,7 +67,7 @@ impl Options {
             }
             Ok(Check::NotYet(first_unmet(&tenant, &[READY, CREDENTIALS_CURRENT, UP_TO_DATE])))
         };
-        target.wait_for("the rotation, which goes on without this command", check).await?;
+        target.wait_for(&format!("the rotation{GOES_ON}"), check).await?;
         eprintln!("Tenant {name} has its new {}.", what.name().replace('-', " "));
         if what == Rotatable::Ca && brought.is_none() {
             eprintln!(

@@ -4,7 +4,10 @@ use berth_api::Reason;
 use berth_api::condition::Condition;
 use berth_api::version::DEFAULT_VERSION;
 
-const WAIT: &str = "wait: Berth is at work on it";
+const WAIT: &str = "wait while Berth works on it";
+const JOINING_POD: &str = "wait a few minutes, and if it is still not ready, read the log of its pod";
+pub const JOINING_HOST: &str =
+    "wait a few minutes, and if it is still not ready, see why with `berth host list -o wide`";
 
 /// Completes "To mend it,". `resource` is how kubectl names what has the condition, with its namespace.
 pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
@@ -26,7 +29,8 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::Unschedulable => {
             format!("add a management node, or lower the requests or loosen the placement with {edit}")
         }
-        Reason::PodBlocked | Reason::SecretMissing | Reason::SecretUnfit | Reason::TargetUnfit => {
+        Reason::PodBlocked => "correct the Secret or the volume that it names, or else check the pod's node".into(),
+        Reason::SecretMissing | Reason::SecretUnfit | Reason::TargetUnfit => {
             "create or correct the Secret or the volume that it names, in the tenant's namespace".into()
         }
         Reason::PodFailed => {
@@ -85,9 +89,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         }
         Reason::NetworkOverlap => "create the tenant anew without network ranges, or give it hosts for workers".into(),
         Reason::FeatureOff => format!("turn that feature on, or remove the field with {edit}"),
-        Reason::Joining => {
-            "wait a minute; if it stays so, read the log of that worker's pod, or `berth host list`".into()
-        }
+        Reason::Joining => JOINING_POD.into(),
         Reason::TooFewHosts | Reason::HostNotReady | Reason::JoinFailed | Reason::RepairStoodDown => {
             "see what each host lacks with `berth host list -o wide`, and enrol or approve more".into()
         }

@@ -1,11 +1,11 @@
 //! The check of a tenant's pools. A broken one may have no Node that would show it.
 
 use berth_api::condition::{self, Conditioned, NODE_LIMITS_SUFFICE, READY, UP_TO_DATE};
-use berth_api::{TenantCluster, WorkerPool};
+use berth_api::{Reason, TenantCluster, WorkerPool};
 use kube::ResourceExt;
 
 use super::Finding;
-use super::advice::next_step;
+use super::advice::{JOINING_HOST, next_step};
 
 pub const CHECK: &str = "pools";
 
@@ -21,12 +21,37 @@ pub fn state(pool: &WorkerPool, tenant: &TenantCluster) -> Finding {
         Some(fault) => {
             let resource = format!("workerpool {name} -n {}", pool.namespace().unwrap_or_default());
             let finding = if ready < wanted { Finding::failure } else { Finding::warning };
-            finding(CHECK, format!("{name}: {}", fault.message), next_step(fault, &pool.spec.cluster, &resource))
+            let mend = match pool.spec.hosts {
+                Some(_) if fault.reason == Reason::Joining => JOINING_HOST.into(),
+                _ => next_step(fault, &pool.spec.cluster, &resource),
+            };
+            finding(CHECK, format!("{name}: {}", fault.message), mend)
         }
         None if pool.current(READY).is_none() => {
             let mend = "run this again; if it stays so, the operator is down or the tenant is paused";
             Finding::warning(CHECK, format!("the operator has not looked at the spec of {name}"), mend)
         }
         None => Finding::ok(CHECK, format!("{name} has {ready} of {wanted} workers ready")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_plan::objects::Typed;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_advice_for_a_joining_worker_suits_its_kind() {
+        let advice = |spec: Value| {
+            let time = jiff::Timestamp::UNIX_EPOCH;
+            let fault = json!({ "type": "Ready", "status": "False", "reason": "Joining", "message": "why", "lastTransitionTime": time });
+            let pool = json!({ "metadata": {}, "spec": spec, "status": { "conditions": [fault] } });
+            let tenant = TenantCluster::from_json(&json!({ "metadata": {}, "spec": {} })).unwrap();
+            state(&WorkerPool::from_json(&pool).unwrap(), &tenant).mend.unwrap()
+        };
+        assert!(advice(json!({ "cluster": "demo", "hosts": {} })).contains("berth host list"));
+        assert!(!advice(json!({ "cluster": "demo" })).contains("host"));
     }
 }

@@ -18,7 +18,7 @@ use berth_plan::tenant::Home;
 use berth_plan::tenant::transfer::has_lost_its_data;
 
 use super::new_tenant::create_with_warnings;
-use crate::wait::{Check, FinalFault, what_it_waits_for};
+use crate::wait::{Check, FinalFault, GOES_ON, what_it_waits_for};
 use crate::{Target, file_stream, harmless};
 
 const FAILED: &str = "the restore failed, and changed nothing";
@@ -90,7 +90,7 @@ impl CheckedFile {
                 None => Ok(Check::NotYet(why)),
             }
         };
-        let mut line = target.wait_for("the tenant's storage", call).await?;
+        let mut line = target.wait_for("the restore to begin", call).await?;
         let mut file = self.file.try_clone()?;
         let plain = source::upload(
             serde_json::to_vec(&self.summary)?.into(),
@@ -104,6 +104,6 @@ impl CheckedFile {
         drop(line);
 
         let taken = async || look().await.map(|(_, why, notes)| notes.map_or(Check::NotYet(why), Check::Done));
-        target.wait_for("the restore, which goes on without this command", taken).await
+        target.wait_for(&format!("the restore{GOES_ON}"), taken).await
     }
 }

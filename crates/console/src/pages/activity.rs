@@ -81,7 +81,7 @@ fn step(Step { text, reason }: &Step, was_the_end: bool) -> Markup {
         None if was_the_end => Tone::Idle,
         None => Tone::Ready,
     };
-    html! { li.(tone.name()) { (text) @if let Some(reason) = reason { small { (reason) } } } }
+    html! { li.(tone.name()) { (text) @if let Some(reason) = reason { small { (widgets::prose(reason)) } } } }
 }
 
 fn destination(path: &str) -> &'static str {

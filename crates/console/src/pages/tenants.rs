@@ -23,12 +23,12 @@ const STATES: [(Tone, &str); 4] = [
 pub async fn page(visit: Visit, fields: Fields) -> Result<Page> {
     let list = List::<TenantCluster>::read(&visit, &fields).await;
     let mut found = list.found(|tenant| summary::version(tenant).unwrap_or_default());
-    let (tones, wanted): (Vec<_>, _) =
-        (found.iter().map(|it| State::of_tenant(it).tone).collect(), fields.get("state"));
-    found.retain(|tenant| wanted.is_none_or(|wanted| State::of_tenant(tenant).tone.name() == wanted));
-    let shown = list.page(&found);
     let belongings =
-        if shown.is_empty() { Belongings::default() } else { Belongings::read(&visit, list.watched).await };
+        if found.is_empty() { Belongings::default() } else { Belongings::read(&visit, list.watched).await };
+    let state_of = belongings.states();
+    let (tones, wanted): (Vec<_>, _) = (found.iter().map(|it| state_of(it).tone).collect(), fields.get("state"));
+    found.retain(|tenant| wanted.is_none_or(|wanted| state_of(tenant).tone.name() == wanted));
+    let shown = list.page(&found);
     let changeable = list.allowing("patch", &kind::TENANT_CLUSTER, shown).await?;
     let may_create = list.is_readable() && visit.may("create", &kind::TENANT_CLUSTER, list.scope).await?;
     // Who sees all may have the right in one namespace only.
@@ -88,7 +88,7 @@ fn row(tenant: &TenantCluster, belongings: &Belongings, is_changeable: bool) -> 
                 div { (widgets::name(tenant, Some(&path))) }
             }
         },
-        widgets::state(State::of_tenant(tenant)),
+        widgets::state(State::of_tenant(tenant, &own.pools)),
         widgets::or_dash(summary::version(tenant)),
         widgets::or_dash((!own.pools.is_empty()).then(|| widgets::count(summary::workers(own.pools.iter().copied())))),
         widgets::requests(own.requests()),

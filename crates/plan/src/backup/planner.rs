@@ -178,5 +178,5 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan<BackupStatu
         super::objects(backup, tenant, &manifest, volumes.transpose()?)
     })?;
     members.apply(&mut plan.actions, objects)?;
-    Ok(Progress::Pending("the backup job is starting".into()))
+    Ok(Progress::Pending(backup_job::STARTING.into()))
 }

@@ -164,12 +164,28 @@ impl Seen<'_> {
             None => format!("{worker} has not registered its Node"),
             Some(node) if !node.is_ready() => {
                 let why = node.ready_condition().and_then(|ready| ready.message.as_deref()).unwrap_or_default();
-                format!("{worker} is not a ready Node: {why}")
+                if is_only_starting(why) {
+                    format!("{worker} is setting up its kubelet and its pod network")
+                } else {
+                    format!("{worker} is not a ready Node: {why}")
+                }
             }
             Some(node) if !is_prepared(node) => format!("{worker} waits for the pool's labels and taints"),
             Some(_) => format!("{worker} waits for its serving certificate, its addons or its pods"),
         }
     }
+}
+
+/// Whether a Node that is not ready gives only the reasons that every kubelet gives in its first seconds.
+fn is_only_starting(reasons: &str) -> bool {
+    let usual = [
+        "cni plugin not initialized",
+        "CSINode is not yet initialized",
+        "container runtime status check may not have completed yet",
+        "pleg has yet to be successful",
+        "missing node capacity for resources: ephemeral-storage",
+    ];
+    reasons.trim_matches(['[', ']']).split(", ").all(|reason| usual.iter().any(|end| reason.ends_with(end)))
 }
 
 fn serves_as(pod: &Pod, node: &Node) -> bool {

@@ -27,6 +27,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::storage::{self, Link};
+use crate::backup_job;
 use crate::calendar::after;
 use crate::verdict::{Cause, Verdict};
 
@@ -232,20 +233,22 @@ pub fn holds_the_api(record: &Record) -> bool {
         || record.transfer.as_ref().is_some_and(|it| matches!(it.stage, Pausing | Sealing))
 }
 
-/// For `UpToDate`. `note` is what the stage waits for.
+/// For `UpToDate`. `note` is what the stage waits for, if anything.
 pub fn verdict(record: &Record, is_elsewhere: bool, note: &str) -> Verdict {
     let failure = |end: &Option<TransferEnd>| end.as_ref().and_then(|end| end.failure.clone());
     match record.active_transfer() {
         Some(Transfer { purpose, stage, .. }) => {
             let doing = match stage {
-                Filling => "the data is being copied",
-                _ if record.transfer.iter().any(Transfer::is_arrival) => "it takes over from another cluster",
-                Pausing | Sealing | Sealed => "the control plane is stopped for the change to the new data",
-                Clearing => "the data that is not in use is being erased",
+                Filling if note == backup_job::RUNNING => "copying the data",
+                Filling => "preparing to copy the data",
+                _ if record.transfer.iter().any(Transfer::is_arrival) => "taking over from another cluster",
+                Pausing | Sealing | Sealed => "switching to the new data",
+                Clearing => "erasing the unused copy of the data",
             };
+            let is_routine = ["", backup_job::STARTING, backup_job::RUNNING].contains(&note);
             Err(Cause::new(
                 if *purpose == Move { Reason::Moving } else { Reason::Restoring },
-                format!("{doing}: {note}"),
+                if is_routine { format!("Berth is {doing}") } else { format!("Berth is {doing}; {note}") },
             ))
         }
         None if record.awaits_data => {

@@ -131,10 +131,15 @@ fn a_worker_that_does_not_join_is_named_with_what_it_lacks() {
         seen.why_not_ready(&Pool::of(&resource), 0)
     };
     assert_eq!(message(&[]), "demo-worker-0 has not registered its Node");
-    let ready = json!({ "type": "Ready", "status": "False", "message": "cni plugin not initialized" });
-    let status = json!({ "addresses": [{ "address": "10.0.0.1" }], "conditions": [ready] });
-    let node = json!({ "metadata": { "name": "demo-worker-0" }, "status": status });
-    assert_eq!(message(&[node]), "demo-worker-0 is not a ready Node: cni plugin not initialized");
+    let not_ready = |why: &str| {
+        let ready = json!({ "type": "Ready", "status": "False", "message": why });
+        let status = json!({ "addresses": [{ "address": "10.0.0.1" }], "conditions": [ready] });
+        message(&[json!({ "metadata": { "name": "demo-worker-0" }, "status": status })])
+    };
+    let starting = "[Network plugin returns error: cni plugin not initialized, CSINode is not yet initialized]";
+    assert_eq!(not_ready(starting), "demo-worker-0 is setting up its kubelet and its pod network");
+    let broken = "[container runtime is down, CSINode is not yet initialized]";
+    assert_eq!(not_ready(broken), format!("demo-worker-0 is not a ready Node: {broken}"));
 }
 
 #[test]

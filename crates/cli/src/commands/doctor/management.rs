@@ -50,13 +50,17 @@ fn kubernetes(version: &str) -> Finding {
     let oldest = *SUPPORTED_MINORS.start();
     match Version::reported(version) {
         Some(found) if found.minor >= oldest => match support_ended(found) {
-            Some(why) => Finding::warning("Kubernetes", why, "upgrade it, unless its vendor supports it for longer"),
+            Some(why) => Finding::warning(
+                "Kubernetes",
+                why,
+                "upgrade the management cluster, unless its vendor still supports this version",
+            ),
             None => Finding::ok("Kubernetes", version),
         },
         _ => Finding::failure(
             "Kubernetes",
             format!("{version} is too old"),
-            format!("upgrade it to 1.{oldest} or newer"),
+            format!("upgrade the management cluster to 1.{oldest} or newer"),
         ),
     }
 }

@@ -35,7 +35,7 @@ pub async fn page(visit: Visit, Path((namespace, name)): Path<(String, String)>)
         Ok(backups) => {
             let rows = backups.iter().map(|backup| (widgets::id(backup), row(backup, restore.as_deref())));
             html! {
-                (widgets::card("Time line", &time_line(&tenant, &backups)))
+                (widgets::card("Timeline", &time_line(&tenant, &backups)))
                 (widgets::table(["Backup", "State", "Begun", "Holds", "File", ""], rows))
             }
         }

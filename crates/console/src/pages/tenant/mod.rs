@@ -6,6 +6,7 @@ pub mod manifest;
 pub mod overview;
 mod parts;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -51,6 +52,17 @@ impl Belongings {
         Self { pools, backups, pods }
     }
 
+    /// For the states of many tenants, where [`Self::of`] would search a namespace for each.
+    pub fn states<'a>(&'a self) -> impl Fn(&'a TenantCluster) -> State<'a> {
+        let mut pools: HashMap<(&str, &str), Vec<&WorkerPool>> = HashMap::new();
+        for pool in self.pools.iter().flat_map(|all| all.values()) {
+            pools.entry((pool.namespace_name(), &pool.spec.cluster)).or_default().push(pool);
+        }
+        move |tenant| {
+            State::of_tenant(tenant, pools.get(&(tenant.namespace_name(), tenant.name())).map_or(&[], |own| own))
+        }
+    }
+
     pub fn of<'a>(&'a self, tenant: &'a TenantCluster) -> Own<'a> {
         let (namespace, name) = (tenant.namespace_name(), tenant.name());
         let pools: Vec<_> = within(self.pools.as_deref(), namespace).filter(|it| *it.spec.cluster == *name).collect();
@@ -78,13 +90,14 @@ async fn frame(visit: &Visit, tenant: &TenantCluster, tab: &str, content: &Marku
         }
     }
     let may_patch = visit.session.may(Right::to("patch", &TenantCluster::KIND, namespace).named(name)).await?;
+    let belongings = Belongings::read(visit, namespace).await;
     let keeps_data_asleep = tenant.spec.storage.backend().obstacle_to_sleep().is_none();
     let (switch, switch_path) =
         if tenant.is_asleep() { ("Wake", "/tenants/wake") } else { ("Sleep", "/tenants/sleep") };
     let body = html! {
         (widgets::trail(&[("Tenants", "/"), (namespace, &link("/", &[("namespace", namespace)]))]))
         header.heading {
-            div.title { h1 { (name) } (widgets::badge(State::of_tenant(tenant))) }
+            div.title { h1 { (name) } (widgets::badge(State::of_tenant(tenant, &belongings.of(tenant).pools))) }
             div.actions {
                 @if may_patch && is_in_service(tenant) && !tenant.spec.paused && keeps_data_asleep {
                     form id=(switch) method="post" action=(switch_path) {

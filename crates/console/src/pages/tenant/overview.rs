@@ -46,7 +46,7 @@ fn findings(tenant: &TenantCluster, own: &Own) -> Markup {
         }
     }
     let has_fault = own.pools.iter().any(|pool| State::of(*pool).tone == Tone::Failing);
-    let (tone, title) = match State::of_tenant(tenant).tone {
+    let (tone, title) = match State::of_tenant(tenant, &own.pools).tone {
         Tone::Working if !has_fault => (Tone::Working, "In progress"),
         _ if found.iter().any(|it| it.level == Level::Failure) => (Tone::Failing, "What is wrong"),
         _ => (Tone::Working, "Worth a look"),

@@ -105,7 +105,7 @@ pub fn hold(
         _ if !found.move_jobs.0.is_empty() => Ok("the last job is ending".into()),
         (None, Some(tenant)) if !others.is_empty() => job(observed, pool, ordinal, (tenant, others), now)
             .and_then(|job| jobs.apply(&mut plan.actions, [job]).map_err(|error| error.to_string()))
-            .map(|()| "the backup job is starting".into()),
+            .map(|()| backup_job::STARTING.into()),
         _ => Err("no other worker can take them".into()),
     };
     jobs.prune_all(&mut plan.actions)?;

@@ -27,7 +27,7 @@ pub fn plan(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     }
     let left = remove(observed, plan).inspect_err(|error| plan.conditions.set(READY, Err(error.cause())))?;
     let Some(first) = left.first() else { return Ok(Next::Released) };
-    plan.conditions.set(READY, Err(Cause::new(Reason::Deleting, format!("waiting for {first} to go"))));
+    plan.conditions.set(READY, Err(Cause::new(Reason::Deleting, format!("{first} is still there"))));
     Ok(Next::WATCHING)
 }
 

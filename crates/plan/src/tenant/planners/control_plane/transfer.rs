@@ -86,7 +86,7 @@ pub fn advance(
     let progress = match &tenant.record.transfer {
         None => Progress::Pending(String::new()),
         Some(_) if !is_alone || observed.around.volume_servers.are_moving_volumes() => {
-            Progress::Pending("the last backup job is stopping".into())
+            Progress::Pending("the pod of an earlier copy is stopping".into())
         }
         // The deadlines count whatever fails.
         Some(transfer) => Stage { observed, built, workloads, transfer }
@@ -94,7 +94,7 @@ pub fn advance(
             .unwrap_or_else(|error| Progress::Pending(error.to_string())),
     };
     let progress = if own.is_empty() { stages::unless_overdue(&tenant.record, progress, plan.now) } else { progress };
-    let note = if let Progress::Pending(note) = &progress { note.clone() } else { "the next step is beginning".into() };
+    let note = if let Progress::Pending(note) = &progress { note.clone() } else { String::new() };
     let Some(record) = &mut plan.status.record else { return Ok(Ok(())) };
     if let (Some(transfer), Progress::Done(result)) = (&mut record.transfer, &progress)
         && transfer.stage == TransferStage::Filling
@@ -126,8 +126,10 @@ impl Stage<'_> {
     fn work(&self, pod: Option<&Pod>, plan: &mut Plan) -> Result<Progress> {
         let Self { observed: Observed { basics, .. }, built: Built { tenant, other, .. }, workloads, transfer } = *self;
         let awaited = match transfer.stage {
-            TransferStage::Pausing if transfer.is_arrival() => Some((SOURCE_STOPPED_ANNOTATION, "that is to stop")),
-            TransferStage::Sealed => Some((HANDED_OVER_ANNOTATION, "that is to hand it over")),
+            TransferStage::Pausing if transfer.is_arrival() => {
+                Some((SOURCE_STOPPED_ANNOTATION, "the original has not stopped yet"))
+            }
+            TransferStage::Sealed => Some((HANDED_OVER_ANNOTATION, "the original has not been handed over yet")),
             _ => None,
         };
         if let Some((annotation, why)) = awaited {
@@ -141,7 +143,7 @@ impl Stage<'_> {
             return Ok(if has_stopped && plan.actions.require_fresh_reads() {
                 Progress::Done(JobResult::default())
             } else {
-                Progress::Pending("its pods are stopping".into())
+                Progress::Pending("the tenant's pods are stopping".into())
             });
         }
         let is_clearing = transfer.stage == TransferStage::Clearing;
@@ -170,7 +172,7 @@ impl Stage<'_> {
         }
         let job = backup_job::for_transfer(tenant, other, transfer, &self.orders(other, plan.now)?);
         plan.actions.run_all(job.map(|job| Api::Management.create(backup_job::owned_by(basics.resource, job))))?;
-        Ok(Progress::Pending("the backup job is starting".into()))
+        Ok(Progress::Pending(backup_job::STARTING.into()))
     }
 
     fn of_job(&self, pod: &Pod, plan: &mut Plan) -> Result<Progress> {
