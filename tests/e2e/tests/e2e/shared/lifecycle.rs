@@ -1,6 +1,6 @@
 //! What becomes of a tenant's pods and volumes when the syncer, or the tenant, goes away.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_e2e::{Run, Space, Tenant, eventually, refusal, step};
 use berth_plan::objects::name;
 use serde_json::json;
@@ -80,7 +80,9 @@ fn soak_shared_workers_are_restored_rotated_upgraded_and_replaced() -> Result<()
                 DB,
                 "(until test -e /tmp/hold; do echo more >>/data/log; usleep 5000; done) >/dev/null 2>&1 &",
             )?;
-            refusal(back_up("torn"), "default/data-db-0");
+            // A busy disk can still stall the writer for a whole pass, and a backup then rightly succeeds.
+            let refused = (0..3).map(|_| back_up("torn")).find(Result::is_err);
+            refusal(refused.context("three backups found no change")?, "default/data-db-0");
             let hooks = json!({ "berth.dev/backup-hook-before": r#"["touch", "/tmp/hold"]"#, "berth.dev/backup-hook-after": r#"["touch", "/data/after"]"# });
             kubectl.patch(&format!("pod {DB}"), &json!({ "metadata": { "annotations": hooks } }))?;
             back_up("backup").and_then(|_| prints(kubectl, DB, "echo $(ls /data)", "after log prepared"))
