@@ -21,9 +21,15 @@ pub fn check(tenant: &TenantCluster) -> Vec<Finding> {
     [state(tenant), certificates(tenant, Timestamp::now())].into_iter().chain(other_faults(tenant)).collect()
 }
 
-/// The faults that [`check`] leaves out, for a caller that reads nothing but the status. Having no nodes is a choice.
-pub fn tunnel_and_isolation(tenant: &TenantCluster) -> Vec<Finding> {
-    warnings(tenant, |it| CHECKED_ELSEWHERE.contains(&&*it.type_) && it.reason != Reason::NoNodes)
+/// What a start or a rollout can explain, for a caller that reads nothing but the status. Having no nodes is a choice.
+pub fn of_serving(tenant: &TenantCluster) -> Vec<Finding> {
+    let tunnel = warnings(tenant, |it| it.type_ == TUNNEL_READY && it.reason != Reason::NoNodes);
+    [state(tenant), certificates(tenant, Timestamp::now())].into_iter().chain(tunnel).collect()
+}
+
+/// The faults in the status that [`of_serving`] leaves out.
+pub fn beside_serving(tenant: &TenantCluster) -> Vec<Finding> {
+    other_faults(tenant).into_iter().chain(warnings(tenant, |it| it.type_ == ISOLATED)).collect()
 }
 
 fn state(tenant: &TenantCluster) -> Finding {
@@ -128,11 +134,13 @@ mod tests {
     fn the_status_alone_shows_a_broken_tunnel_and_missing_isolation() {
         let found = |tunnel| {
             let conditions = [fault("TunnelReady", tunnel), fault("Isolated", "PoliciesNotEnforced")];
-            let found = tunnel_and_isolation(&tenant(&json!({ "conditions": conditions })));
-            found.into_iter().map(|it| it.message).collect::<Vec<_>>()
+            let tenant = tenant(&json!({ "conditions": conditions }));
+            [of_serving(&tenant), beside_serving(&tenant)].map(|found| {
+                found.into_iter().map(|it| it.message).filter(|it| it.ends_with("why")).collect::<String>()
+            })
         };
         assert_eq!(found("AgentsNotReady"), ["TunnelReady is false: why", "Isolated is false: why"]);
-        assert_eq!(found("NoNodes"), ["Isolated is false: why"]);
+        assert_eq!(found("NoNodes"), ["", "Isolated is false: why"]);
     }
 
     #[test]

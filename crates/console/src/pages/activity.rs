@@ -43,7 +43,7 @@ pub async fn page(visit: Visit, Path(id): Path<String>) -> Result<Page> {
                 }
             }
             @match end {
-                None => p.faint { "You can leave this page. The task goes on for as long as the console runs and your sign-in lasts." },
+                None => p.faint { "You can leave this page, and find the task again under Activity." },
                 Some(Err(why)) => div.callout.failing role="alert" { p.message { (widgets::prose(why)) } },
                 Some(Ok(_)) => {}
             }

@@ -56,7 +56,7 @@ pub fn verdict(wanted: &Object, found: Option<&Pod>) -> Verdict {
     }
     let (image, name) = (text(&wanted.body["spec"]["containers"][0]["image"]), &wanted.key.name);
     let waiting =
-        || Cause::new(Reason::RollingOut, format!("pod {name} is to pull image {image} before the workers get it"));
+        || Cause::new(Reason::RollingOut, format!("pod {name} is checking that the new image {image} can be pulled"));
     Err(Evidence::of_pod("the check of their next image", found, &[]).fault().map_or_else(waiting, held))
 }
 

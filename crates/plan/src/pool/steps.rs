@@ -181,11 +181,12 @@ fn is_only_starting(reasons: &str) -> bool {
     let usual = [
         "cni plugin not initialized",
         "CSINode is not yet initialized",
+        "failed to initialize CSINode",
         "container runtime status check may not have completed yet",
         "pleg has yet to be successful",
         "missing node capacity for resources: ephemeral-storage",
     ];
-    reasons.trim_matches(['[', ']']).split(", ").all(|reason| usual.iter().any(|end| reason.ends_with(end)))
+    reasons.trim_matches(['[', ']']).split(", ").all(|reason| usual.iter().any(|words| reason.contains(words)))
 }
 
 fn serves_as(pod: &Pod, node: &Node) -> bool {

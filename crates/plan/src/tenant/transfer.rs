@@ -256,7 +256,7 @@ pub fn verdict(record: &Record, is_elsewhere: bool, note: &str) -> Verdict {
                 failure(&record.last_restore).map(|why| format!(" The last try failed: {why}")).unwrap_or_default();
             Err(Cause::new(
                 Reason::AwaitingData,
-                format!("the tenant has no data yet, and starts once a restore, a fork or a move has brought it.{why}"),
+                format!("the tenant is waiting for its data, from a restore, a fork or a move.{why}"),
             ))
         }
         None => failure(&record.last_move).filter(|_| is_elsewhere).map_or(Ok(()), |why| {

@@ -20,7 +20,8 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let usual = if by_policy { Some("That of the namespace's policy".into()) } else { own.target.map(|it| it.url.0) };
     let url = fields.control("url", "Bucket", "`s3://`, `gs://` or `az://`, with a bucket and a path.");
     let secret = fields.control("secret", "Secret with the bucket's keys", "It must be in the tenant's namespace.");
-    let hint = "A backup holds the tenant's keys, so it is encrypted. `age-keygen` makes a pair of keys.";
+    let hint =
+        "The backup is encrypted with this key. To see the public key in a key file, run `grep 'public key' FILE`.";
     let recipient = fields.control("recipient", "age public key", hint);
     let command = format!("berth backup {name} -n {} --key FILE", tenant.namespace_name());
     let has_files = context.visit.console.directory.is_some();

@@ -68,6 +68,7 @@ pub fn submit(context: &Context) -> Result<Response> {
         for changed in applied {
             changed.wait(&target).await?;
         }
+        target.reporter.note(&format!("Tenant {name} is scaled."));
         Ok(Outcome::default())
     })
 }

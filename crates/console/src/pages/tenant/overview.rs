@@ -34,26 +34,31 @@ pub async fn page(visit: Visit, Path((namespace, name)): Path<(String, String)>)
 fn findings(tenant: &TenantCluster, own: &Own) -> Markup {
     let of_pools = own.pools.iter().map(|pool| diagnosis::pool::state(pool, tenant));
     let mut found: Vec<Finding> = Vec::new();
-    let of_tenant = diagnosis::tenant::check(tenant).into_iter();
-    for finding in of_tenant
-        .chain(of_pools)
-        .chain(diagnosis::tenant::tunnel_and_isolation(tenant))
-        .filter(|it| it.level != Level::Ok)
-    {
-        // One cause shows in many conditions, which quote it.
-        if !found.iter().any(|cause| finding.message.ends_with(&cause.message)) {
-            found.push(finding);
+    let mut add = |more: Vec<Finding>| {
+        for finding in more.into_iter().filter(|it| it.level != Level::Ok) {
+            // One cause shows in many conditions, which quote it.
+            if !found.iter().any(|cause| finding.message.ends_with(&cause.message)) {
+                found.push(finding);
+            }
         }
-    }
-    let has_fault = own.pools.iter().any(|pool| State::of(*pool).tone == Tone::Failing);
-    let (tone, title) = match State::of_tenant(tenant, &own.pools).tone {
-        Tone::Working if !has_fault => (Tone::Working, "In progress"),
-        _ if found.iter().any(|it| it.level == Level::Failure) => (Tone::Failing, "What is wrong"),
-        _ => (Tone::Working, "Worth a look"),
+        found.len()
     };
+    let of_serving = add(diagnosis::tenant::of_serving(tenant).into_iter().chain(of_pools).collect());
+    add(diagnosis::tenant::beside_serving(tenant));
+    let has_fault = own.pools.iter().any(|pool| State::of(*pool).tone == Tone::Failing);
+    let (tone, title, pressing) = match State::of_tenant(tenant, &own.pools).tone {
+        Tone::Working if !has_fault => (Tone::Working, "In progress", of_serving),
+        _ if found.iter().any(|it| it.level == Level::Failure) => (Tone::Failing, "What is wrong", of_serving),
+        tone => (tone, "", 0),
+    };
+    let (pressing, rest) = found.split_at(pressing);
+    html! { div #findings { (callout(tone, title, pressing)) (callout(Tone::Working, "Worth a look", rest)) } }
+}
+
+fn callout(tone: Tone, title: &str, found: &[Finding]) -> Markup {
     let list = html! {
         ul.findings {
-            @for Finding { check, message, mend, .. } in &found {
+            @for Finding { check, message, mend, .. } in found {
                 li {
                     b.sentence { (check) }
                     div {
@@ -64,7 +69,7 @@ fn findings(tenant: &TenantCluster, own: &Own) -> Markup {
             }
         }
     };
-    html! { div #findings { @if !found.is_empty() { (widgets::callout(tone, title, &list)) } } }
+    html! { @if !found.is_empty() { (widgets::callout(tone, title, &list)) } }
 }
 
 fn details(tenant: &TenantCluster, own: &Own) -> Markup {

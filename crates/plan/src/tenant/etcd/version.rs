@@ -33,11 +33,11 @@ fn refusal(recorded: &str, asked: &str, member_config: &MemberConfig) -> Option<
     if to < from {
         Some(format!("{asked} cannot read its data"))
     } else if to > from + 1 {
-        Some(format!("it moves one minor at a time, so ask for 3.{} first", from + 1))
+        Some(format!("it moves one minor at a time, so set storage.etcd.version to a release of 3.{} first", from + 1))
     } else {
         let (_, needed) =
             UPGRADABLE_FROM.into_iter().find(|(minor, needed)| *minor == from && to > from && patch < *needed)?;
-        Some(format!("ask for 3.{from}.{needed} or a later patch first"))
+        Some(format!("set storage.etcd.version to 3.{from}.{needed} or a later patch first"))
     }
 }
 
@@ -55,7 +55,7 @@ mod tests {
             ("3.7.0-0", "3.5.26-0", &MemberConfig::NEW, ""),
             ("3.5.25-0", "3.6.5-0", &lone, "3.5.26 or a later patch first"),
             ("3.6.10-0", "3.7.0-0", &lone, "3.6.11 or a later patch first"),
-            ("3.5.26-0", "3.7.0-0", &lone, "ask for 3.6 first"),
+            ("3.5.26-0", "3.7.0-0", &lone, "a release of 3.6 first"),
             ("3.6.5-0", "3.5.26-0", &lone, "cannot read its data"),
         ] {
             let why = refusal(from, to, member_config).unwrap_or_default();
