@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use berth_pki::{Certificate, Request};
-use berth_plan::objects::{name, text};
+use berth_plan::objects::text;
 use berth_plan::render::secret;
 use berth_testkit::{Kubectl, Namespace, Run, eventually, refusal};
 use jiff::Timestamp;
@@ -134,15 +134,18 @@ fn a_job_opens_the_tenant_that_it_claims_and_no_other() -> Result<()> {
         space.apply("TenantPool", "ci", &json!({ "template": {} }))?;
         let (job, other) = (with_role(space, "job", "berth-claim")?, with_role(space, "other", "berth-claim")?);
         let tenant = make_spare_ready(&space.kubectl)?;
-        berth(&job, "claim ci --ttl 2h --save-kubeconfig").arg(space.path("config")).run()?;
+        berth(&job, "claim ci --name run-1 --ttl 2h --save-kubeconfig").arg(space.path("config")).run()?;
+        // Neither run may withdraw the claim that has the name.
+        refusal(berth(&job, "claim ci --name run-1").run(), "already exists");
+        refusal(berth(&job, "claim ci --name Run_2").run(), "Run_2");
         assert_eq!(identity(&std::fs::read_to_string(space.path("config"))?)?, "management:job berth:admins 2h");
-        let claim = format!("tenantclaim {}", name(&space.kubectl.list("tenantclaims")?[0]));
-        assert!(!other.get(&claim)?.to_string().contains("PRIVATE"));
+        let claim = "tenantclaim run-1";
+        assert!(!other.get(claim)?.to_string().contains("PRIVATE"));
         // Also another run of the same job, which has the same name.
         for user in [&job, &other] {
             refusal(berth(user, "kubeconfig").arg(&tenant).run(), "forbidden");
             refusal(user.get(&format!("secret {tenant}-kubeconfig")), "forbidden");
-            refusal(user.patch(&claim, &json!({ "spec": { "holder": null } })), "forbidden");
+            refusal(user.patch(claim, &json!({ "spec": { "holder": null } })), "forbidden");
         }
         refusal(other.run(&format!("delete {claim} --wait=false")), "this claim is held by job");
         job.run(&format!("delete {claim} --wait=false")).map(drop)

@@ -117,7 +117,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
                 sandbox.up(UpOptions { uplink: (uplink || no_uplink).then_some(uplink), ingress, version, nodes })?;
             eprintln!("The sandbox is up. Its kubeconfig is {}", access.kubeconfig.display());
             if !access.uplink {
-                eprintln!("It has no way out: to pull public images, run `berth sandbox up --uplink`.");
+                eprintln!("It cannot reach the internet: to pull public images, run `berth sandbox up --uplink`.");
             }
             if let Some([http, https]) = access.ingress_ports.filter(|_| ingress) {
                 eprintln!("To let tenants publish their Ingresses below {APPS_DOMAIN}, give a TenantPolicy:\n");

@@ -36,16 +36,19 @@ pub struct Claimed {
 
 impl Claim {
     /// It goes when its tenant does, which is after `ttl`.
-    pub async fn create(target: &Target, pool: &str, ttl: Duration) -> Result<Self> {
+    pub async fn create(target: &Target, pool: &str, own_name: Option<&str>, ttl: Duration) -> Result<Self> {
         let pool = target.key(kind::TENANT_POOL, pool);
         // A claim would wait for the pool to be made.
         ensure!(target.cluster.get(&pool).await?.is_some(), "there is no {pool}");
         let (holder, ttl) = (Applicant::new(&target.cluster).await?, Span::from(SignedDuration::try_from(ttl)?));
         let body = json!({
-            "metadata": { "generateName": Name::new(&pool.name).workload("") },
+            "metadata": { "name": own_name, "generateName": Name::new(&pool.name).workload("") },
             "spec": { "pool": pool.name, "ttl": ttl, "deleteWithTenant": true, "holder": { "user": holder.user, "request": holder.request } },
         });
-        let created = target.cluster.create(&Object::verbatim(target.key(kind::TENANT_CLAIM, ""), body)).await?;
+        let created = target
+            .cluster
+            .create(&Object::verbatim(target.key(kind::TENANT_CLAIM, own_name.unwrap_or_default()), body))
+            .await?;
         Ok(Self { key: target.key(kind::TENANT_CLAIM, name(&created)), created, pool, holder })
     }
 

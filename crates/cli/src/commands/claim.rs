@@ -16,6 +16,9 @@ use crate::target::{Global, parse_duration};
 #[derive(clap::Args)]
 pub struct Options {
     pool: String,
+    /// A name for the TenantClaim, so that you can delete it later, and the tenant with it. The default is a random one
+    #[arg(long)]
+    name: Option<String>,
     /// After how long the tenant is deleted
     #[arg(long, default_value = "1h", value_parser = parse_duration, value_name = "DURATION")]
     ttl: Duration,
@@ -30,7 +33,7 @@ impl Options {
         // Before a tenant is used up.
         let draft = self.save_kubeconfig.as_deref().map(berth_client::local_files::draft_of).transpose()?;
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let claim = Claim::create(&target, &self.pool, self.ttl).await?;
+        let claim = Claim::create(&target, &self.pool, self.name.as_deref(), self.ttl).await?;
         let outcome = tokio::select! {
             claimed = claim.wait(&target) => claimed.map_err(Err),
             _ = interrupt.recv() => Err(Ok(ExitCode::from(130))),

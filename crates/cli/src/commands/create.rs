@@ -93,7 +93,7 @@ impl Options {
         if sandbox.is_some_and(|sandbox| !sandbox.uplink) {
             let berth = crate::output::program_name();
             eprintln!(
-                "\nThe sandbox has no way out. To pull public images, run `{berth} sandbox up --uplink`; tenants are kept."
+                "\nThe sandbox cannot reach the internet. To pull public images, run `{berth} sandbox up --uplink`; tenants are kept."
             );
         }
         Ok(())

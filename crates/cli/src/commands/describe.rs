@@ -73,7 +73,7 @@ fn summary(tenant: &TenantCluster) -> Vec<Vec<String>> {
         ("Status:", Some(state)),
         ("Version:", version),
         ("Endpoint:", status.endpoint.map(|url| format!("{url} ({:?})", spec.endpoint.exposure))),
-        ("Nodes dial:", status.nodes.map(|nodes| nodes.address)),
+        ("For nodes:", status.nodes.map(|nodes| nodes.address)),
         ("Replicas:", Some(format!("{} of {} ready", status.ready_replicas.unwrap_or_default(), spec.replicas))),
         (
             "Tunnel:",
@@ -101,7 +101,8 @@ fn storage(record: &StorageRecord, status: &StorageStatus) -> String {
         Backend::ConnectionSecret => format!("the database in Secret {name}"),
         backend @ (Backend::Claim | Backend::HostPath | Backend::EmptyDir) => {
             let members = status.members.iter().map(|member| format!(", {} {:?}", member.name, member.role));
-            format!("etcd on {backend:?}{}", members.collect::<String>())
+            let volume = if backend == Backend::Claim { "a PVC".to_owned() } else { format!("{backend:?}") };
+            format!("etcd on {volume}{}", members.collect::<String>())
         }
     }
 }

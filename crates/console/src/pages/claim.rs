@@ -29,7 +29,7 @@ pub async fn page(visit: Visit, Path((namespace, pool)): Path<(String, String)>,
 fn submit(visit: &Visit, fields: &Fields, place: (&str, String), pool: String) -> Result<Response> {
     let ttl = fields.duration("ttl")?;
     visit.start(format!("Claim a tenant of {pool}"), place, |target| async move {
-        let claim = Claim::create(&target, &pool, ttl).await?;
+        let claim = Claim::create(&target, &pool, None, ttl).await?;
         let claimed = claim.wait(&target).await;
         if claimed.is_err() {
             claim.withdraw(&target).await.unwrap_or_else(|error| target.reporter.note(&format!("warning: {error:#}")));

@@ -52,7 +52,7 @@ fn kubernetes(version: &str) -> Finding {
         Some(found) if found.minor >= oldest => match support_ended(found) {
             Some(why) => Finding::warning(
                 "Kubernetes",
-                why,
+                format!("in the management cluster, {why}"),
                 "upgrade the management cluster, unless its vendor still supports this version",
             ),
             None => Finding::ok("Kubernetes", version),

@@ -45,6 +45,7 @@ fn paths(Context { visit, fields, .. }: &Context) -> Result<(PathBuf, Option<Pat
 
 pub fn back_up(context: &Context) -> Result<Response> {
     let (file, key) = paths(context)?;
+    let key = key.filter(|key| *key != file);
     let key =
         key.ok_or_else(|| Problem::bad_input("name a second file for the key that the backup is encrypted with"))?;
     if file.exists() {

@@ -2,6 +2,7 @@
 
 use anyhow::bail;
 use axum::response::Response;
+use berth_api::minors::MINORS;
 use berth_api::version::Version;
 use berth_client::upgrade::{Upgrade, reached};
 use berth_plan::objects::kind;
@@ -11,7 +12,7 @@ use maud::html;
 use super::Context;
 use crate::activity::Outcome;
 use crate::html::form::Dialog;
-use crate::html::{Problem, Result};
+use crate::html::{Problem, Result, widgets};
 
 const NOT_OFFERED: &str = "has no images here, or the namespace's policy does not allow it";
 
@@ -32,7 +33,13 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let versions = visit.choices(&target.namespace).await?.versions;
     let newer: Vec<_> = reachable(now, &versions).into_iter().map(|it| (it.to_string(), it.to_string())).collect();
     if newer.is_empty() {
-        let why = html! { p { "The tenant runs " (now.to_string()) ". The next minor version " (NOT_OFFERED) "." } };
+        let newest = if MINORS.iter().all(|minor| minor.version.minor <= now.minor) {
+            "The console knows no newer version. To name one yourself, use `berth upgrade`.".to_owned()
+        } else {
+            format!("The next minor version {NOT_OFFERED}. To learn which, try it with `berth upgrade`.")
+        };
+        let newest = widgets::prose(&newest);
+        let why = html! { p { "The tenant runs " (now.to_string()) ". " (newest) } };
         return Ok(Dialog { submit: None, ..dialog(why) });
     }
     let may_choose = !tenant.spec.upgrade_machines && visit.may("create", &kind::OPERATION, &target.namespace).await?;

@@ -48,7 +48,9 @@ fn findings(tenant: &TenantCluster, own: &Own) -> Markup {
     let has_fault = own.pools.iter().any(|pool| State::of(*pool).tone == Tone::Failing);
     let (tone, title, pressing) = match State::of_tenant(tenant, &own.pools).tone {
         Tone::Working if !has_fault => (Tone::Working, "In progress", of_serving),
-        _ if found.iter().any(|it| it.level == Level::Failure) => (Tone::Failing, "What is wrong", of_serving),
+        tone if tone == Tone::Failing || found.iter().any(|it| it.level == Level::Failure) => {
+            (Tone::Failing, "What is wrong", of_serving)
+        }
         tone => (tone, "", 0),
     };
     let (pressing, rest) = found.split_at(pressing);
