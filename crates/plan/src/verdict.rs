@@ -92,7 +92,7 @@ impl Conditions {
         let first_fault = parts.iter().find_map(|part| match condition::find(&self.list, part) {
             Some(found) if found.status == "True" => None,
             Some(found) => Some((found.reason.clone(), found.message.clone())),
-            None => Some((Reason::Starting.to_string(), format!("{part} has not been checked yet"))),
+            None => Some((Reason::Starting.to_string(), "the operator is making its first checks".into())),
         });
         match first_fault {
             Some((reason, message)) => self.put(kind, false, &reason, &message),

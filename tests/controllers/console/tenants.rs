@@ -51,7 +51,7 @@ fn a_team_creates_runs_and_deletes_tenants_within_its_policy() -> Result<()> {
 fn create(space: &Namespace, browser: &Browser) -> Result<()> {
     browser.wait_for(".empty", "No tenants in namespace console-team")?;
     browser.press("Create tenant")?;
-    browser.wait_for_all("#version option", &["This installation's default", "v1.34.3", "v1.33.4"])?;
+    browser.wait_for_all("#version option", &["Default", "v1.34.3", "v1.33.4"])?;
     browser.wait_for_all("#kind option", &["None", "Shared"])?;
     browser.wait_for_all("#endpoint option", &["NodePort", "ClusterIP"])?;
     browser.wait_for_all("#datastore option", &["An etcd of its own"])?;
@@ -190,6 +190,8 @@ fn an_editor_upgrades_backs_up_restores_and_forks_and_a_viewer_is_offered_none_o
             browser.press("Upgrade")?;
             browser.wait_for(".steps", "Wait for v1.34.3 in the control plane")?;
             assert_eq!(kubectl.get("tc demo")?["spec"]["version"], "v1.34.3");
+            browser.open(&format!("{url}{path}"))?;
+            browser.wait_for("#tasks", "Running now: Upgrade demo")?;
 
             open("Back up")?;
             browser.click("#place [value='']")?;

@@ -3,6 +3,7 @@
 use berth_api::condition::{
     self, CREDENTIALS_READY, Condition, Conditioned, ISOLATED, READY, TUNNEL_READY, UP_TO_DATE,
 };
+use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster};
 use berth_plan::objects::Typed;
 use berth_plan::tenant::health::READY_PARTS;
@@ -44,11 +45,26 @@ fn state(tenant: &TenantCluster) -> Finding {
             Finding::failure("tenant", "the operator has not looked at its spec", "mend the operator first")
         }
         (Some(fault), _) => Finding::failure("tenant", &fault.message, mend(tenant, fault)),
-        (None, Some(fault)) => Finding::warning("tenant", &fault.message, mend(tenant, fault)),
+        (None, Some(fault)) => behind(tenant, fault),
         (None, None) => {
             Finding::ok("tenant", format!("it is ready, at {}", tenant.version().map(|it| it.0).unwrap_or_default()))
         }
     }
+}
+
+/// The tenant serves, but not yet as its spec says.
+fn behind(tenant: &TenantCluster, fault: &Condition) -> Finding {
+    let running = tenant.status.as_ref().and_then(|status| status.version.as_ref()?.parse::<Version>().ok());
+    let wanted = tenant.spec.version.as_ref().and_then(|version| version.0.parse::<Version>().ok());
+    let Some((running, wanted)) = running.zip(wanted).filter(|(running, wanted)| running != wanted) else {
+        return Finding::warning("tenant", &fault.message, mend(tenant, fault));
+    };
+    let message = format!("the upgrade to {wanted} has not finished, and {running} still serves: {}", fault.message);
+    let mut mend = mend(tenant, fault);
+    if !Reason::of(fault).is_some_and(Reason::is_normal) {
+        mend = format!("{mend}. To cancel the upgrade, set `spec.version` back to {running}");
+    }
+    Finding::warning("tenant", message, mend)
 }
 
 /// What is wrong although the tenant serves, such as its backups or its manifests.
@@ -141,6 +157,21 @@ mod tests {
         };
         assert_eq!(found("AgentsNotReady"), ["TunnelReady is false: why", "Isolated is false: why"]);
         assert_eq!(found("NoNodes"), ["", "Isolated is false: why"]);
+    }
+
+    #[test]
+    fn a_stuck_upgrade_is_called_one_and_can_be_cancelled() {
+        let found = |version: &str, reason| {
+            let tenant = json!({ "metadata": {}, "spec": { "version": version }, "status": { "version": "v1.34.3" } });
+            let found = behind(
+                &TenantCluster::from_json(&tenant).unwrap(),
+                &serde_json::from_value(fault("UpToDate", reason)).unwrap(),
+            );
+            (found.message.contains("the upgrade to v1.35.0"), found.mend.unwrap().ends_with("back to v1.34.3"))
+        };
+        assert_eq!(found("1.35.0", "ImageNotPulled"), (true, true));
+        assert_eq!(found("1.35.0", "RollingOut"), (true, false));
+        assert_eq!(found("1.34.3", "ImageNotPulled"), (false, false));
     }
 
     #[test]

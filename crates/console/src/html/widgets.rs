@@ -55,7 +55,7 @@ pub fn badge(state: State) -> Markup {
 }
 
 pub fn state(state: State) -> Markup {
-    html! { (badge(state)) @if !state.message.is_empty() { small.clipped title=(state.message) { (prose(state.message)) } } }
+    html! { (badge(state)) @if !state.message.is_empty() { small.clipped title=(state.message) { (state.message.replace('`', "")) } } }
 }
 
 /// Its name, above its namespace.

@@ -110,7 +110,7 @@ fn chosen<'a, T>(fields: &Fields, field: &str, offered: &'a [T], name: fn(&T) ->
 fn controls(fields: &Fields, choices: &Choices) -> Markup {
     let twice = |text: String| (text.clone(), text);
     let first = |label: &str| [(String::new(), label.to_owned())].into_iter();
-    let versions = first("This installation's default").chain(choices.versions.iter().map(|it| twice(it.to_string())));
+    let versions = first("Default").chain(choices.versions.iter().map(|it| twice(it.to_string())));
     let kinds = first("None").chain(choices.workers.iter().map(|it| twice(format!("{it:?}"))));
     let exposures = choices.exposures.iter().map(|it| twice(format!("{it:?}")));
     let kind = choices.workers.iter().find(|kind| format!("{kind:?}") == fields.text("kind"));

@@ -1,6 +1,6 @@
 //! The checks of one tenant.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use berth_api::TenantCluster;
@@ -12,14 +12,36 @@ use berth_kube::{Cluster, Query};
 use berth_plan::objects::{NodeExt, PodExt, Typed};
 use berth_plan::tenant::credentials::UserAccess;
 use berth_plan::tenant::upgrade::kubelet_of;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 
-use super::Finding;
+use super::{Finding, Level};
 use crate::target::Target;
 
 const MOST_NAMED: usize = 5;
+/// After a restore or a wake, agents and kubelets take some seconds to find the API again, and to report that.
+const TIME_TO_SETTLE: Duration = Duration::from_secs(30);
+const BETWEEN_CHECKS: Duration = Duration::from_secs(3);
 
+/// A tenant that has only just become ready is checked again until it passes or has had its time.
 pub async fn check(target: &Target, tenant: &TenantCluster) -> Vec<Finding> {
+    let deadline = Instant::now() + time_left_to_settle(tenant, Timestamp::now());
+    let mut findings = check_once(target, tenant).await;
+    while findings.iter().any(|it| it.level == Level::Failure) && Instant::now() < deadline {
+        tokio::time::sleep(BETWEEN_CHECKS).await;
+        let Ok(tenant) = target.tenant(tenant.name()).await else { break };
+        findings = check_once(target, &tenant).await;
+    }
+    findings
+}
+
+fn time_left_to_settle(tenant: &TenantCluster, now: Timestamp) -> Duration {
+    let ready = condition::find(tenant.conditions(), READY).filter(|it| it.status == "True");
+    let age = ready.map(|it| now.duration_since(it.last_transition_time.0).unsigned_abs());
+    age.map_or(Duration::ZERO, |age| TIME_TO_SETTLE.saturating_sub(age))
+}
+
+async fn check_once(target: &Target, tenant: &TenantCluster) -> Vec<Finding> {
     let mut findings = diagnosis::tenant::check(tenant);
     match target.pools_of(tenant.name()).await {
         Ok(pools) => findings.extend(pools.iter().map(|pool| diagnosis::pool::state(pool, tenant))),
@@ -131,11 +153,20 @@ async fn tunnel(tenant: &TenantCluster, cluster: &Cluster, nodes: &[Node]) -> Fi
 mod tests {
     use serde_json::{Value, json};
 
-    use super::super::Level;
     use super::*;
 
     fn tenant(status: &Value) -> TenantCluster {
         serde_json::from_value(json!({ "metadata": {}, "spec": {}, "status": status })).unwrap()
+    }
+
+    #[test]
+    fn only_a_tenant_that_has_just_become_ready_gets_time_to_settle() {
+        let left = |status, age| {
+            let ready = json!({ "type": READY, "status": status, "reason": "", "message": "", "lastTransitionTime": Timestamp::UNIX_EPOCH });
+            time_left_to_settle(&tenant(&json!({ "conditions": [ready] })), Timestamp::from_second(age).unwrap())
+                .as_secs()
+        };
+        assert_eq!([left("True", 1), left("True", 31), left("False", 1)], [29, 0, 0]);
     }
 
     #[test]

@@ -19,7 +19,11 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let by_policy = is_by_policy(&tenant);
     let usual = if by_policy { Some("That of the namespace's policy".into()) } else { own.target.map(|it| it.url.0) };
     let url = fields.control("url", "Bucket", "`s3://`, `gs://` or `az://`, with a bucket and a path.");
-    let secret = fields.control("secret", "Secret with the bucket's keys", "It must be in the tenant's namespace.");
+    let secret = fields.control(
+        "secret",
+        "Secret with the bucket's keys",
+        "It must be in the same namespace as the TenantCluster.",
+    );
     let hint =
         "The backup is encrypted with this key. To see the public key in a key file, run `grep 'public key' FILE`.";
     let recipient = fields.control("recipient", "age public key", hint);
@@ -39,7 +43,7 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
         (fields.control("without-volumes", "Leave out what workloads keep in volumes", "").checkbox(false))
         @if !has_files { p.faint { "For a file on your computer, run " code { (command) } "." } }
     };
-    let about = "A pod in the tenant's namespace copies its objects, keys and volumes into one file.";
+    let about = "Berth copies the tenant's objects, keys and volumes into one file.";
     Ok(Dialog::new(format!("Back up {name}"), about, "Back up", controls))
 }
 

@@ -110,6 +110,11 @@ async fn frame(visit: &Visit, tenant: &TenantCluster, tab: &str, content: &Marku
                 }
             }
         }
+        div #tasks {
+            @for task in visit.tasks().iter().filter(|task| task.end.is_none() && task.subject == path) {
+                p { "Running now: " a href={ "/activity/" (task.id) } { (task.title) } }
+            }
+        }
         (widgets::tabs(TABS.map(|(label, end)| (label, format!("{path}{end}"), end == tab))))
         (content)
     };
