@@ -136,7 +136,8 @@ fn a_job_opens_the_tenant_that_it_claims_and_no_other() -> Result<()> {
         let tenant = make_spare_ready(&space.kubectl)?;
         berth(&job, "claim ci --name run-1 --ttl 2h --save-kubeconfig").arg(space.path("config")).run()?;
         // Neither run may withdraw the claim that has the name.
-        refusal(berth(&job, "claim ci --name run-1").run(), "already exists");
+        let taken = berth(&job, "claim ci --name run-1").run().map_err(|error| format!("{error:#}"));
+        assert!(taken.as_ref().is_err_and(|why| why.trim_end().ends_with("already exists")), "{taken:?}");
         refusal(berth(&job, "claim ci --name Run_2").run(), "Run_2");
         assert_eq!(identity(&std::fs::read_to_string(space.path("config"))?)?, "management:job berth:admins 2h");
         let claim = "tenantclaim run-1";

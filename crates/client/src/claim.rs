@@ -41,8 +41,9 @@ impl Claim {
         // A claim would wait for the pool to be made.
         ensure!(target.cluster.get(&pool).await?.is_some(), "there is no {pool}");
         let (holder, ttl) = (Applicant::new(&target.cluster).await?, Span::from(SignedDuration::try_from(ttl)?));
+        let prefix = own_name.is_none().then(|| Name::new(&pool.name).workload(""));
         let body = json!({
-            "metadata": { "name": own_name, "generateName": Name::new(&pool.name).workload("") },
+            "metadata": { "name": own_name, "generateName": prefix },
             "spec": { "pool": pool.name, "ttl": ttl, "deleteWithTenant": true, "holder": { "user": holder.user, "request": holder.request } },
         });
         let created = target

@@ -42,8 +42,8 @@ impl Upgrade {
             !(self.skips_machines && tenant.spec.upgrade_machines),
             "the machines of tenant {name} follow its version: to skip them, set spec.upgradeMachines to false first"
         );
-        let reached =
-            reached(&tenant).with_context(|| format!("tenant {name} has never run: change its spec.version"))?;
+        let reached = reached(&tenant)
+            .with_context(|| format!("tenant {name} has not started yet: wait for it, or change its spec.version"))?;
         self.via.extend(MINORS.map(|minor| minor.version));
         let path = upgrade::path(reached, self.version, &self.via);
         check_path(&path)?;
@@ -57,7 +57,7 @@ impl Upgrade {
                     target.cluster.patch(&target.key(kind::WORKER_POOL, &pool.name_any()), &pinned).await?;
                     target.reporter.note(&format!("Pool {} now pins its hosts to {version}.", pool.name_any()));
                 }
-                wait_for_pool(target, &pool.name_any(), version).await?;
+                wait_for_pool(target, name, &pool.name_any(), version).await?;
             }
             if tenant.spec.upgrade_machines {
                 // A second Operation would compete with the operator's for the same nodes.
@@ -80,9 +80,18 @@ async fn upgrade_machines(target: &Target, tenant: &TenantCluster, version: Vers
     Ok(target.cluster.delete(&key, &json!(operation)).await?)
 }
 
+/// Why the upgrade stands still, if somebody has stopped the tenant meanwhile.
+fn interruption(tenant: &TenantCluster) -> Result<Option<Check<()>>> {
+    ensure!(tenant.metadata.deletion_timestamp.is_none(), "tenant {} is being deleted", tenant.name_any());
+    Ok(tenant.is_asleep().then(|| Check::NotYet("the tenant has fallen asleep: wake it to go on".into())))
+}
+
 async fn wait_for_control_plane(target: &Target, name: &str, version: Version) -> Result<()> {
     let check = async || {
         let tenant: TenantCluster = target.tenant(name).await?;
+        if let Some(wait) = interruption(&tenant)? {
+            return Ok(wait);
+        }
         let faults = [ALLOWED, UP_TO_DATE, READY].into_iter().filter_map(|kind| tenant.current(kind));
         let mut faults = faults.filter(|condition| condition.status != "True");
         let has_reached = tenant.status.as_ref().is_some_and(|status| status.version == Some(version.to_string()));
@@ -104,8 +113,11 @@ async fn wait_for_control_plane(target: &Target, name: &str, version: Version) -
     target.wait_for(&format!("{version} in the control plane"), check).await
 }
 
-async fn wait_for_pool(target: &Target, name: &str, version: Version) -> Result<()> {
+async fn wait_for_pool(target: &Target, tenant: &str, name: &str, version: Version) -> Result<()> {
     let check = async || {
+        if let Some(wait) = interruption(&target.tenant(tenant).await?)? {
+            return Ok(wait);
+        }
         let Some(pool) = target.cluster.get_as::<WorkerPool>(&target.key(kind::WORKER_POOL, name)).await? else {
             return Ok(Check::Done(()));
         };
@@ -126,6 +138,9 @@ async fn wait_for_pool(target: &Target, name: &str, version: Version) -> Result<
 async fn wait_for_machines(target: &Target, name: &str, version: Version) -> Result<()> {
     let check = async || {
         let tenant = target.tenant(name).await?;
+        if let Some(wait) = interruption(&tenant)? {
+            return Ok(wait);
+        }
         match tenant.current(MACHINES_UP_TO_DATE) {
             _ if !tenant.spec.upgrade_machines => bail!("spec.upgradeMachines was turned off: run this command again"),
             Some(it) if it.status == "True" => Ok(Check::Done(())),
@@ -134,4 +149,25 @@ async fn wait_for_machines(target: &Target, name: &str, version: Version) -> Res
         }
     };
     target.wait_for(&format!("{version} on the machines"), check).await
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_plan::objects::Typed;
+
+    use super::*;
+
+    #[test]
+    fn an_upgrade_tells_of_a_sleep_and_ends_with_a_deletion() {
+        let time = jiff::Timestamp::UNIX_EPOCH;
+        let found = |metadata, status| {
+            interruption(
+                &TenantCluster::from_json(&json!({ "metadata": metadata, "spec": {}, "status": status })).unwrap(),
+            )
+        };
+        assert!(matches!(found(json!({}), json!({})), Ok(None)));
+        let status = json!({ "sleep": { "state": "Asleep", "since": time } });
+        assert!(matches!(found(json!({}), status), Ok(Some(Check::NotYet(why))) if why.contains("wake it")));
+        assert!(found(json!({ "deletionTimestamp": time }), json!({})).is_err());
+    }
 }

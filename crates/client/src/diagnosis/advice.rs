@@ -82,10 +82,11 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         | Reason::DataStoreUnfit
         | Reason::DataStoreUnreachable => "ask the platform's admin to look at `kubectl describe datastores`".into(),
         Reason::ApiNotAnswering | Reason::NoAnswer | Reason::NoLeader | Reason::EtcdUnreachable => {
-            "read the logs of the tenant's pods, and check that the operator may dial them".into()
+            "if this lasts, read the logs of the tenant's pods, and check that the operator may dial them".into()
         }
-        Reason::UpgradeRefused | Reason::VersionRefused | Reason::EtcdVersionRefused => {
-            format!("upgrade what it names first, or take the version back with {edit}")
+        Reason::EtcdVersionRefused => format!("correct or remove `spec.storage.etcd.version` with {edit}"),
+        Reason::UpgradeRefused | Reason::VersionRefused => {
+            format!("first upgrade what the message names, or set the version back with {edit}")
         }
         Reason::NetworkOverlap => "create the tenant anew without network ranges, or give it hosts for workers".into(),
         Reason::FeatureOff => format!("turn that feature on, or remove the field with {edit}"),
@@ -97,7 +98,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         Reason::VolumesBound => {
             "add a worker with room, delete those claims in the tenant, or set virtual.volumes.onRemoval to Delete".into()
         }
-        Reason::WaitingForTenant => "mend the tenant first".into(),
+        Reason::WaitingForTenant => "see the tenant's own state, since its workers need it".into(),
         Reason::AwaitingData => {
             format!("bring its data with `berth restore {tenant} --from URL`, unless a restore or a fork is under way")
         }

@@ -59,7 +59,7 @@ fn behind(tenant: &TenantCluster, fault: &Condition) -> Finding {
     let Some((running, wanted)) = running.zip(wanted).filter(|(running, wanted)| running != wanted) else {
         return Finding::warning("tenant", &fault.message, mend(tenant, fault));
     };
-    let message = format!("the upgrade to {wanted} has not finished, and {running} still serves: {}", fault.message);
+    let message = format!("{}. The upgrade to {wanted} has not finished, and {running} still serves", fault.message);
     let mut mend = mend(tenant, fault);
     if !Reason::of(fault).is_some_and(Reason::is_normal) {
         mend = format!("{mend}. To cancel the upgrade, set `spec.version` back to {running}");
@@ -116,7 +116,7 @@ fn certificates(tenant: &TenantCluster, now: Timestamp) -> Finding {
         (Some(ca), _, Some(end)) => {
             Finding::ok(CHECK, format!("they last until {}, and the CAs until {}", day(end), day(ca)))
         }
-        _ => Finding::warning(CHECK, "none is issued yet", "mend the tenant first"),
+        _ => Finding::warning(CHECK, "none is issued yet", "wait until the tenant has started"),
     }
 }
 
@@ -167,7 +167,7 @@ mod tests {
                 &TenantCluster::from_json(&tenant).unwrap(),
                 &serde_json::from_value(fault("UpToDate", reason)).unwrap(),
             );
-            (found.message.contains("the upgrade to v1.35.0"), found.mend.unwrap().ends_with("back to v1.34.3"))
+            (found.message.contains("The upgrade to v1.35.0"), found.mend.unwrap().ends_with("back to v1.34.3"))
         };
         assert_eq!(found("1.35.0", "ImageNotPulled"), (true, true));
         assert_eq!(found("1.35.0", "RollingOut"), (true, false));

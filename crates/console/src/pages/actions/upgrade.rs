@@ -27,7 +27,7 @@ pub async fn form(context: &Context) -> Result<Dialog<'static>> {
     let about = "Berth upgrades the control plane and then the workers, one minor version at a time. You cannot return to an older minor version.";
     let dialog = |controls| Dialog::new(format!("Upgrade {name}"), about, "Upgrade", controls);
     let Some(now) = reached(&tenant) else {
-        let why = html! { p { "The tenant has never run. Change its " code { "spec.version" } " instead." } };
+        let why = html! { p { "The tenant has not started yet. Wait for it, or change its " code { "spec.version" } " with kubectl." } };
         return Ok(Dialog { submit: None, ..dialog(why) });
     };
     let versions = visit.choices(&target.namespace).await?.versions;
