@@ -13,6 +13,8 @@ pub fn make_spare_ready(kubectl: &Kubectl) -> Result<String> {
     let spare = eventually(|| kubectl.list("tc -l berth.dev/spare-of=ci")?.pop().context("the pool has no spare"))?;
     let what = format!("tc {}", name(&spare));
     eventually(|| kubectl.get(&format!("secret {}-kubeconfig", name(&spare))))?;
+    // The status is written after the Secret, and a pause in between would leave it without the address.
+    eventually(|| kubectl.get(&what)?["status"]["endpoint"].as_str().map(drop).context("it has no address"))?;
     kubectl.patch(&what, &json!({ "spec": { "paused": true } }))?;
     let paused = kubectl.wait_until(&what, &["Paused"])?;
     let paused = condition(&paused, "Paused").context("it is not paused")?;
