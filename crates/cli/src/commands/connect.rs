@@ -40,6 +40,8 @@ impl Options {
             let is_refused = error.downcast_ref::<berth_kube::Error>().is_some_and(|it| it.has_code(403));
             access::wake_by_dialling(&target, is_refused.then_some(&access).ok_or(error)?).await?;
         }
+        // Somebody else may have woken it a moment ago.
+        berth_client::sleep::wait_while_waking(&target, &self.name).await?;
         // The sandbox's own addresses mean something else, or nothing, on this computer's network.
         let is_shut_in = target.sandbox.as_ref().is_some_and(|it| access.server != format!("https://{}", it.gateway));
         // In a directory of its own, because kubectl writes a lock file beside it.
