@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use berth_api::condition::{self, Conditioned, READY};
 use berth_api::names::{COMPONENT_LABEL, Name, TENANT_LABEL};
-use berth_api::tenant::{SLEEP_ANNOTATION, SleepState, WAKE_ANNOTATION};
+use berth_api::tenant::{SLEEP_ANNOTATION, WAKE_ANNOTATION};
 use berth_api::{Reason, TenantCluster};
 use berth_kube::Query;
 use berth_plan::objects::{PodExt, Typed, kind};
+use berth_plan::tenant::planners::is_waking;
 use berth_plan::tenant::{ETCD, suspension};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -95,8 +96,7 @@ pub async fn wait_until_awake(target: &Target, name: &str, request: &str) -> Res
 
 /// Returns at once unless the tenant is on its way back from a sleep.
 pub async fn wait_while_waking(target: &Target, name: &str) -> Result<()> {
-    let sleep = target.tenant(name).await?.status.and_then(|status| status.sleep);
-    if sleep.is_some_and(|it| it.state == SleepState::Waking) {
+    if is_waking(&target.tenant(name).await?) {
         target.wait_until::<TenantCluster>(&target.key(kind::TENANT_CLUSTER, name), &[READY]).await?;
     }
     Ok(())
