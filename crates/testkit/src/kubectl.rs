@@ -76,7 +76,13 @@ impl Kubectl {
 
     /// Runs a shell script in a pod, such as `web-0` or `deploy/web`.
     pub fn shell(&self, pod: &str, script: &str) -> Result<String> {
-        self.command("exec").args([pod, "--", "sh", "-c", script]).run()
+        // kubectl reports success, with the output so far, if the connection to the node closes midway.
+        const END: &str = "(end of script)";
+        let printed =
+            self.command("exec").args([pod, "--", "sh", "-c", r#"sh -c "$1" && echo "$0""#, END, script]).run()?;
+        let whole =
+            printed.strip_suffix(END).with_context(|| format!("`{script}` in {pod} was cut off after: {printed}"))?;
+        Ok(whole.trim().into())
     }
 
     /// `what` names one object, such as `tc demo`.

@@ -9,6 +9,8 @@ use super::put;
 use super::{manifests, step};
 
 const COREFILE: &str = ".:53 {\n health\n ready\n hosts /dev/null {\n  10.77.0.123 chosen.test\n }\n}\n";
+/// The agents carry the tunnel, so exec fails while new settings replace them.
+const AGENTS_REPLACED: &str = "rollout status daemonset/berth-agent --timeout=3m";
 
 #[test]
 fn addons_are_configured_and_turned_off() -> Result<()> {
@@ -35,6 +37,7 @@ fn configure(tenant: &Tenant) -> Result<()> {
     } }))?;
     run_on_the_node(tenant)?;
     system.wait_until_gone("daemonset coredns")?;
+    system.run(AGENTS_REPLACED)?;
     let on_node = |script| eventually(|| kubectl.shell("node", script));
     assert_eq!(on_node("wget -qO- -T5 http://127.0.0.1:10999/proxyMode")?, "iptables");
     on_node("grep 1300 /cni/10-berth.conflist && netstat -uln | grep :8475")?;
@@ -51,6 +54,7 @@ fn turn_off(tenant: &Tenant) -> Result<()> {
     // The agent keeps only the rights that it needs to close Berth's node ports.
     let readable = kubectl.run("get clusterrole/berth:agent --output=jsonpath={.rules[*].resources[*]}")?;
     assert_eq!(readable, "nodes services");
+    system.run(AGENTS_REPLACED)?;
     eventually(|| {
         let left = kubectl.shell("node", "ls /cni; ip -o link | grep -o berth.vxlan || true")?;
         ensure!(left.is_empty(), "the node still has {left}");
