@@ -47,6 +47,19 @@ pub fn is_unified(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
 }
 
+/// Under cgroup v1 a frozen process does not die until it is thawed.
+pub fn thaw_all() {
+    fn thaw(group: &Path) {
+        let entries = fs::read_dir(group).into_iter().flatten().flatten();
+        for inner in entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()) {
+            // It fails only for a cgroup that is gone.
+            let _ = fs::write(inner.join("freezer.state"), "THAWED");
+            thaw(&inner);
+        }
+    }
+    thaw(&Path::new(ROOT).join("freezer"));
+}
+
 fn delegate(root: &Path) -> anyhow::Result<()> {
     // Otherwise one process that is killed for the container's memory takes the whole node along. Not always allowed.
     let _ = fs::write(root.join("memory.oom.group"), "0");

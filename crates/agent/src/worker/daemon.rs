@@ -14,6 +14,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const STOP_DEADLINE: Duration = Duration::from_secs(3);
 const ATTEMPTS_TO_START: u32 = 5;
+const ALL_OTHERS: Pid = Pid::from_raw(-1);
 
 static IS_HALTED: AtomicBool = AtomicBool::new(false);
 
@@ -84,6 +85,23 @@ impl Daemon {
                 reap([self, other]);
             }
         }
+    }
+}
+
+/// Returns whether any other process of the container was left.
+pub fn kill_all_others() -> bool {
+    let was_any = kill(ALL_OTHERS, Signal::SIGKILL).is_ok();
+    super::cgroups::thaw_all();
+    was_any
+}
+
+/// The kernel ends them when PID 1 exits, but the container would hang for good on one that is frozen. runc freezes a
+/// pod's container for a moment as it removes it, and may be killed in that moment.
+pub async fn end_all_others(one: &mut Daemon, other: &mut Daemon) {
+    let deadline = Instant::now() + STOP_DEADLINE;
+    while kill_all_others() && Instant::now() < deadline {
+        sleep(Duration::from_millis(10)).await;
+        reap([one, other]);
     }
 }
 

@@ -92,9 +92,10 @@ impl Worker {
             result = health.clone().serve(any_address(port::HEALTH)) => result.map_err(Into::into),
             () = berth_net::terminated() => Ok(()),
         };
-        // The kubelet goes first, so that it does not report its runtime's end. Nested pods end with this process.
+        // The kubelet goes first, so that it does not report its runtime's end.
         daemons.kubelet.stop(&mut daemons.containerd).await;
         daemons.containerd.stop(&mut daemons.kubelet).await;
+        daemon::end_all_others(&mut daemons.containerd, &mut daemons.kubelet).await;
         result
     }
 }

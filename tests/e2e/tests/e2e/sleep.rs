@@ -12,6 +12,16 @@ use serde_json::{Value, json};
 
 use crate::admission::refusing_all;
 
+/// As a runc leaves a pod if it is killed at the wrong moment. Its worker must stop all the same.
+fn freeze(tenant: &Tenant, pod: &Value) -> Result<()> {
+    let cgroup = format!("*/pod{}", text(&pod["metadata"]["uid"]));
+    let script = format!(
+        "file=$(find /sys/fs/cgroup/ -path '{cgroup}/freezer.state' -o -path '{cgroup}/cgroup.freeze' | head -1)
+         case $file in *.state) echo FROZEN;; *) echo 1;; esac >\"$file\""
+    );
+    tenant.space.lab.shell("management", &script).map(drop)
+}
+
 fn falls_asleep(tenant: &Tenant) -> Result<()> {
     tenant.wait_for_status("/sleep/state", "Asleep")?;
     tenant.space.kubectl.wait_until_gone("pods")?;
@@ -159,6 +169,7 @@ fn a_tenant_sleeps_until_somebody_connects() -> Result<()> {
 
         step("by command", || {
             refusing_all(&tenant, || {
+                freeze(&tenant, &kubectl.list("pods")?[0])?;
                 space.berth("sleep demo").run()?;
                 assert_eq!(space.kubectl.run("get pods --field-selector=status.phase=Running --output=name")?, "");
                 assert!(space.berth("list").run()?.contains("Asleep"));

@@ -9,7 +9,6 @@ use nix::unistd::Pid;
 use crate::worker::daemon;
 
 const DEADLINE: Duration = Duration::from_secs(30);
-const ALL_OTHERS: Pid = Pid::from_raw(-1);
 
 /// The worker exits when this is dropped. Started anew, it runs no pod until its API answers.
 pub struct Halt;
@@ -19,7 +18,7 @@ impl Halt {
         ensure!(std::process::id() == 1, "only the first process of a container may end all others");
         daemon::start_no_more();
         let (halt, began) = (Self, Instant::now());
-        while kill(ALL_OTHERS, Signal::SIGKILL).is_ok() {
+        while daemon::kill_all_others() {
             ensure!(began.elapsed() < DEADLINE, "some of its processes do not end");
             std::thread::sleep(Duration::from_millis(10));
         }
