@@ -5,6 +5,7 @@ mod causes;
 mod claims;
 mod commands;
 mod console;
+mod deletion;
 mod examples;
 mod flags;
 mod gitops;

@@ -1,10 +1,12 @@
 //! Removing pods.
 
+use berth_api::Reason;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::Result;
 use crate::objects::{Key, PodExt, Typed};
 use crate::reconcile::{Actions, Api, Deletion, Verb};
+use crate::verdict::Cause;
 
 /// Returns why one of them could not be evicted, if one could not.
 pub fn evict(actions: &mut Actions, api: Api, pods: &[Pod]) -> Result<Option<String>> {
@@ -34,6 +36,11 @@ pub fn hurry<'a>(actions: &mut Actions, pods: impl IntoIterator<Item = &'a Pod>)
         Api::Management.action(pod.key(), Verb::Delete(deletion))
     }))?;
     Ok(pods.into_iter().map(Typed::key).collect())
+}
+
+/// For a deleted resource that waits for this object to go.
+pub fn still_there(key: &Key) -> Cause {
+    Cause::new(Reason::Deleting, format!("{key} is still there"))
 }
 
 /// Whether a drain must move this pod.

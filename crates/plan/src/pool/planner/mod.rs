@@ -8,6 +8,7 @@ mod shared;
 mod virtual_workers;
 mod volumes;
 
+use berth_api::Reason;
 use berth_api::condition::{ALLOWED, PAUSED, READY};
 use berth_api::pool::WorkerPoolStatus;
 use jiff::{SignedDuration, Timestamp};
@@ -18,15 +19,24 @@ pub use self::observed::{
 };
 pub use self::virtual_workers::is_stopped;
 use super::{Pool, confinement};
-use crate::objects::Typed;
+use crate::objects::{Key, Typed};
 use crate::policy::effective::{self, Existing};
 use crate::reconcile::Next;
-use crate::{probes, tenant};
+use crate::verdict::Cause;
+use crate::{drain, probes, tenant};
 
 /// After a drain that ran to its deadline, for the workers to stop and their Nodes to be removed.
 const TIME_TO_STOP: SignedDuration = SignedDuration::from_mins(3);
 
 type Plan = crate::reconcile::Plan<WorkerPoolStatus>;
+
+/// `left` is something of a deleted pool that has not gone yet.
+fn wait_for_removal(left: Option<&Key>, plan: &mut Plan) -> Next {
+    let Some(left) = left else { return Next::Released };
+    plan.status.ready_replicas = Some(0);
+    plan.conditions.set(READY, Err(drain::still_there(left)));
+    Next::WATCHING
+}
 
 pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let (asked, tenant) = (observed.resource, observed.tenant.as_ref());
@@ -55,7 +65,11 @@ pub fn plan(observed: &Observed, now: Timestamp) -> Plan {
             }
         }
         let Some(tenant) = tenant else {
-            plan.conditions.set(READY, Err(tenant::missing(asked, &asked.spec.cluster)));
+            let cause = match &observed.tenant {
+                Some(_) => Cause::new(Reason::WaitingForTenant, "its tenant is being deleted"),
+                None => tenant::missing(asked, &asked.spec.cluster),
+            };
+            plan.conditions.set(READY, Err(cause));
             return Ok(Next::SETTLED);
         };
 

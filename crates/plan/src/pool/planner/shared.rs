@@ -27,10 +27,10 @@ use crate::{Error, Result, drain, shared, unless_overtaken};
 /// The namespace stays while it has claims, which go with the tenant.
 pub fn remove(pool: &Pool, found: &Shared, plan: &mut Plan) -> Result<Next> {
     Members::new(Api::Management, pool.set(), &found.inventory).prune_all(&mut plan.actions)?;
-    if !drain::hurry(&mut plan.actions, &found.pods)?.is_empty() || !found.inventory.0.is_empty() {
-        return Ok(Next::WATCHING);
-    } else if shared::rival(pool.resource, &found.pools).is_some() {
-        return Ok(Next::Released);
+    let pods = drain::hurry(&mut plan.actions, &found.pods)?;
+    let left = pods.first().or(found.inventory.0.keys().next());
+    if left.is_some() || shared::rival(pool.resource, &found.pools).is_some() {
+        return Ok(super::wait_for_removal(left, plan));
     }
     let set = namespace::set(&Home::named(&pool.namespace, &pool.resource.spec.cluster));
     // Pods that are still stopping stay behind the policy that closes the network.
@@ -42,7 +42,7 @@ pub fn remove(pool: &Pool, found: &Shared, plan: &mut Plan) -> Result<Next> {
         }
     };
     Members::new(Api::Management, set, &found.workloads).prune(&mut plan.actions, is_kept)?;
-    Ok(if found.workloads.0.keys().all(is_kept) { Next::Released } else { Next::WATCHING })
+    Ok(super::wait_for_removal(found.workloads.0.keys().find(|key| !is_kept(key)), plan))
 }
 
 pub fn keep(

@@ -97,7 +97,7 @@ pub fn remove(pool: &Pool, found: &Virtual, plan: &mut Plan) -> Result<Next> {
     moves::cancel(pool, found, plan)?;
     Members::new(Api::Management, pool.set(), &found.inventory).prune_all(&mut plan.actions)?;
     let pods = drain::hurry(&mut plan.actions, &found.pods)?;
-    Ok(if pods.is_empty() && found.inventory.0.is_empty() { Next::Released } else { Next::WATCHING })
+    Ok(super::wait_for_removal(pods.first().or(found.inventory.0.keys().next()), plan))
 }
 
 pub fn keep(

@@ -1,7 +1,7 @@
 //! Removes all that belongs to a deleted tenant, except what it retains.
 
 use berth_api::Reason;
-use berth_api::condition::READY;
+use berth_api::condition::{CONTROL_PLANE_READY, ENDPOINT_READY, READY, STORAGE_READY, TUNNEL_READY};
 use berth_api::names::COMPONENT_LABEL;
 use berth_api::tenant::{Record, TransferPurpose};
 use serde_json::json;
@@ -27,7 +27,7 @@ pub fn plan(observed: &Observed, plan: &mut Plan) -> Result<Next> {
     }
     let left = remove(observed, plan).inspect_err(|error| plan.conditions.set(READY, Err(error.cause())))?;
     let Some(first) = left.first() else { return Ok(Next::Released) };
-    plan.conditions.set(READY, Err(Cause::new(Reason::Deleting, format!("{first} is still there"))));
+    plan.conditions.set(READY, Err(drain::still_there(first)));
     Ok(Next::WATCHING)
 }
 
@@ -55,6 +55,7 @@ fn remove(observed: &Observed, plan: &mut Plan) -> Result<Vec<Key>> {
     let kept: Vec<_> = inventory.0.iter().filter(|(key, it)| is_spared(key, it)).map(|it| it.0.clone()).collect();
     let members = Members::new(Api::Management, home.set.clone(), inventory);
     members.prune(&mut plan.actions, |key| key.kind != kind::DEPLOYMENT && key.kind != kind::STATEFUL_SET)?;
+    report_stopped(plan);
     let workloads = basics.workloads();
     drain::hurry(&mut plan.actions, workloads.storage.pods)?;
     // One that still ran could write to what is being erased.
@@ -85,6 +86,15 @@ fn remove(observed: &Observed, plan: &mut Plan) -> Result<Vec<Key>> {
         plan.events.extend(left.is_empty().then(|| Event::warning("DataKept", message)));
     }
     Ok(left)
+}
+
+/// The planners that report on these parts have left a deleted tenant.
+fn report_stopped(plan: &mut Plan) {
+    for kind in [CONTROL_PLANE_READY, STORAGE_READY, ENDPOINT_READY] {
+        plan.conditions.set(kind, Err(Cause::new(Reason::Deleting, "the tenant is being deleted")));
+    }
+    plan.conditions.remove(TUNNEL_READY);
+    (plan.status.ready_replicas, plan.status.tunnel) = (Some(0), None);
 }
 
 pub(super) fn delete_all(inventory: &Inventory, plan: &mut Plan) -> Result<Vec<Key>> {
