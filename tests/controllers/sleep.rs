@@ -1,9 +1,10 @@
 //! Tenants that start nothing.
 
 use anyhow::Result;
+use berth_testkit::{Run, refusal};
 use serde_json::json;
 
-use crate::test;
+use crate::{berth, test};
 
 #[test]
 fn a_tenant_that_is_created_asleep_has_no_pod_until_it_is_woken() -> Result<()> {
@@ -18,5 +19,19 @@ fn a_tenant_that_is_created_asleep_has_no_pod_until_it_is_woken() -> Result<()> 
 
         kubectl.patch("tc demo", &json!({ "spec": { "sleep": null } }))?;
         kubectl.run("wait --for=create pod/demo-etcd-0 --timeout=5m").map(drop)
+    })
+}
+
+#[test]
+fn connect_waits_for_a_tenant_that_somebody_else_has_woken() -> Result<()> {
+    test("waking", |space| {
+        let kubectl = &space.kubectl;
+        space.apply("TenantCluster", "demo", &json!({ "sleep": { "asleep": true } }))?;
+        kubectl.wait_for_fault("tc demo", "Ready", "Asleep")?;
+        kubectl.patch("tc demo", &json!({ "spec": { "sleep": null } }))?;
+        kubectl.run("wait tc demo --for=jsonpath={.status.sleep.state}=Waking --timeout=5m")?;
+        // No pod runs here, so it never gets further.
+        refusal(berth(kubectl, "connect demo --timeout 20s -- true").run(), "gave up waiting for TenantCluster");
+        Ok(())
     })
 }

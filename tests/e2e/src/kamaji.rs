@@ -82,6 +82,8 @@ impl<'a> Kamaji<'a> {
         let kubectl = space.reach(name, &kubeconfig, ("management", &format!("{address} {port}")))?;
         eventually(|| kubectl.within("kube-system").get("configmap kubelet-config"))?;
         eventually(|| kubectl.within("kube-public").get("configmap cluster-info"))?;
+        // Its controller manager can start well after its API server.
+        eventually(|| kubectl.get("serviceaccount default"))?;
         Ok(kubectl)
     }
 }
