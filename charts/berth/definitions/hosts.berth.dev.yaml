@@ -128,7 +128,7 @@ spec:
                       description: Whether it passes.
                       type: boolean
                     reason:
-                      description: What to mend, if not.
+                      description: What to fix, if not.
                       type: string
                   required:
                   - name

@@ -20,7 +20,7 @@ pub enum Reason {
     Cleaning,
     /// The pod of a Backup or a Restore is starting, or is copying data.
     Copying,
-    /// It is being deleted. For a tenant, the message names what has yet to go.
+    /// It is being deleted. For a tenant or a pool, the message names what has yet to go.
     Deleting,
     /// Workers or hosts that are to go wait for their pods to move or stop.
     Draining,
@@ -52,8 +52,8 @@ pub enum Reason {
     WaitingForCluster,
     /// No Machine names this BerthMachine in `infrastructureRef`.
     WaitingForMachine,
-    /// Its tenant is not ready, is not made yet, or has not reached the version that the hosts ask for. If this lasts,
-    /// look at the tenant.
+    /// Its tenant is not ready, is not made yet, is being deleted, or has not reached the version that the hosts ask
+    /// for. If this lasts, look at the tenant.
     WaitingForTenant,
     /// Berth limits how many tenants start or roll out at once, and others are ahead.
     WaitingForTurn,
@@ -121,13 +121,13 @@ pub enum Reason {
     ClaimPending,
     /// A program exited. The message has its last complaint, such as an unknown flag: correct that.
     ContainerFailed,
-    /// The kubelet cannot create a container, for example since a Secret for its variables is missing. Mend what the
+    /// The kubelet cannot create a container, for example since a Secret for its variables is missing. Fix what the
     /// message names.
     ContainerRefused,
     /// An image cannot be pulled. The message has the registry's answer. Push the image, or correct its name, the
     /// version or the pull secrets.
     ImageNotPulled,
-    /// A pod cannot mount or attach a volume, or its node cannot set up its sandbox. Mend the Secret, the volume or the
+    /// A pod cannot mount or attach a volume, or its node cannot set up its sandbox. Fix the Secret, the volume or the
     /// node.
     PodBlocked,
     /// A pod has failed, for example since its node evicted it. See why with `kubectl describe pod`, and delete the
@@ -137,7 +137,7 @@ pub enum Reason {
     /// keep to it.
     PodRefused,
     /// A container of the control plane keeps restarting, and is ready only in between. Read `kubectl logs --previous`,
-    /// and mend its flags or limits.
+    /// and fix its flags or limits.
     Restarting,
     /// No management node can take a pod. Add a node, lower the requests, or loosen the placement.
     Unschedulable,
@@ -172,8 +172,8 @@ pub enum Reason {
     AddressPending,
     /// The address of a tenant or of the gateway is no valid host and port. Correct it where it is set.
     AddressRefused,
-    /// Some of the tunnel's agents in the tenant are not ready. Read their logs: each must reach the gateway, and
-    /// Berth's also set up the pod network.
+    /// Some of the tunnel's agents in the tenant are not ready. Read their logs, which say if they cannot reach the
+    /// gateway or set up the pod network.
     AgentsNotReady,
     /// The gateway's Service is gone. Run `berth install` again.
     GatewayMissing,
@@ -227,7 +227,7 @@ pub enum Reason {
     DataOnVolumes,
     /// The tenant was exported, or has moved to another management cluster. It never starts here again.
     HandedOver,
-    /// The move to other storage failed, so the tenant stays on the old. Berth tries again later: mend what the message
+    /// The move to other storage failed, so the tenant stays on the old. Berth tries again later: fix what the message
     /// names.
     MoveFailed,
     /// The kind of etcd's volume cannot be changed. Undo that change of the spec.
@@ -252,7 +252,7 @@ pub enum Reason {
     DataStoreNotReady,
     /// The server refuses the DataStore's admin. Correct the credentials in its Secret, or that account's rights.
     DataStoreRefused,
-    /// The DataStore's server answers, but cannot be used or has no room. Mend what the message names.
+    /// The DataStore's server answers, but cannot be used or has no room. Fix what the message names.
     DataStoreUnfit,
     /// The operator cannot reach the DataStore's server, or that answers too late. Check the server, its address and
     /// the network to it.
@@ -273,18 +273,18 @@ pub enum Reason {
     InUse,
 
     // Backups
-    /// A Backup failed. Mend what the message names, often the bucket or its Secret, and back up again.
+    /// A Backup failed. Fix what the message names, often the bucket or its Secret, and back up again.
     BackupFailed,
     /// The backup target is not the URL of a bucket. Correct it.
     BadTarget,
-    /// The last drill could not restore its backup, or could not begin. Mend the cause, and delete its Restore to have
+    /// The last drill could not restore its backup, or could not begin. Fix the cause, and delete its Restore to have
     /// it repeated.
     DrillFailed,
     /// The first scheduled backup to this target has not ended, or the tenant has never run. Wait for it.
     NoBackupYet,
     /// No drill has ended yet. Wait for the first.
     NoDrillYet,
-    /// The Restore has failed for good. Mend what the message names, and create another.
+    /// The Restore has failed for good. Fix what the message names, and create another.
     RestoreFailed,
     /// The backup target cannot be opened with its settings, for example since its Secret is missing or lacks a key.
     /// Correct those.
@@ -307,16 +307,16 @@ pub enum Reason {
     /// The Machine's bootstrap configuration asks for something that Berth's agent does not apply. Remove that. Set
     /// labels and taints in the BerthMachine's `spec.node`, and prepare the host before you enrol it.
     BootstrapUnsupported,
-    /// The host fails some of its agent's checks. Mend on the machine what the message lists.
+    /// The host fails some of its agent's checks. Fix what the message lists, on the machine.
     CheckFailed,
-    /// The host's agent could not clean it. Mend on the machine what the message names.
+    /// The host's agent could not clean it. Fix what the message names, on the machine.
     CleaningFailed,
     /// A pod cannot be evicted from a worker or a host that is to go. Loosen its disruption budget in the tenant, or
     /// wait for `drainTimeout`.
     DrainBlocked,
     /// The Node of one of the pool's hosts is not ready. Look at that machine and its kubelet.
     HostNotReady,
-    /// A host could not join the tenant. Mend on the machine what the message names.
+    /// A host could not join the tenant. Fix what the message names, on the machine.
     JoinFailed,
     /// A sysctl of a management node is too low for virtual workers. Raise it as the message says, on every node that
     /// runs them.
@@ -341,9 +341,9 @@ pub enum Reason {
     // Upgrades and Operations
     /// The tenant's version of Kubernetes is out of support. Upgrade it with `berth upgrade`.
     OutOfSupport,
-    /// The Operation was refused before it began. Mend what the message names, and create another.
+    /// The Operation was refused before it began. Fix what the message names, and create another.
     Refused,
-    /// A step of the Operation failed on a node. Mend the cause and run `berth operation retry`, or go on with `berth
+    /// A step of the Operation failed on a node. Fix the cause and run `berth operation retry`, or go on with `berth
     /// operation skip`.
     StepFailed,
     /// The Operation that upgrades a pool's hosts or a tenant's joined machines failed, was refused, or left machines
@@ -352,7 +352,7 @@ pub enum Reason {
     /// The change of version is not allowed, for example since it skips a minor version or leaves kubelets too far
     /// behind. Ask for one that the message allows.
     UpgradeRefused,
-    /// The tenant stays at its version until Berth can check those of its kubelets. If this lasts, mend the tenant's
+    /// The tenant stays at its version until Berth can check those of its kubelets. If this lasts, fix the tenant's
     /// API.
     UpgradeWaiting,
     /// The tenant's `spec.version` is not one that Berth can run. Correct it as the message says.

@@ -75,7 +75,10 @@ impl Keys {
             );
             return Ok(Box::new(file));
         }
-        ensure!(!self.0.is_empty(), "the backup is encrypted, but no key was given to decrypt it");
+        ensure!(
+            !self.0.is_empty(),
+            "the backup is encrypted: give its key file (--key), or the Secret that holds its key (keySecret)"
+        );
         match Decryptor::new_buffered(file).and_then(|it| it.decrypt(self.0.iter().map(|key| &*key.identity as _))) {
             Ok(reader) => Ok(Box::new(reader)),
             Err(DecryptError::NoMatchingKeys) => bail!("this is the wrong key for the backup"),

@@ -104,7 +104,7 @@ enum ClusterCommand {
     /// Upgrade, renew and reboot the nodes of a tenant or of the management cluster
     #[command(subcommand)]
     Operation(operation::Command),
-    /// Check the management cluster, and a tenant, and say how to mend what is wrong
+    /// Check the management cluster, and a tenant, and say how to fix what is wrong
     Doctor(doctor::Options),
     /// Install or upgrade Berth in the management cluster
     ///

@@ -62,7 +62,8 @@ pub async fn wait_until_asleep(target: &Target, name: &str, request: &str) -> Re
             return Ok(Check::NotYet(status.kept_awake.unwrap_or(REQUESTED.into())));
         } else if !is_asleep {
             bail!(
-                "{name} was woken at once: by a client that watches it, such as a dashboard, or by unfinished work on its nodes"
+                "the tenant woke before it had stopped. Either somebody asked for that, or a client such as a dashboard \
+                 connected, or work on its nodes is unfinished"
             );
         }
         let pods = target.cluster.all::<Pod>(Query::within(&target.namespace).labels(&own)).await?;

@@ -75,6 +75,7 @@ async fn upgrade_machines(target: &Target, tenant: &TenantCluster, version: Vers
     let wanted = machines::operation(tenant, "machines", version);
     create::resource(target, &wanted).await?;
     let key = wanted.key;
+    target.reporter.note(&format!("Operation {} upgrades the tenant's joined machines, if it has any.", key.name));
     let operation = Handle { target: target.clone(), key: key.clone() }.follow().await?;
     ensure!(operation.is(READY), "{key} is on hold: resume it, and run this command again");
     Ok(target.cluster.delete(&key, &json!(operation)).await?)

@@ -27,7 +27,7 @@ impl<E: Executor> Hooks<E> {
         }
         hooks.into_iter().try_for_each(|hook| {
             self.begun.push(hook.clone());
-            self.run(&hook, &hook.before).with_context(|| format!("the hook of pod {} before the backup", hook.pod))
+            self.run(&hook, &hook.before).with_context(|| format!("the before-backup hook of pod {} failed", hook.pod))
         })
     }
 
@@ -36,7 +36,7 @@ impl<E: Executor> Hooks<E> {
         let begun = std::mem::take(&mut self.begun);
         let failure = |hook: Hook| {
             let error = self.run(&hook, &hook.after).err()?;
-            Some(format!("the hook of pod {} after the backup: {error:#}", hook.pod))
+            Some(format!("the after-backup hook of pod {} failed: {error:#}", hook.pod))
         };
         begun.into_iter().rev().filter_map(failure).collect()
     }

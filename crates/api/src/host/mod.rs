@@ -193,6 +193,6 @@ pub struct Check {
     pub name: String,
     /// Whether it passes.
     pub passed: bool,
-    /// What to mend, if not.
+    /// What to fix, if not.
     pub reason: Option<String>,
 }

@@ -9,7 +9,7 @@ const JOINING_POD: &str = "wait a few minutes, and if it is still not ready, rea
 pub const JOINING_HOST: &str =
     "wait a few minutes, and if it is still not ready, see why with `berth host list -o wide`";
 
-/// Completes "To mend it,". `resource` is how kubectl names what has the condition, with its namespace.
+/// Completes "To fix it,". `resource` is how kubectl names what has the condition, with its namespace.
 pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
     let edit = format!("`kubectl edit {resource}`");
     let describe = format!("see all conditions and events with `berth describe {tenant}`");
@@ -20,7 +20,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         }
         Reason::ContainerFailed | Reason::ContainerRefused => format!("correct that flag, variable or limit with {edit}"),
         Reason::Restarting => {
-            format!("read `kubectl logs --previous` of that container, and mend its flags or limits with {edit}")
+            format!("read `kubectl logs --previous` of that container, and fix its flags or limits with {edit}")
         }
         Reason::HoldsData => "annotate each of them in the tenant, or put it back in the manifests".into(),
         Reason::ClaimPending => {
@@ -103,9 +103,10 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
             format!("bring its data with `berth restore {tenant} --from URL`, unless a restore or a fork is under way")
         }
         Reason::AgentsNotReady => {
-            "read the logs of those pods in the tenant: each must reach the gateway, and Berth's also set up the pod network".into()
+            "read the logs of those pods in the tenant, which say if they cannot reach the gateway or set up the pod network".into()
         }
-        Reason::DrillFailed => "mend the cause, and delete that Restore to have the drill repeated".into(),
+        Reason::Deleting => "wait. If this lasts, run `kubectl describe` on what is still there".into(),
+        Reason::DrillFailed => "fix the cause, and delete that Restore to have the drill repeated".into(),
         Reason::NoBackupYet | Reason::NoDrillYet => WAIT.into(),
         reason if reason.is_normal() => WAIT.into(),
         _ => describe,

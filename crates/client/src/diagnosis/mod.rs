@@ -20,7 +20,7 @@ pub struct Finding {
     pub check: &'static str,
     pub level: Level,
     pub message: String,
-    /// Completes "To mend it,".
+    /// Completes "To fix it,".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mend: Option<String>,
 }
@@ -48,7 +48,7 @@ impl Finding {
             Self::failure(
                 check,
                 message,
-                "mend any failure above, check this computer's way to the cluster, and run this again",
+                "fix any failure above, check this computer's way to the cluster, and run this again",
             )
         })
     }

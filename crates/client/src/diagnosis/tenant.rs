@@ -42,7 +42,7 @@ fn state(tenant: &TenantCluster) -> Finding {
         _ if tenant.is_handed_over() => Finding::ok("tenant", "it was handed over, and no longer runs here"),
         _ if tenant.is_asleep() => Finding::ok("tenant", "it sleeps, so its nodes are not checked"),
         _ if tenant.current(READY).is_none() => {
-            Finding::failure("tenant", "the operator has not looked at its spec", "mend the operator first")
+            Finding::failure("tenant", "the operator has not looked at its spec", "fix the operator first")
         }
         (Some(fault), _) => Finding::failure("tenant", &fault.message, mend(tenant, fault)),
         (None, Some(fault)) => behind(tenant, fault),

@@ -162,7 +162,7 @@ impl Request<'_> {
         let record = &record.filter(|it| it.version.is_some()).ok_or(format!("it has never run: {ANEW}"))?;
         let storage = condition::find(tenant.conditions(), STORAGE_READY).and_then(Reason::of);
         if let Some(unfit @ (Reason::DataCorrupt | Reason::NoSpace)) = storage {
-            return Err(format!("its storage cannot take it ({unfit}): mend that, {ANEW}"));
+            return Err(format!("its storage cannot take it ({unfit}): fix that, {ANEW}"));
         }
         let (is_fork, question) = self.check_replacement(record, around)?;
         let patch =

@@ -176,7 +176,7 @@ fn the_doctor_finds_nothing_but_what_is_broken(tenant: &Tenant) -> Result<()> {
     tenant.kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "ghost" } }))?;
     let outcome = space.berth("doctor demo").run();
     tenant.kubectl.run("delete node ghost")?;
-    refusal(outcome, "not ready: ghost\n                     To mend it, see `kubectl describe node`");
+    refusal(outcome, "not ready: ghost\n                     To fix it, see `kubectl describe node`");
     Ok(())
 }
 

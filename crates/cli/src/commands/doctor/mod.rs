@@ -25,7 +25,7 @@ fn lines(Finding { check, level, message, mend }: &Finding) -> String {
         Level::Warning => "warn",
         Level::Failure => "FAIL",
     };
-    let mend = mend.as_ref().map(|mend| format!("\n{:21}To mend it, {}.", "", harmless(mend)));
+    let mend = mend.as_ref().map(|mend| format!("\n{:21}To fix it, {}.", "", harmless(mend)));
     format!("{level:6}{check:15}{}{}", harmless(message), mend.unwrap_or_default())
 }
 

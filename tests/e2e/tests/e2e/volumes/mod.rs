@@ -70,7 +70,7 @@ fn a_backup_holds_the_volumes_as_of_one_moment() -> Result<()> {
         let (kept, before) = (in_app(&tenant, LOOK)?, count(&tenant)?);
         step("a backup", || {
             tenant.kubectl.shell("app-0", "touch /tmp/refuse /first/prepared")?;
-            refusal(back_up(space), "the hook of pod default/app-0 before the backup: it ended with code 1");
+            refusal(back_up(space), "the before-backup hook of pod default/app-0 failed: it ended with code 1");
             tenant.kubectl.shell("app-0", "rm /tmp/refuse; test ! -e /first/prepared")?;
             let said = back_up(space)?;
             assert!(said.contains("with 2 volumes") && said.contains("were frozen for"), "{said}");
