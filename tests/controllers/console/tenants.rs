@@ -233,7 +233,16 @@ fn an_editor_upgrades_backs_up_restores_and_forks_and_a_viewer_is_offered_none_o
 
             browser.open(&format!("{url}/tenants/console-data/gone"))?;
             browser.press("Restore it from a backup")?;
-            browser.wait_for("main", "The tenant does not exist, so it is created")
+            browser.wait_for("main", "The tenant does not exist, so it is created")?;
+
+            browser.open(&format!("{url}/tenants/new"))?;
+            browser.press("Restore a deleted tenant")?;
+            browser.fill("name", "../lost")?;
+            browser.press("Choose the backup")?;
+            browser.wait_for("[role=alert]", "is not a valid name")?;
+            browser.fill("name", "lost")?;
+            browser.press("Choose the backup")?;
+            browser.wait_for("h1", "Restore lost")
         })?;
         visit(&with_role(space, "bo", "berth-view")?, |browser, url| {
             browser.wait_for("td[data-label='Last backup'] time", "")?;

@@ -37,9 +37,13 @@ pub async fn page(visit: Visit, fields: Fields) -> Result<Response> {
     }
     let problem = choices.as_ref().err().or(refusal.as_ref());
     let documents = shown.iter().flat_map(|it| it.resources(Some(namespace))).map(|object| yaml(&object.body));
+    let may_restore = choices.is_ok() && visit.may("create", &kind::RESTORE, namespace).await?;
+    let restore = html! {
+        @if may_restore { a.button href=(visit.link(super::deleted::PATH)) { (super::deleted::TITLE) } }
+    };
     let body = html! {
         (widgets::trail(&[("Tenants", &visit.link("/"))]))
-        (widgets::heading("Create a tenant", "The form offers what the namespace's policy allows.", &html! {}))
+        (widgets::heading("Create a tenant", "The form offers what the namespace's policy allows.", &restore))
         div.columns {
             form #create .card.dialog method="post" action="/tenants/new" data-redraws {
                 div.pair {

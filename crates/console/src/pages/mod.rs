@@ -5,6 +5,7 @@ mod activity;
 mod claim;
 mod create;
 mod data_stores;
+mod deleted;
 mod hosts;
 mod list;
 mod operations;
@@ -24,6 +25,7 @@ pub fn router() -> Router {
         .route("/", get(tenants::page))
         .route("/tenants", get(tenants::page))
         .route("/tenants/new", get(create::page).post(create::page))
+        .route(deleted::PATH, get(deleted::page).post(deleted::page))
         .route("/tenants/sleep", post(sleep::sleep))
         .route("/tenants/wake", post(sleep::wake))
         .route("/tenants/{namespace}/{name}", get(tenant::overview::page))
