@@ -77,7 +77,8 @@ impl Keys {
         }
         ensure!(
             !self.0.is_empty(),
-            "the backup is encrypted: give its key file (--key), or the Secret that holds its key (keySecret)"
+            "the backup is encrypted, and no key was given. A command takes the key file with --key, and a Restore \
+             resource takes a Secret in spec.from.keySecret"
         );
         match Decryptor::new_buffered(file).and_then(|it| it.decrypt(self.0.iter().map(|key| &*key.identity as _))) {
             Ok(reader) => Ok(Box::new(reader)),

@@ -32,7 +32,9 @@ pub fn read_or_make_keys(path: &Path, reporter: &dyn Reporter) -> Result<Keys> {
         draft.write_all(Keys::generate().to_file().as_bytes()).and_then(|()| draft.as_file().sync_all())?;
         draft.persist_noclobber(path).with_context(|| format!("cannot write {}", path.display()))?;
         let path = path.display();
-        reporter.note(&format!("A new key is in {path}. Keep it apart from the backups: nothing else opens them."));
+        reporter.note(&format!(
+            "A new key is in {path}. You cannot restore without it. Keep it safe, and apart from the backups."
+        ));
     }
     read_keys(path)
 }

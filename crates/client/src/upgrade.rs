@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::condition::{ALLOWED, Conditioned, MACHINES_UP_TO_DATE, READY, UP_TO_DATE};
 use berth_api::minors::MINORS;
+use berth_api::operation::Phase;
 use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster, WorkerPool};
 use berth_plan::objects::kind;
@@ -11,7 +12,7 @@ use berth_plan::tenant::upgrade;
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::operation::Handle;
+use crate::operation::{self, Handle};
 use crate::wait::{Check, UNSEEN, why_not};
 use crate::{Target, create, harmless, require_unmanaged};
 
@@ -75,8 +76,15 @@ async fn upgrade_machines(target: &Target, tenant: &TenantCluster, version: Vers
     let wanted = machines::operation(tenant, "machines", version);
     create::resource(target, &wanted).await?;
     let key = wanted.key;
-    target.reporter.note(&format!("Operation {} upgrades the tenant's joined machines, if it has any.", key.name));
-    let operation = Handle { target: target.clone(), key: key.clone() }.follow().await?;
+    let handle = Handle { target: target.clone(), key: key.clone() };
+    // Most tenants have none, and their users need not hear of the Operation.
+    let begun = async || {
+        let operation = handle.read().await?;
+        let is_pending = operation::phase(&operation) == Phase::Pending;
+        Ok(if is_pending { Check::NotYet(operation::message(&operation)) } else { Check::Done(operation) })
+    };
+    let begun = target.wait_for("the check for joined machines", begun).await?;
+    let operation = if begun.is(READY) { begun } else { handle.follow().await? };
     ensure!(operation.is(READY), "{key} is on hold: resume it, and run this command again");
     Ok(target.cluster.delete(&key, &json!(operation)).await?)
 }

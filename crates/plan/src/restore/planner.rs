@@ -215,7 +215,8 @@ fn check(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
             }
             Progress::Pending(why) => {
                 plan.status.pod_ip = pod.ip().map(Into::into);
-                Cause::new(Reason::Copying, why)
+                // This pod only reads. The tenant's own copies the data afterwards.
+                Cause::new(Reason::Copying, if why == backup_job::RUNNING { "Berth is reading the data" } else { &why })
             }
             // A file stays as faulty as it is, but a tenant whose store or worker was restarted can be read again.
             Progress::Failed(why) if has_given_up(&pod) && observed.resource.spec.from.cluster.is_none() => {

@@ -253,11 +253,8 @@ pub fn verdict(record: &Record, is_elsewhere: bool, note: &str) -> Verdict {
         }
         None if record.awaits_data => {
             let why =
-                failure(&record.last_restore).map(|why| format!(" The last try failed: {why}")).unwrap_or_default();
-            Err(Cause::new(
-                Reason::AwaitingData,
-                format!("the tenant is waiting for its data, from a restore, a fork or a move.{why}"),
-            ))
+                failure(&record.last_restore).map(|why| format!(". The last try failed: {why}")).unwrap_or_default();
+            Err(Cause::new(Reason::AwaitingData, format!("the tenant is waiting for its data to be loaded{why}")))
         }
         None => failure(&record.last_move).filter(|_| is_elsewhere).map_or(Ok(()), |why| {
             let message = format!("the tenant stays on its old storage, and Berth tries again later: {why}");
