@@ -170,7 +170,8 @@ async fn on_loopback(access: UserAccess) -> Result<(TcpListener, UserAccess)> {
 pub async fn forwarded(target: &Target, access: UserAccess) -> Result<UserAccess> {
     let servers = ApiServers { selector: access.home.selector(CONTROL_PLANE), port: port::API };
     port_forward::require_right(&target.cluster, &target.namespace).await?;
-    let hint = || format!("no control-plane pod is ready; `berth describe {}` says why", access.home.name.as_str());
+    let (name, namespace) = (access.home.name.as_str(), &access.home.namespace);
+    let hint = || format!("no control-plane pod is ready; `berth describe {name} -n {namespace}` says why");
     ready_pod(target, &servers).await?.with_context(hint)?;
     forwarded_to(target, servers, access).await
 }

@@ -54,7 +54,10 @@ impl Handle {
         let operation = self.wait(|it| !matches!(phase(it), Phase::Pending | Phase::Running | Phase::Waiting)).await?;
         let (name, why) = (&self.key.name, harmless(&message(&operation)));
         match phase(&operation) {
-            Phase::Failed => bail!("{why}\nGo on with `berth operation retry {name}` or `skip`, or `cancel` it."),
+            Phase::Failed => bail!(
+                "{why}\nGo on with `berth operation retry {name} -n {}` or `skip`, or `cancel` it.",
+                self.key.namespace.as_deref().unwrap_or_default()
+            ),
             Phase::Refused | Phase::Cancelled => bail!("Operation {name} is {:?}: {why}", phase(&operation)),
             _ => Ok(operation),
         }

@@ -54,7 +54,10 @@ impl Scale {
         let pools: Vec<_> = pools.iter().filter(|pool| is_scalable(pool)).map(ResourceExt::name_any).collect();
         let chosen = match (&self.pool, &pools[..]) {
             (Some(pool), _) if pools.contains(pool) => pool,
-            (Some(pool), _) => bail!("tenant {name} has no pool {pool}; `berth describe {name}` lists its pools"),
+            (Some(pool), _) => bail!(
+                "tenant {name} has no pool {pool}; `berth describe {name} -n {}` lists its pools",
+                target.namespace
+            ),
             (None, [only]) => only,
             (None, []) => {
                 let key = target.key(kind::WORKER_POOL, name);

@@ -93,7 +93,7 @@ fn advise_on_server_name(access: &UserAccess) -> Result<()> {
     let gateway: HostPort = access.server.trim_start_matches("https://").parse()?;
     let tenant = access.home.name.as_str();
     eprintln!("Most clients can use this kubeconfig as it is. A few ignore its tls-server-name, and cannot connect.");
-    eprintln!("Run such a client with `berth connect {tenant} -- COMMAND`.");
+    eprintln!("Run such a client with `berth connect {tenant} -n {} -- COMMAND`.", access.home.namespace);
     if let Some(ip) = gateway.ip() {
         let kubeconfig: Value = serde_saphyr::from_str(&access.to_kubeconfig())?;
         let (cluster, port) = (shlex::try_quote(text(&kubeconfig["clusters"][0]["name"]))?, gateway.port());

@@ -9,9 +9,11 @@ const JOINING_POD: &str = "wait a few minutes, and if it is still not ready, rea
 pub const JOINING_HOST: &str =
     "wait a few minutes, and if it is still not ready, see why with `berth host list -o wide`";
 
-/// Completes "To fix it,". `resource` is how kubectl names what has the condition, with its namespace.
-pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
-    let edit = format!("`kubectl edit {resource}`");
+/// Completes "To fix it,". `resource` is how kubectl names what has the condition.
+pub fn next_step(fault: &Condition, (namespace, tenant): (&str, &str), resource: &str) -> String {
+    // Pasted without the namespace, a command could change another tenant of this name.
+    let tenant = format!("{tenant} -n {namespace}");
+    let edit = format!("`kubectl edit {resource} -n {namespace}`");
     let describe = format!("see all conditions and events with `berth describe {tenant}`");
     let Some(reason) = Reason::of(fault) else { return describe };
     match reason {
@@ -61,7 +63,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
             format!("correct the field that it names with {edit}")
         }
         Reason::BadDocument | Reason::KindMissing => "correct that document in its ConfigMap or Secret".into(),
-        Reason::BackupFailed => "see why with `kubectl describe backups`, and check the bucket and its Secret".into(),
+        Reason::BackupFailed => format!("see why with `kubectl describe backups -n {namespace}`, and check the bucket and its Secret"),
         Reason::DataLeftBehind => {
             "make the old storage reachable again, or delete its DataStore if it is gone for good".into()
         }
@@ -107,8 +109,7 @@ pub fn next_step(fault: &Condition, tenant: &str, resource: &str) -> String {
         }
         Reason::Deleting => "wait. If this lasts, run `kubectl describe` on what is still there".into(),
         Reason::DrillFailed => "fix the cause, and delete that Restore to have the drill repeated".into(),
-        Reason::NoBackupYet | Reason::NoDrillYet => WAIT.into(),
-        reason if reason.is_normal() => WAIT.into(),
+        _ if reason.is_normal() || matches!(reason, Reason::NoBackupYet | Reason::NoDrillYet) => WAIT.into(),
         _ => describe,
     }
 }
@@ -122,13 +123,22 @@ mod tests {
     fn advice(reason: Reason) -> String {
         let time = jiff::Timestamp::UNIX_EPOCH;
         let fault = json!({ "type": "Ready", "status": "False", "reason": reason.as_str(), "message": "why", "lastTransitionTime": time });
-        next_step(&serde_json::from_value(fault).unwrap(), "demo", "tenantcluster demo")
+        next_step(&serde_json::from_value(fault).unwrap(), ("team", "demo"), "tenantcluster demo")
     }
 
     #[test]
     fn nobody_is_told_to_wait_for_what_takes_a_command() {
         assert_eq!(advice(Reason::Restoring), WAIT);
         assert!(advice(Reason::AwaitingData).contains("`berth restore demo "));
+    }
+
+    #[test]
+    fn a_command_that_names_the_tenant_names_its_namespace() {
+        for advice in
+            [Reason::OutOfSupport, Reason::AwaitingData, Reason::ImageNotPulled, Reason::TenantMissing].map(advice)
+        {
+            assert!(advice.contains(" demo -n team"), "{advice}");
+        }
     }
 
     #[test]

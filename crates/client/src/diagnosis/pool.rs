@@ -19,11 +19,11 @@ pub fn state(pool: &WorkerPool, tenant: &TenantCluster) -> Finding {
         _ if tenant.is_handed_over() => Finding::ok(CHECK, format!("{name} has stopped, since its tenant has left")),
         _ if tenant.is_asleep() => Finding::ok(CHECK, format!("{name} is not checked while its tenant sleeps")),
         Some(fault) => {
-            let resource = format!("workerpool {name} -n {}", pool.namespace().unwrap_or_default());
+            let namespace = pool.namespace().unwrap_or_default();
             let finding = if ready < wanted { Finding::failure } else { Finding::warning };
             let mend = match pool.spec.hosts {
                 Some(_) if fault.reason == Reason::Joining => JOINING_HOST.into(),
-                _ => next_step(fault, &pool.spec.cluster, &resource),
+                _ => next_step(fault, (&namespace, &pool.spec.cluster), &format!("workerpool {name}")),
             };
             finding(CHECK, format!("{name}: {}", fault.message), mend)
         }

@@ -87,8 +87,7 @@ fn warnings(tenant: &TenantCluster, is_chosen: impl Fn(&Condition) -> bool) -> V
 }
 
 pub fn mend(tenant: &TenantCluster, fault: &Condition) -> String {
-    let resource = format!("tenantcluster {} -n {}", tenant.name(), tenant.namespace_name());
-    next_step(fault, tenant.name(), &resource)
+    next_step(fault, (tenant.namespace_name(), tenant.name()), &format!("tenantcluster {}", tenant.name()))
 }
 
 fn certificates(tenant: &TenantCluster, now: Timestamp) -> Finding {
@@ -111,7 +110,7 @@ fn certificates(tenant: &TenantCluster, now: Timestamp) -> Finding {
         (Some(end), ..) if end.duration_since(now) < CA_NOTICE => Finding::warning(
             CHECK,
             format!("a CA ends on {}", day(end)),
-            format!("run `berth rotate {name} ca`, and `etcd-ca` too"),
+            format!("run `berth rotate {name} ca -n {}`, and `etcd-ca` too", tenant.namespace_name()),
         ),
         (Some(ca), _, Some(end)) => {
             Finding::ok(CHECK, format!("they last until {}, and the CAs until {}", day(end), day(ca)))

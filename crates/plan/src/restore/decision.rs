@@ -134,7 +134,7 @@ impl Request<'_> {
             };
         };
         if tenant.is_deleted() {
-            return Err(format!("{} is still being deleted; `berth delete {name}` waits for that", tenant.key()));
+            return Err(format!("{} is still being deleted: wait until it has gone", tenant.key()));
         }
         let earlier = tenant.annotation(RESTORE_ANNOTATION);
         let awaits_data = tenant.record().map_or(earlier.is_some(), |record| record.awaits_data);
