@@ -75,11 +75,14 @@ fn users_get_in_by_token_or_short_lived_certificate_and_are_audited() -> Result<
         refusal(with_token("other")?.run("get --raw /api"), "You must be logged in");
 
         let log = space.kubectl.run("logs deploy/demo-api")?;
-        let events: Vec<Value> = log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        let mut events: Vec<Value> = log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        // The API server's etcd client writes its warnings as JSON too.
+        events.retain(|it| it["apiVersion"] == "audit.k8s.io/v1");
         let last = events.last().context("the audit log is empty")?;
         assert_eq!(last["user"]["groups"], json!(["oidc:dev", "oidc:ops", "system:authenticated"]));
         assert!(
-            events.iter().all(|event| event["objectRef"]["resource"] == "deployments" && event["level"] == "Request")
+            events.iter().all(|event| event["objectRef"]["resource"] == "deployments" && event["level"] == "Request"),
+            "{events:#?}"
         );
 
         let issue = |ttl: &str| {
