@@ -6,7 +6,7 @@ use berth_api::minors::MINORS;
 use berth_api::operation::Phase;
 use berth_api::version::Version;
 use berth_api::{Reason, TenantCluster, WorkerPool};
-use berth_plan::objects::kind;
+use berth_plan::objects::{Typed, kind};
 use berth_plan::tenant::planners::machines;
 use berth_plan::tenant::upgrade;
 use kube::ResourceExt;
@@ -91,7 +91,7 @@ async fn upgrade_machines(target: &Target, tenant: &TenantCluster, version: Vers
 
 /// Why the upgrade stands still, if somebody has stopped the tenant meanwhile.
 fn interruption(tenant: &TenantCluster) -> Result<Option<Check<()>>> {
-    ensure!(tenant.metadata.deletion_timestamp.is_none(), "tenant {} is being deleted", tenant.name_any());
+    ensure!(!tenant.is_deleted(), "tenant {} is being deleted", tenant.name_any());
     Ok(tenant.is_asleep().then(|| Check::NotYet("the tenant has fallen asleep: wake it to go on".into())))
 }
 
@@ -162,8 +162,6 @@ async fn wait_for_machines(target: &Target, name: &str, version: Version) -> Res
 
 #[cfg(test)]
 mod tests {
-    use berth_plan::objects::Typed;
-
     use super::*;
 
     #[test]

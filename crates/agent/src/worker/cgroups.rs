@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -47,11 +47,16 @@ pub fn is_unified(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
 }
 
+/// A cgroup that is gone has none.
+pub fn children(group: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(group).into_iter().flatten().flatten();
+    entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path())
+}
+
 /// Under cgroup v1 a frozen process does not die until it is thawed.
 pub fn thaw_all() {
     fn thaw(group: &Path) {
-        let entries = fs::read_dir(group).into_iter().flatten().flatten();
-        for inner in entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()) {
+        for inner in children(group) {
             // It fails only for a cgroup that is gone.
             let _ = fs::write(inner.join("freezer.state"), "THAWED");
             thaw(&inner);

@@ -78,9 +78,7 @@ impl Drop for Freezer {
 fn processes_in(cgroup: &Path) -> Vec<Pid> {
     let own = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
     let own = own.lines().filter_map(|line| line.parse().ok()).filter(|id| *id > 1).map(Pid::from_raw);
-    let inner = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    let inner = inner.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
-    own.chain(inner.flat_map(|it| processes_in(&it.path()))).collect()
+    own.chain(cgroups::children(cgroup).flat_map(|it| processes_in(&it))).collect()
 }
 
 /// Whether none of its threads can run.
