@@ -3,9 +3,11 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use berth_plan::objects::{condition, merged};
 use berth_testkit::{Run, eventually, refusal};
 use serde_json::json;
 
+use crate::access::with_role;
 use crate::claims::make_spare_ready;
 use crate::{berth, test};
 
@@ -78,6 +80,21 @@ fn machines_that_follow_the_spec_cannot_be_skipped() -> Result<()> {
     test("upgrade-command", |space| {
         space.apply("TenantCluster", "demo", &json!({ "upgradeMachines": true }))?;
         refusal(berth(&space.kubectl, "upgrade demo --version 1.34.3 --skip-machines").run(), "spec.upgradeMachines");
+        Ok(())
+    })
+}
+
+#[test]
+fn an_editor_upgrades_without_the_right_to_create_operations() -> Result<()> {
+    test("editors-upgrade", |space| {
+        space.apply("TenantCluster", "demo", &json!({ "version": "v1.34.3", "paused": true }))?;
+        let tenant = space.kubectl.wait_until("tc demo", &["Paused"])?;
+        let paused = condition(&tenant, "Paused").context("it is not paused")?;
+        let conditions = ["Paused", "Ready", "UpToDate"].map(|it| merged(paused.clone(), json!({ "type": it })));
+        space.kubectl.patch_status("tc demo", &json!({ "version": "v1.34.3", "conditions": conditions }))?;
+        let editor = with_role(space, "ada", "berth-edit")?;
+        let said = berth(&editor, "upgrade demo --version 1.34.3").start()?.finish_for_messages()?;
+        assert!(said.contains("machines stay as they are") && said.contains("runs v1.34.3"), "{said}");
         Ok(())
     })
 }

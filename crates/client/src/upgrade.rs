@@ -5,7 +5,7 @@ use berth_api::condition::{ALLOWED, Conditioned, MACHINES_UP_TO_DATE, READY, UP_
 use berth_api::minors::MINORS;
 use berth_api::operation::Phase;
 use berth_api::version::Version;
-use berth_api::{Reason, TenantCluster, WorkerPool};
+use berth_api::{GROUP, Reason, TenantCluster, WorkerPool};
 use berth_plan::objects::{Typed, kind};
 use berth_plan::tenant::planners::machines;
 use berth_plan::tenant::upgrade;
@@ -48,6 +48,10 @@ impl Upgrade {
         self.via.extend(MINORS.map(|minor| minor.version));
         let path = upgrade::path(reached, self.version, &self.via);
         check_path(&path)?;
+        if !(self.skips_machines || tenant.spec.upgrade_machines || may_create_operations(target).await?) {
+            target.reporter.note("Any joined machines stay as they are, since you may not create Operations.");
+            self.skips_machines = true;
+        }
         for version in path {
             let key = target.key(kind::TENANT_CLUSTER, name);
             target.cluster.patch(&key, &json!({ "spec": { "version": version.to_string() } })).await?;
@@ -70,6 +74,11 @@ impl Upgrade {
         }
         Ok(())
     }
+}
+
+async fn may_create_operations(target: &Target) -> Result<bool> {
+    let right = json!({ "group": GROUP, "resource": "operations", "verb": "create", "namespace": target.namespace });
+    Ok(target.cluster.may(&right).await?)
 }
 
 async fn upgrade_machines(target: &Target, tenant: &TenantCluster, version: Version) -> Result<()> {
