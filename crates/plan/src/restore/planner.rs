@@ -249,7 +249,7 @@ fn start(observed: &Observed, members: &mut Members, plan: &mut Plan) -> Result<
     } else {
         let uid = observed.tenant.as_ref().and_then(|tenant| tenant.metadata.uid.clone());
         let rules = observed.policy.as_ref().map(|policy| policy.spec.isolation.clone()).unwrap_or_default();
-        let egress = rules.enabled.0.then(|| isolation::outward(&observed.management, &rules));
+        let egress = rules.enabled.0.then(|| isolation::to_buckets(&observed.management, &rules));
         let (file, now) = (file(observed, plan)?, plan.now);
         file.and_then(|file| pod::for_bucket(restore, file, uid, (settings, observed.ids, egress), now))
     };

@@ -24,6 +24,10 @@ use crate::restore;
 
 const PRIVATE: [&str; 5] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"];
 const LINK_LOCAL: [&str; 2] = ["169.254.0.0/16", "fe80::/10"];
+/// Those of EKS Pod Identity and of GKE's Workload Identity. Not 169.254.169.254, where most clouds give out the node's
+/// own credentials.
+const IDENTITY_AGENTS: [(&str, u16); 3] =
+    [("169.254.170.23/32", 80), ("fd00:ec2::23/128", 80), ("169.254.169.252/32", 988)];
 
 /// `next` is the tenant as it will be after a move.
 pub fn objects(
@@ -77,6 +81,13 @@ pub fn objects(
         json!({ "from": [own(BACKUP_JOB)], "ports": tcp(&[port::VOLUMES]) }),
         json!({ "ports": node_ports() }),
     ];
+    let to_data = vec![
+        json!({ "to": [own(ETCD)] }),
+        database(tenant),
+        json!(next.map(database)),
+        to_restores,
+        json!({ "to": [own(WORKER), own(SNAPSHOT)], "ports": tcp(&[port::VOLUMES]) }),
+    ];
     let mut policies = vec![
         policy(
             "api",
@@ -90,18 +101,7 @@ pub fn objects(
             json!([{ "from": [own(CONTROL_PLANE), own(ETCD), own(BACKUP_JOB)] }, { "from": [berth("operator")], "ports": tcp(&[etcd::CLIENT_PORT]) }]),
             [dns(management), vec![json!({ "to": [own(ETCD)] })], as_json(&isolation.allow_egress)].concat(),
         ),
-        policy(
-            "couriers",
-            BACKUP_JOB,
-            json!([]),
-            outward(vec![
-                json!({ "to": [own(ETCD)] }),
-                database(tenant),
-                json!(next.map(database)),
-                to_restores,
-                json!({ "to": [own(WORKER), own(SNAPSHOT)], "ports": tcp(&[port::VOLUMES]) }),
-            ]),
-        ),
+        policy("couriers", BACKUP_JOB, json!([]), [to_data, to_buckets(management, isolation)].concat()),
         policy(
             "workers",
             WORKER,
@@ -125,6 +125,12 @@ pub fn objects(
 /// What a tenant may reach beyond its own pods.
 pub(crate) fn outward(management: &Management, isolation: &Isolation) -> Vec<Value> {
     [dns(management), vec![json!({ "to": all_but(&PRIVATE, management) })], as_json(&isolation.allow_egress)].concat()
+}
+
+/// The same for a pod that opens a bucket, perhaps with a workload identity.
+pub(crate) fn to_buckets(management: &Management, isolation: &Isolation) -> Vec<Value> {
+    let agent = |(cidr, port)| json!({ "to": [{ "ipBlock": { "cidr": cidr } }], "ports": tcp(&[port]) });
+    [outward(management, isolation), IDENTITY_AGENTS.map(agent).into()].concat()
 }
 
 /// A resolver's address is that of a Service, or of a cache on each node. Many networks judge a packet by the pod and the

@@ -222,6 +222,8 @@ fn the_pod_that_reads_a_bucket_cannot_reach_private_networks() {
     }
     let policy = &world.objects.0[&Key { kind: kind::NETWORK_POLICY, ..restore::pod_key(&world.restore) }]["spec"];
     assert_eq!(policy["policyTypes"], json!(["Ingress", "Egress"]));
-    let outside = &crate::objects::items(&policy["egress"]).last().unwrap()["to"][0]["ipBlock"];
+    let [.., outside, eks, eks_v6, gke] = crate::objects::items(&policy["egress"]) else { panic!("{policy}") };
+    let [outside, agents @ ..] = [outside, eks, eks_v6, gke].map(|rule| &rule["to"][0]["ipBlock"]);
     assert!(crate::objects::items(&outside["except"]).contains(&json!("169.254.0.0/16")), "{outside}");
+    assert_eq!(agents.map(|it| &it["cidr"]), ["169.254.170.23/32", "fd00:ec2::23/128", "169.254.169.252/32"]);
 }
