@@ -41,8 +41,6 @@ pub fn backup(tenant: &TenantCluster, policy: Option<&TenantPolicy>) -> Option<B
         time_zone,
         // A policy deletes no file that the tenant's own schedule would have kept.
         keep: keep.unwrap_or(BackupPolicy::default().keep).max(own_keep),
-        // Its key opens only the files that are for the tenant's own recipients.
-        drill: own.drill.clone().filter(|_| own.encryption.as_ref() == Some(&encryption)),
         target: Some(target),
         encryption: Some(encryption),
         ..own

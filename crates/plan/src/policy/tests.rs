@@ -254,6 +254,23 @@ fn sleep_and_backups_come_from_overrides_then_the_spec_then_defaults() {
     assert_eq!(result("overrides", json!({ "endpoint": { "type": "NodePort" } })), "never s3://platform 3");
 }
 
+/// If its key does not open the policy's files, the drill fails and says so.
+#[test]
+fn a_drill_goes_on_under_a_policys_encryption() {
+    let backup = |key: &str| {
+        let target = json!({ "url": "s3://all", "secret": "s" });
+        json!({ "schedule": "0 3 * * *", "target": target, "encryption": { "recipients": [format!("age1{}", key.repeat(58))] } })
+    };
+    let rules = policy("p", json!({ "overrides": { "backup": backup("p") } }));
+    let mut spec = json!({ "backup": backup("q") });
+    spec["backup"]["drill"] = json!({ "keySecret": "own" });
+    let backup = super::lifecycle::backup(&made("t", 1, &spec, &Value::Null), Some(&rules)).unwrap();
+    assert_eq!(
+        json!([backup.drill.unwrap().key_secret, backup.encryption]),
+        json!(["own", rules.spec.overrides.lifecycle.backup.unwrap().encryption])
+    );
+}
+
 #[test]
 fn a_new_tenant_gets_the_default_version_or_the_newest_that_is_allowed() {
     let settings = berth_api::settings::Settings { kubernetes_version: "1.36.1".into(), ..Default::default() };
