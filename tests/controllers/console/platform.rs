@@ -1,7 +1,7 @@
 //! The work of the platform's admin.
 
 use anyhow::Result;
-use berth_plan::objects::name;
+use berth_plan::objects::{merged, name};
 use berth_testkit::{Browser, Namespace, Run};
 use serde_json::json;
 
@@ -60,10 +60,25 @@ fn an_admin_claims_approves_and_pauses() -> Result<()> {
                 assert_eq!(kubectl.get("operation reboot")?["spec"]["paused"], is_paused);
                 browser.press("Go to the operation")?;
             }
-            Ok(())
+            progress_by_node(space, browser)
         })?;
         kubectl.run(&format!("delete host/{own} datastore/{own} --timeout=4m")).map(drop)
     })
+}
+
+/// On the page of the Operation, whose tenant does not exist. So the operator has no news of its nodes.
+fn progress_by_node(space: &Namespace, browser: &Browser) -> Result<()> {
+    let steps = ["Drain", "Reboot", "Uncordon"];
+    let group = json!({ "name": "workers", "steps": steps, "nodes": 3, "succeeded": 1, "skipped": 0, "next": ["c"] });
+    let (task, time) = (json!({ "node": "a", "group": "workers", "phase": "Succeeded" }), "2020-01-01T00:00:00Z");
+    let done = merged(task, json!({ "startedAt": time }));
+    let running = json!({ "node": "b", "phase": "Running", "step": "Reboot", "stepNumber": 2, "message": "booting" });
+    let status = json!({ "groups": [group], "tasks": [done, merged(done.clone(), running)] });
+    space.kubectl.patch_status("operation reboot", &status)?;
+    browser.wait_for("td[data-label=Progress]", "1 of 3")?;
+    browser.wait_for_all("td[data-label=Phase]", &["Succeeded", "Running"])?;
+    browser.wait_for("[id$='workers/b']", "Step 2 of 3")?;
+    browser.wait_for("[id$='workers/b']", "booting")
 }
 
 /// On the list of claims, which has one so far.

@@ -59,9 +59,13 @@ fn only_the_first_user_of_the_link_gets_in_and_only_from_the_consoles_own_pages(
         let backup = berth(&space.kubectl, "backup demo --to").arg(&same).arg("--key").arg(&same).run();
         refusal(backup, "is the key's file");
         let kept = space.file("kept", "precious")?;
-        let form = format!("place=A+file+on+this+computer&file={0}&key-file={0}.key", kept.display());
-        let refused = http.post_form(&format!("{url}/tenants/console-door/demo/back-up"), &own, &form)?;
-        assert!(refused.body.contains("exists: choose a new name") && std::fs::read_to_string(kept)? == "precious");
+        let file = kept.display().to_string();
+        for (key, why) in [(&*format!("{file}.key"), "choose a new name"), (&file, "same path"), ("", "give the path")]
+        {
+            let form = format!("place=A+file+on+this+computer&file={file}&key-file={key}");
+            let refused = http.post_form(&format!("{url}/tenants/console-door/demo/back-up"), &own, &form)?;
+            assert!(refused.body.contains(why) && std::fs::read_to_string(&kept)? == "precious", "{why}");
+        }
         assert_eq!(http.get(&format!("{url}/tenants/console-door/demo/restore?backup=pruned"), &own)?.status, 404);
         Ok(())
     })
@@ -98,6 +102,11 @@ fn what_a_tenant_writes_stays_text_and_fits_a_narrow_screen() -> Result<()> {
         visit(&space.kubectl, |browser, url| {
             let screen = json!({ "width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": false });
             browser.devtools("Emulation.setDeviceMetricsOverride", &screen)?;
+            for (scheme, ground) in [("light", "rgb(245, 247, 249)"), ("dark", "rgb(14, 19, 25)")] {
+                let wish = json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] });
+                browser.devtools("Emulation.setEmulatedMedia", &wish)?;
+                assert_eq!(browser.evaluate("return getComputedStyle(document.body).backgroundColor", &[])?, ground);
+            }
             let is_sound = || {
                 let script = "return [document.querySelectorAll('#injected, body script').length, document.title === 'run', \
                     document.documentElement.scrollWidth > innerWidth]";

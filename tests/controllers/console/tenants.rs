@@ -246,6 +246,7 @@ fn an_editor_upgrades_backs_up_restores_and_forks_and_a_viewer_is_offered_none_o
         })?;
         visit(&with_role(space, "bo", "berth-view")?, |browser, url| {
             browser.wait_for("td[data-label='Last backup'] time", "")?;
+            browser.wait_for("td[data-label=Version]", "v1.33.4")?;
             assert_eq!(browser.texts("main :is(input[type=checkbox], .primary)")?.len(), 0);
             browser.wait_for_all(".side nav a", &["Tenants", "Pools", "Operations", "Activity"])?;
             browser.press("demo")?;

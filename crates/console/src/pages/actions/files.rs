@@ -45,9 +45,10 @@ fn paths(Context { visit, fields, .. }: &Context) -> Result<(PathBuf, Option<Pat
 
 pub fn back_up(context: &Context) -> Result<Response> {
     let (file, key) = paths(context)?;
-    let key = key.filter(|key| *key != file);
-    let key =
-        key.ok_or_else(|| Problem::bad_input("name a second file for the key that the backup is encrypted with"))?;
+    let key = key.ok_or_else(|| Problem::bad_input("give the path of the key's file, which encrypts the backup"))?;
+    if key == file {
+        return Err(Problem::bad_input("the backup and its key have the same path: choose another for one of them"));
+    }
     if file.exists() {
         return Err(Problem::bad_input(format!("the file {} exists: choose a new name", file.display())));
     }
