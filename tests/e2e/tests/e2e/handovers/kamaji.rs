@@ -24,8 +24,9 @@ fn from_etcd(space: &Space, kamaji: &Kamaji) -> Result<()> {
     let workers = [join(space, &kubectl, &kamaji.kubeconfig("old")?)?];
     give_hosts_line(space, &workers)?;
     kubectl.run("create secret generic plain --from-literal=word=swordfish")?;
-    let (witness, import) = (Witness::start(&kubectl, &workers)?, "import demo --from-kamaji --control-plane old");
-    refusal(space.berth("import demo --from-kamaji --check").run(), "there is no TenantControlPlane demo");
+    let (witness, of_demo) = (Witness::start(&kubectl, &workers)?, super::page::command("--from-kamaji", &[])?);
+    let import = &format!("{of_demo} --control-plane old");
+    refusal(space.berth(&of_demo).arg("--check").run(), "there is no TenantControlPlane demo");
     refusal(space.berth("import old --from-kamaji --check").run(), "have the names that the tenant needs");
     space.berth(import).arg("--check").run()?;
 

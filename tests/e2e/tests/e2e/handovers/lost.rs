@@ -6,6 +6,7 @@ use berth_plan::render::admission::enforced;
 use serde_json::json;
 
 use super::faults::without;
+use super::page;
 
 pub fn a_lost_tenant_is_taken_over(space: &Space, second: &Kubeadm, gateway: &str) -> Result<()> {
     let tenant = space.create("lost", &json!({}), 0)?;
@@ -23,7 +24,9 @@ pub fn a_lost_tenant_is_taken_over(space: &Space, second: &Kubeadm, gateway: &st
         refusal(second.berth("move lost --to-context second").run(), "cannot");
         refusal(force(""), "this needs a backup");
         refusal(force("--from /root/stranger --key /root/key"), "the backup is of another tenant");
-        force(with_backup)?;
+        let of_bucket = [("s3://backups", "/root/lost"), ("--secret", ""), ("s3", ""), ("backup.key", "/root/key")];
+        let words = page::command("--force", &[&[("demo", "lost"), ("other", "second")], &of_bucket[..]].concat())?;
+        second.berth(&format!("{words} {gateway}")).run()?;
         second.berth("--context second connect lost -- kubectl create configmap newest").run()?;
         // Again, it must not go back to the backup.
         force(with_backup)

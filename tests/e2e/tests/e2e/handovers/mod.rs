@@ -4,6 +4,7 @@ mod faults;
 mod hosts;
 mod kamaji;
 mod lost;
+mod page;
 mod workers;
 
 use std::collections::BTreeMap;
@@ -141,7 +142,7 @@ fn round_trip(space: &Space, workers: u8, has_faults: bool) -> Result<()> {
         assert_eq!(space.kubectl.list("tc,secrets")?.len(), 0);
         give_hosts_line(space, &workers)?;
         faults.run(
-            "import demo --from-kubeadm",
+            &page::command("--from-kubeadm", &[])?,
             &space.kubectl,
             "transfer",
             &["Filling", "Pausing", "Sealing", "Sealed"],
@@ -151,10 +152,11 @@ fn round_trip(space: &Space, workers: u8, has_faults: bool) -> Result<()> {
     })?;
     step("move", || {
         let stages = ["Copying", "Stopping", "Stopped", "HandedOver"];
-        let words = format!("move demo --to-context second --gateway {}:30443", second.control_plane.address()?);
+        let words = page::command("move", &[("other", "second")])?;
+        let words = format!("{words} --gateway {}:30443", second.control_plane.address()?);
         faults.run(&words, &space.kubectl, "departure", &stages)?;
         witness.check("moved", &workers)?;
-        let fleet = old.berth("list --all-contexts").args(["-n", namespace]).run()?;
+        let fleet = old.berth(&page::command("list", &[])?).args(["-n", namespace]).run()?;
         let rows: Vec<_> =
             fleet.lines().skip(1).map(|line| line.split_whitespace().take(4).collect::<Vec<_>>()).collect();
         assert_eq!(rows, [["first", namespace, "demo", "HandedOver"], ["second", namespace, "demo", "Ready"]]);
@@ -166,7 +168,8 @@ fn round_trip(space: &Space, workers: u8, has_faults: bool) -> Result<()> {
         space.kubectl.wait_until_gone("pods")
     })?;
     step("export", || {
-        let export = format!("--context second export demo --to /root/out --address {}", machine.address()?);
+        let export = page::command("export", &[("out", "/root/out"), ("203.0.113.5", &machine.address()?)])?;
+        let export = format!("--context second {export}");
         faults.run(&export, &there, "departure", &["Copying", "Stopping", "Stopped", "HandedOver"])?;
         assert_eq!(
             machine.shell("find /root/out -perm /044 ! -type d ! -name .berth-export; stat -c %a /root/out")?,
