@@ -8,7 +8,7 @@ use super::{header, row};
 pub fn reference(crds: &[Value]) -> String {
     let mut lines = vec![
         "# API reference\n".to_owned(),
-        "All kinds are in `berth.dev/v1alpha1`. `kubectl explain` shows the same, and also the inside of Kubernetes' own types."
+        "This page lists the fields of Berth's kinds, which are all in `berth.dev/v1alpha1`. `kubectl explain` shows the same, and also the inside of Kubernetes' own types. For example, run `kubectl explain tenantcluster.spec.storage`."
             .to_owned(),
     ];
     for crd in crds {

@@ -6,7 +6,7 @@ use super::{header, row};
 
 pub fn reference(mut berth: Command) -> String {
     let mut lines =
-        vec!["# Command reference\n\nEvery command takes these flags.\n".to_owned(), header(&["Flag", "Meaning"])];
+        vec!["# Command reference\n\nThis page lists every command of `berth` with its flags. `berth create --help`, for example, shows the same for one command.\n\nEvery command takes these flags.\n".to_owned(), header(&["Flag", "Meaning"])];
     lines.extend(berth.get_arguments().map(argument));
     berth.build();
     describe(&mut berth, &mut lines);
