@@ -75,11 +75,9 @@ pub fn plan<'a>(
 }
 
 fn restore(tenant: &TenantCluster, drill: &Drill, backup: &Backup) -> Object {
-    // Berth never erases data in a database that a tenant has brought.
-    let storage = tenant.spec.storage.connection_secret.as_ref().map(|_| json!({}));
     let body = json!({
         "metadata": { "ownerReferences": [tenant.owner_ref(&())] },
-        "spec": { "cluster": throwaway_name(tenant), "drill": true, "storage": storage, "from": { "backup": backup.name(), "keySecret": drill.key_secret } },
+        "spec": { "cluster": throwaway_name(tenant), "drill": true, "from": { "backup": backup.name(), "keySecret": drill.key_secret } },
     });
     Object::verbatim(backup.key_beside(kind::RESTORE, backup.name()), without_empty_fields(body))
 }

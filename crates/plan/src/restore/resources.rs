@@ -82,6 +82,10 @@ pub(super) fn for_drill(NewTenant { tenant, pools, .. }: &mut NewTenant, restore
     for pointer in ["/addons", "/endpoint", "/monitoring", "/sleep", "/upgradeMachines"] {
         spec.pointer_mut(pointer).map(Value::take);
     }
+    // Berth never erases data in a database that a tenant has brought, so each drill would leave a copy there.
+    if spec.pointer("/storage/connectionSecret").is_some_and(Value::is_string) {
+        spec["storage"] = json!({});
+    }
     merge(spec, json!({ "addons": { "ingress": { "enabled": false }, "loadBalancers": { "enabled": false } } }));
     *spec = without_empty_fields(spec.take());
 }

@@ -126,7 +126,8 @@ struct World {
 impl World {
     fn new(fixture: &Fixture, summary: &Summary, exists: bool) -> Self {
         let spec = json!({ "cluster": "demo", "from": { "url": "s3://bucket/demo", "secret": "keys" } });
-        let restore = typed(&json!({ "metadata": { "namespace": "team", "name": "back", "uid": "1" }, "spec": spec }));
+        let metadata = json!({ "namespace": "team", "name": "back", "uid": "1", "creationTimestamp": NOW });
+        let restore = typed(&json!({ "metadata": metadata, "spec": spec }));
         let objects =
             Inventory(exists.then(|| (fixture.resource.key(), json!(fixture.resource))).into_iter().collect());
         let mut summary = summary.clone();
@@ -210,6 +211,23 @@ fn a_load_that_fails_is_tried_again_but_not_for_ever() {
     for (failures, expected) in [(2, (READY, 3)), (9, ("RestoreFailed", 4))] {
         let mut world = World { failures, ..World::new(&fixture, &summary, true) };
         assert_eq!((&*world.run(None), world.loads), expected);
+    }
+}
+
+#[test]
+fn a_drill_keeps_its_storage_unless_that_is_the_tenants_own_database() {
+    let (fixture, mut summary) = backed_up();
+    let shared = json!({ "dataStore": "shared" });
+    for (storage, expected) in [(json!({ "connectionSecret": "pg" }), json!({})), (shared.clone(), shared)] {
+        summary.manifest.spec["storage"] = storage;
+        let mut world = World::new(&fixture, &summary, false);
+        world.restore.spec.drill = true;
+        let made = (0..8).find_map(|_| {
+            world.reconcile(usize::MAX);
+            world.tick();
+            world.objects.0.get(&fixture.resource.key()).cloned()
+        });
+        assert_eq!(made.unwrap()["spec"]["storage"], expected);
     }
 }
 
