@@ -35,7 +35,11 @@ pub fn backup(tenant: &TenantCluster, policy: Option<&TenantPolicy>) -> Option<B
     });
     let Some(BackupSchedule { schedule, time_zone, keep, target, encryption }) = chosen else { return own };
     let own_keep = own.as_ref().filter(|own| own.schedule.is_some()).map_or(0, |own| own.keep);
-    let own = own.unwrap_or_default();
+    let mut own = own.unwrap_or_default();
+    // A drill with a key refuses a file that is not encrypted.
+    if let Some(drill) = own.drill.as_mut().filter(|_| encryption.disabled) {
+        drill.key_secret = None;
+    }
     Some(BackupPolicy {
         schedule: Some(schedule),
         time_zone,

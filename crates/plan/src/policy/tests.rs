@@ -269,6 +269,12 @@ fn a_drill_goes_on_under_a_policys_encryption() {
         json!([backup.drill.unwrap().key_secret, backup.encryption]),
         json!(["own", rules.spec.overrides.lifecycle.backup.unwrap().encryption])
     );
+
+    let mut plain = spec["backup"].clone();
+    plain["encryption"] = json!({ "disabled": true });
+    let rules = policy("p", json!({ "overrides": { "backup": plain } }));
+    let backup = super::lifecycle::backup(&made("t", 1, &spec, &Value::Null), Some(&rules)).unwrap();
+    assert_eq!(backup.drill.unwrap().key_secret, None);
 }
 
 #[test]
