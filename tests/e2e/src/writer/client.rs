@@ -20,6 +20,8 @@ use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+/// In the error of a request whose connection ended before its answer did.
+pub const CUT: &str = "cut off";
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Client {
@@ -53,14 +55,14 @@ impl Client {
             let _ = body.send_data(object.to_string().into(), true);
             let (head, mut body) = match answer.await {
                 Err(error) if error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM) => continue,
-                answer => answer?.into_parts(),
+                answer => answer.map_err(mark_if_cut)?.into_parts(),
             };
             if head.status == StatusCode::TOO_MANY_REQUESTS {
                 tokio::time::sleep(PAUSE).await;
                 continue;
             }
             let mut bytes = Vec::new();
-            while let Some(part) = body.data().await.transpose()? {
+            while let Some(part) = body.data().await.transpose().map_err(mark_if_cut)? {
                 body.flow_control().release_capacity(part.len())?;
                 bytes.extend(part);
             }
@@ -70,6 +72,10 @@ impl Client {
             return Ok(text(&serde_json::from_slice::<Value>(&bytes)?["metadata"]["uid"]).to_owned());
         }
     }
+}
+
+fn mark_if_cut(error: h2::Error) -> anyhow::Error {
+    if error.is_io() { anyhow::Error::new(error).context(CUT) } else { error.into() }
 }
 
 impl Connection {

@@ -13,7 +13,7 @@ use anyhow::{Result, anyhow, ensure};
 use berth_plan::objects::{name, text};
 use serde_json::json;
 
-use self::client::Client;
+use self::client::{CUT, Client};
 use crate::{Kubectl, eventually};
 
 const LABEL: &str = "e2e.berth.dev/writer";
@@ -43,6 +43,16 @@ pub struct Tally {
     pub failures: Vec<String>,
     /// The longest time between two acknowledgements.
     pub longest_gap: Duration,
+}
+
+impl Tally {
+    /// A gateway cannot see requests inside TLS, so one that stops may cut off the write that is under way.
+    /// Any other failure is an error, such as that of a new connection.
+    pub fn check_after_stopping_gateways(&self, stopped: usize) -> Result<()> {
+        let only_cut = self.failures.iter().all(|failure| failure.contains(CUT));
+        ensure!(only_cut && self.failures.len() <= stopped, "{:#?}", self.failures);
+        Ok(())
+    }
 }
 
 impl Writer {

@@ -140,9 +140,7 @@ fn soak_helm_installs_and_upgrades_berth_and_tenants_restart_in_turn() -> Result
                 install(&merged(values.clone(), json!({ "image": image })))?;
                 wait_until_settled(&tenants)?;
                 assert_eq!(pods(space)?, before);
-                let tally = writer.check("the gateway's rollout")?;
-                ensure!(tally.failures.is_empty(), "{:?}", tally.failures);
-                Ok(())
+                writer.check("the gateway's rollout")?.check_after_stopping_gateways(2)
             })?;
             step("new settings for every pod", || {
                 values["pullPolicy"] = "Always".into();

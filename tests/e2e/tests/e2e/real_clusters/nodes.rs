@@ -42,11 +42,17 @@ fn soak_three_replicas_outlast_a_drained_node_and_a_lost_one() -> Result<()> {
         let writer = Writer::start(&tenant.kubectl)?;
 
         step("a drain", || {
-            lab.kubectl.run("drain management-2 --ignore-daemonsets --delete-emptydir-data --timeout=5m")?;
-            let failures = writer.check("a drain")?.failures;
+            let drain = "drain management-2 --ignore-daemonsets --delete-emptydir-data --timeout=5m";
+            // The gateway goes last, so that what it may cut off is not mistaken for a failure of the tenant's pods.
+            let outcome = (|| {
+                lab.kubectl.run(&format!("{drain} --pod-selector=app.kubernetes.io/component!=gateway"))?;
+                let failures = writer.check("a drain")?.failures;
+                ensure!(failures.is_empty(), "{failures:#?}");
+                lab.kubectl.run(drain)?;
+                writer.check("the gateway's eviction")?.check_after_stopping_gateways(1)
+            })();
             lab.kubectl.run("uncordon management-2")?;
-            ensure!(failures.is_empty(), "{failures:#?}");
-            wait_until_whole(&tenant)
+            outcome.and_then(|()| wait_until_whole(&tenant))
         })?;
         step("a loss", || {
             lab.bare_berth("sandbox machine halt management-3").run()?;
